@@ -1,0 +1,1 @@
+"""Turns cohorts into nnU-Net raw datasets."""

@@ -1,0 +1,60 @@
+"""Pairs each image with its mask or annotation file, by name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dataset_conversion.cases import match_key
+from nnunet_ext.errors import FileError
+
+MASK_SUFFIXES = "masks?|labels?|anno|annotations?|seg|segmentation|gt"
+_MASK_SUFFIX = re.compile(rf"[-_. ]({MASK_SUFFIXES})$")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """`images` and `partners` are keyed by the image's stem. `problems` lists names that are ambiguous."""
+
+    images: dict[str, Path]
+    partners: dict[str, Path]
+    orphans: list[Path]
+    problems: list[FileError]
+
+
+def without_mask_suffix(path: Path) -> str:
+    return _MASK_SUFFIX.sub("", match_key(stem_of(path)))
+
+
+def stem_of(path: Path) -> str:
+    return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
+
+
+def pair_by_stem(images: Sequence[Path], partners: Sequence[Path]) -> Pairing:
+    problems = []
+    by_key: dict[str, Path] = {}
+    for image in images:
+        if (first := by_key.setdefault(match_key(stem_of(image)), image)) != image:
+            problems.append(FileError(image, f"has the same name as {first}. Rename or remove one."))
+    claims = defaultdict(list)
+    for partner in partners:
+        exact = match_key(stem_of(partner))
+        claims[exact if exact in by_key else without_mask_suffix(partner)].append(partner)
+    for key, claimants in claims.items():
+        if key in by_key and len(claimants) > 1:
+            problems.append(FileError(by_key[key], f"matches {' and '.join(map(str, claimants))}. Keep one."))
+    return Pairing(
+        images={stem_of(image): image for image in by_key.values()},
+        partners={stem_of(by_key[key]): claimants[0] for key, claimants in claims.items() if key in by_key},
+        orphans=[partner for key, claimants in claims.items() if key not in by_key for partner in claimants],
+        problems=problems,
+    )
+
+
+def subfolder(parent: Path, *names: str) -> Path | None:
+    """The first of `names` that is a folder in `parent`, in any letter case."""
+    present = (
+        {path.name.lower(): path for path in parent.iterdir() if path.is_dir()} if parent.is_dir() else {}
+    )
+    return next((present[name] for name in names if name in present), None)

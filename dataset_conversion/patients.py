@@ -1,0 +1,64 @@
+"""Which patient each image or slide comes from."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from dataset_conversion.cases import match_key
+from nnunet_ext.errors import FileError, UserError, some_of
+from nnunet_ext.tables import read_user_table
+
+
+def find_patients(
+    files: Mapping[str, Path], table: Path | None, pattern: str | None
+) -> dict[str, str] | None:
+    """The patient of each key of `files`, or None where the user named no patients."""
+    if table and pattern:
+        raise UserError("Give either --groups or --patient-pattern, not both.")
+    if table:
+        return _unified(_from_table(files, table))
+    return _unified(_from_pattern(files, pattern)) if pattern else None
+
+
+def _from_table(files: Mapping[str, Path], table: Path) -> dict[str, str]:
+    listed: dict[str, str] = {}
+    for row in read_user_table(table, ("case", "patient")):
+        earlier = listed.setdefault(_key(row["case"]), row["patient"])
+        if _key(earlier) != _key(row["patient"]):
+            raise FileError(
+                table, f"gives {row['case']} two patients, {earlier} and {row['patient']}. Keep one."
+            )
+    patients = {
+        name: listed.get(_key(name)) or listed.get(_key(path.name), "") for name, path in files.items()
+    }
+    if missing := [name for name, patient in patients.items() if not patient]:
+        raise FileError(
+            table, f"has no row for {some_of(missing)}. Add each file's name to the column 'case'."
+        )
+    return patients
+
+
+def _from_pattern(files: Mapping[str, Path], pattern: str) -> dict[str, str]:
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"--patient-pattern {pattern} is no regular expression: {error}.") from error
+    group = expression.groupindex.get("patient", min(expression.groups, 1))
+    patients = {name: found[group] if (found := expression.search(name)) else "" for name in files}
+    if missing := [name for name, patient in patients.items() if not patient]:
+        raise UserError(
+            f"--patient-pattern {pattern} finds no patient in {some_of(missing)}. Correct the pattern."
+        )
+    return patients
+
+
+def _key(name: str) -> str:
+    """Spreadsheets turn 007 into 7 or 7.0."""
+    number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
+    return number[1] if number else " ".join(match_key(name).split())
+
+
+def _unified(patients: dict[str, str]) -> dict[str, str]:
+    """Gives P1 and p1 one spelling: taking one patient for two would leak between folds."""
+    spellings: dict[str, str] = {}
+    return {name: spellings.setdefault(_key(patient), patient) for name, patient in sorted(patients.items())}

@@ -1,0 +1,188 @@
+"""Builds a dataset in a hidden folder and publishes it with one rename."""
+
+import errno
+import hashlib
+import json
+import re
+import shutil
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from dataset_conversion.cases import case_files
+from dataset_conversion.cohort import Cohort
+from dataset_conversion.overview import write_overview
+from nnunet_ext import folders
+from nnunet_ext.dataset_format import DESCRIPTION_FILE, FORMAT_VERSION, MANIFEST_FILE, SECTION, SPLITS_FILE
+from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.files import write_json
+from nnunet_ext.tables import write_table
+
+OVERVIEW_FILE = "overview.html"
+_CASE_FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
+
+
+@dataclass(frozen=True)
+class Destination:
+    dataset_id: int
+    name: str
+    overwrite: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return folders.root(folders.RAW) / f"{folders.dataset_prefix(self.dataset_id)}_{self.name}"
+
+    @property
+    def workspace(self) -> Path:
+        """Hidden, and so never taken for a dataset by nnU-Net."""
+        return folders.root(folders.RAW) / f".unfinished-{folders.dataset_prefix(self.dataset_id)}"
+
+    def check(self, *sources: Path) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", self.name):
+            raise UserError(
+                f"'{self.name}' cannot name a dataset. Give --name with letters, digits, - and _."
+            )
+        for taken in folders.folders_with_id(self.dataset_id):
+            if not self.overwrite:
+                raise FileError(
+                    taken, "has this ID already. Choose another with -d, or replace it with --overwrite."
+                )
+            if taken.name != self.folder.name:
+                raise FileError(
+                    taken, "has this ID under another name. Give that --name, or choose another ID."
+                )
+            if any(source.resolve().is_relative_to(taken.resolve()) for source in sources):
+                raise FileError(
+                    taken, "holds the input files, which --overwrite would delete. Choose another ID."
+                )
+
+
+@dataclass(frozen=True)
+class Converted:
+    folder: Path
+    cohort: Cohort
+
+
+@dataclass(frozen=True)
+class Draft:
+    destination: Destination
+
+    @property
+    def folder(self) -> Path:
+        return self.destination.workspace / "dataset"
+
+    def publish(self, cohort: Cohort) -> Converted:
+        cohort.cases.sort(key=lambda case: case.name)
+        cohort.warn_of_weaknesses()
+        self._arrange_cases(cohort)
+        rows = [case.manifest_row() for case in cohort.cases]
+        write_table(self.folder / MANIFEST_FILE, list(rows[0]), rows)
+        if cohort.folds:
+            write_json(self.folder / SPLITS_FILE, cohort.folds)
+        mpp = _median_resolution(cohort)
+        write_json(self.folder / DESCRIPTION_FILE, _description(cohort, mpp))
+        write_overview(self.folder / OVERVIEW_FILE, self.destination.folder.name, cohort, mpp)
+
+        target = self.destination.folder
+        if self.destination.overwrite:
+            _retire_preprocessed(target.name)
+            if target.exists():
+                target.rename(self.destination.workspace / "replaced")
+        self.folder.rename(target)
+        shutil.rmtree(self.destination.workspace)
+        return Converted(target, cohort)
+
+    def _arrange_cases(self, cohort: Cohort) -> None:
+        for case in cohort.in_split("test"):
+            for written, final in zip(
+                *(case_files(self.folder, case.name, each) for each in ("train", "test")), strict=True
+            ):
+                written.rename(final)
+        wanted = {path for case in cohort.cases for path in case_files(self.folder, case.name, case.split)}
+        for name in _CASE_FOLDERS:
+            for path in set((self.folder / name).iterdir()) - wanted:
+                path.unlink()
+
+    def _open(self) -> None:
+        for name in _CASE_FOLDERS:
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        # An interrupted `publish` may have moved the test cases already.
+        for kind in ("images", "labels"):
+            for path in list((self.folder / f"{kind}Ts").iterdir()):
+                path.replace(self.folder / f"{kind}Tr" / path.name)
+
+
+@contextmanager
+def drafting(destination: Destination, *sources: Path, resumable: bool = False) -> Iterator[Draft]:
+    """A draft to fill and publish. Only a `resumable` one keeps its files after a failure."""
+    destination.check(*sources)
+    workspace = destination.workspace
+    try:
+        workspace.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(workspace.with_suffix(".lock"), timeout=5):
+            try:
+                shutil.rmtree(workspace / "replaced" if resumable else workspace, ignore_errors=True)
+                draft = Draft(destination)
+                draft._open()
+                yield draft
+            finally:
+                if not resumable:
+                    shutil.rmtree(workspace, ignore_errors=True)
+    except Timeout as error:
+        raise UserError(
+            f"Another process is converting dataset {destination.dataset_id}. Wait for it."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise FileError(
+            workspace.parent, "the disk is full, so no dataset was made. Free space and run again."
+        ) from error
+
+
+def _median_resolution(cohort: Cohort) -> tuple[float, float] | None:
+    """Of the training cases, where there are any, since that is what a model will have seen."""
+    known = [
+        (case.mpp_x, case.mpp_y)
+        for case in cohort.in_split("train") or cohort.cases
+        if case.mpp_x and case.mpp_y
+    ]
+    return (statistics.median(x for x, _ in known), statistics.median(y for _, y in known)) if known else None
+
+
+def _description(cohort: Cohort, mpp: tuple[float, float] | None) -> dict[str, object]:
+    contents = [(case.name, case.split, case.content.digest) for case in cohort.cases]
+    return {
+        "channel_names": {str(channel): "rgb_to_0_1" for channel in range(3)},
+        "labels": cohort.labels,
+        "numTraining": len(cohort.in_split("train")),
+        "file_ending": ".png",
+        "overwrite_image_reader_writer": "NaturalImage2DIO",
+        SECTION: {
+            "format_version": FORMAT_VERSION,
+            "mpp_x": mpp[0] if mpp else None,
+            "mpp_y": mpp[1] if mpp else None,
+            "hash": hashlib.sha256(json.dumps([cohort.labels, contents, cohort.folds]).encode()).hexdigest(),
+            "grouped_by": cohort.grouped_by,
+            "settings": cohort.settings,
+        },
+    }
+
+
+def _retire_preprocessed(name: str) -> None:
+    """Deletes what nnU-Net derived from the dataset that is being replaced, so that no trainer can use it.
+
+    Plans stay, and so does the old split under another name, since users edit those.
+    """
+    if not folders.is_set(folders.PREPROCESSED):
+        return
+    preprocessed = folders.root(folders.PREPROCESSED) / name
+    for derived in [*preprocessed.glob("gt_segmentations"), *preprocessed.glob("*_2d")]:
+        shutil.rmtree(derived)
+    (preprocessed / "dataset_fingerprint.json").unlink(missing_ok=True)
+    if (preprocessed / SPLITS_FILE).exists():
+        (preprocessed / SPLITS_FILE).replace(preprocessed / f"{SPLITS_FILE}.replaced")

@@ -1,0 +1,1 @@
+"""H&E histology for stock nnU-Net v2."""

@@ -1,0 +1,103 @@
+"""`nnunet-ext convert`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nnunet_ext.cli.options import DatasetId
+
+if TYPE_CHECKING:
+    from dataset_conversion.writer import Converted
+
+app = typer.Typer(no_args_is_help=True, help="Turn a cohort into a dataset in $nnUNet_raw.")
+
+Source = Annotated[Path, typer.Argument(metavar="SRC", help="The cohort's folder.")]
+Name = Annotated[str, typer.Option(help="The dataset's name after its ID.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the dataset with this ID, and its preprocessed cases.")
+]
+Seed = Annotated[int, typer.Option(min=0, help="Seed for the split and for sampling.")]
+Groups = Annotated[
+    Path | None, typer.Option(metavar="CSV", help="A table with the columns case and patient.")
+]
+PatientPattern = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="Finds the patient in a file's name, as in '^(P\\d+)_'.")
+]
+
+
+class GlasProtocol(StrEnum):
+    htnet = "htnet"
+
+
+def print_outcome(converted: "Converted") -> None:
+    cohort = converted.cohort
+    for warning in cohort.warnings:
+        typer.echo(f"Warning: {warning}", err=True)
+    counts = f"{len(cohort.in_split('train'))} training and {len(cohort.in_split('test'))} test cases"
+    skipped = f" {len(cohort.skipped)} inputs were skipped." if cohort.skipped else ""
+    typer.echo(f"Wrote {counts} to {converted.folder}.{skipped}")
+    typer.echo(f"Look at the labels before you train: {converted.folder / 'overview.html'}")
+
+
+@app.command()
+def patches(
+    source: Source,
+    dataset: DatasetId,
+    masks: Annotated[Path | None, typer.Option(metavar="DIR", help="The masks, if not in SRC/masks.")] = None,
+    labels: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE", help="What mask values mean, as in tumour=1,stroma=#00ff00,ignore=255."
+        ),
+    ] = None,
+    groups: Groups = None,
+    patient_pattern: PatientPattern = None,
+    mpp: Annotated[
+        float | None, typer.Option(help="The images' resolution in micrometres per pixel.")
+    ] = None,
+    name: Name = "Patches",
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Images in SRC/images with masks of the same name in SRC/masks."""
+    from dataset_conversion.patches import convert_patches
+    from dataset_conversion.writer import Destination
+
+    converted = convert_patches(
+        source,
+        Destination(dataset, name, overwrite),
+        masks=masks,
+        labels=labels or (),
+        groups=groups,
+        patient_pattern=patient_pattern,
+        mpp=mpp,
+        seed=seed,
+    )
+    print_outcome(converted)
+
+
+@app.command()
+def glas(
+    source: Source,
+    dataset: DatasetId,
+    size: Annotated[
+        int | None, typer.Option(min=32, max=4096, help="Resize to a square of this many pixels.")
+    ] = None,
+    protocol: Annotated[
+        GlasProtocol | None,
+        typer.Option(case_sensitive=False, help="The paper's: 256 pixels, and folds by image."),
+    ] = None,
+    name: Name = "GlaS",
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """The GlaS release, or any of its three parts, with folds by patient."""
+    from dataset_conversion.glas import convert_glas
+    from dataset_conversion.writer import Destination
+
+    destination = Destination(dataset, name, overwrite)
+    print_outcome(
+        convert_glas(source, destination, size=size, protocol="htnet" if protocol else None, seed=seed)
+    )

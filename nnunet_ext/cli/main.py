@@ -1,0 +1,47 @@
+"""The `nnunet-ext` command. Each command imports its work when it runs, so that `--help` needs no torch."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from nnunet_ext.cli import convert, installation, training
+from nnunet_ext.errors import UserError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(training.demo)
+app.add_typer(convert.app, name="convert")
+app.command()(training.plan)
+app.command("list")(installation.list_recipes)
+app.command()(installation.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"nnunet-ext {version('nnunet-ext')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """H&E histology for stock nnU-Net v2."""
+
+
+def main() -> None:
+    try:
+        app()
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        if error.filename is None:
+            raise
+        sys.exit(
+            f"Error: {error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+        )

@@ -1,0 +1,39 @@
+"""`nnunet-ext plan` and `demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nnunet_ext.cli.options import DatasetId, Device, Settings
+
+
+def plan(
+    dataset: DatasetId,
+    recipe: Annotated[str, typer.Option(help="A name from `nnunet-ext list`, or a .toml file.")],
+    settings: Settings = None,
+    name: Annotated[
+        str | None, typer.Option(help="The name of the plans. The default is the recipe's.")
+    ] = None,
+) -> None:
+    """Preprocess a dataset where needed, and write plans that follow a recipe."""
+    from nnunet_ext.devices import pick_device
+    from nnunet_ext.trainers import planning
+
+    planned = planning.plan(dataset, recipe, settings or (), name)
+    typer.echo(f"Wrote the plans {planned.plans_name}. Train fold 0 with:")
+    typer.echo(
+        f"  nnUNetv2_train {dataset} 2d 0 -tr {planned.recipe.trainer} -p {planned.plans_name} -device {pick_device()}"
+    )
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to work.")] = Path("nnunet-ext-demo"),
+    device: Device = None,
+) -> None:
+    """Convert, train and predict on small synthetic data."""
+    from nnunet_ext.cli.demo import run_demo
+
+    outcome = run_demo(folder, device, announce=typer.echo)
+    typer.echo(f"Dice on unseen synthetic images: {outcome.dice:.3f}")
+    typer.echo(f"Overlay: {outcome.overlay}")

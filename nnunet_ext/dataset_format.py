@@ -1,0 +1,22 @@
+"""What our datasets hold beyond nnU-Net's own format. `docs/formats.md` describes each field."""
+
+from pathlib import Path
+from typing import Any
+
+from nnunet_ext.errors import FileError
+
+SECTION = "nnunet_ext"
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "dataset.json"
+SPLITS_FILE = "splits_final.json"
+MANIFEST_FILE = "manifest.csv"
+IGNORE_NAME = "ignore"
+BACKGROUND_NAME = "background"
+
+
+def our_section(content: dict[str, Any], source: Path | str, version: int = FORMAT_VERSION) -> dict[str, Any]:
+    """Our part of one of nnU-Net's JSON files; empty where other tools wrote the file."""
+    section: dict[str, Any] = content.get(SECTION, {})
+    if section.get("format_version", version) > version:
+        raise FileError(source, "was written by a newer nnunet-ext. Upgrade to open it.")
+    return section

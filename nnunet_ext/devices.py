@@ -1,0 +1,26 @@
+"""Which device to compute on, and in which precision."""
+
+import torch
+
+from nnunet_ext.errors import UserError
+
+
+def pick_device(requested: str | None = None) -> torch.device:
+    """CUDA, then MPS, then the CPU, unless one is requested."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    usable = [name for name, is_present in present.items() if is_present]
+    if requested is not None and requested.lower() not in usable:
+        raise UserError(f"The device '{requested}' is not available here. Choose from: {', '.join(usable)}.")
+    return torch.device(requested.lower() if requested else usable[0])
+
+
+def cpu_has_bf16() -> bool:
+    """Without these instructions bf16 is emulated, and slower than fp32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """fp16 on CUDA, as in nnU-Net; bf16 on CPUs that have it; otherwise fp32."""
+    if device.type == "cuda":
+        return torch.autocast("cuda", torch.float16)
+    return torch.autocast("cpu", torch.bfloat16, enabled=device.type == "cpu" and cpu_has_bf16())

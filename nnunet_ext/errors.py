@@ -1,0 +1,35 @@
+"""Errors that a user can put right. Their messages name the file, the cause and the fix."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class UserError(Exception):
+    """Base of every error that the command line shows without a traceback."""
+
+
+class FileError(UserError):
+    """One file cannot be used."""
+
+    def __init__(self, path: Path | str, problem: str) -> None:
+        # Both go to the base class so that the error survives the trip from a worker process.
+        super().__init__(path, problem)
+        self.path = path
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}"
+
+
+def refuse_all(heading: str, problems: Iterable[object]) -> None:
+    """Raises one error that lists every problem, if there is any, so that one round of fixes is enough."""
+    lines = [f"  - {problem}" for problem in problems]
+    if lines:
+        raise UserError("\n".join([heading, *lines]))
+
+
+def some_of(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, for a message."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

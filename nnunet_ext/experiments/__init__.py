@@ -1,0 +1,1 @@
+"""Runs whole experiments through nnU-Net's own commands."""

@@ -1,0 +1,44 @@
+"""Layers that several networks use."""
+
+from torch import Tensor, nn
+
+
+def conv_norm_act(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+def double_conv(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(conv_norm_act(inputs, outputs), conv_norm_act(outputs, outputs))
+
+
+def channel_means(features: Tensor) -> Tensor:
+    # The gradient of `mean` comes in another memory layout than channels-last features, which is slow to add.
+    return features.sum((2, 3), keepdim=True) / (features.shape[2] * features.shape[3])
+
+
+def channel_bottleneck(channels: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(channels, hidden, 1, bias=False),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(hidden, channels, 1, bias=False),
+    )
+
+
+def reduced_width(channels: int) -> int:
+    """A sixteenth of the channels. The floor keeps narrow networks alive and leaves 64 and more as they are."""
+    return max(channels // 16, 4)
+
+
+class SqueezeExcitation(nn.Module):
+    """Weighs each channel by a function of all channel means (HT-Net, equations 1 to 3)."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.excite = channel_bottleneck(channels, reduced_width(channels))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features * self.excite(channel_means(features)).sigmoid()

@@ -1,0 +1,1 @@
+"""HT-Net, the head and tail network."""

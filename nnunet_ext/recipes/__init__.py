@@ -1,0 +1,1 @@
+"""Training settings, kept in TOML files."""

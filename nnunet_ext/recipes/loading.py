@@ -1,0 +1,104 @@
+"""Finds recipe files, follows `extends` and applies `--set`."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.files import read_text
+from nnunet_ext.recipes.schema import Recipe
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the recipes inside the package, a checkout beside it.
+_SHIPPED = _PACKAGE / "plans" if (_PACKAGE / "plans").is_dir() else _PACKAGE.parent / "plans"
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def recipe_path(name: str, folder: Path = Path()) -> Path:
+    """`name` is a shipped recipe or, if it ends in `.toml`, a file relative to `folder`."""
+    if name.lower().endswith(".toml"):
+        path = folder / Path(name).expanduser()
+        if not path.is_file():
+            raise FileError(path, "there is no such recipe file. Check the path.")
+        return path
+    if name.lower() not in shipped_recipes():
+        raise UserError(
+            f"There is no recipe '{name}'. Give a .toml file or one of: {', '.join(shipped_recipes())}."
+        )
+    return _SHIPPED / f"{name.lower()}.toml"
+
+
+def load_recipe(name: str, settings: Sequence[str] = ()) -> Recipe:
+    """`settings` are `KEY=VALUE` texts, with dots in the keys of sections."""
+    path = recipe_path(name)
+    keys = _read_with_parents(path, ())
+    for setting in settings:
+        keys = _merged(keys, _parse_setting(setting))
+    return validate_recipe(keys, f"{path} with --set" if settings else path)
+
+
+def validate_recipe(keys: Mapping[str, Any], source: Path | str) -> Recipe:
+    try:
+        return Recipe.model_validate(keys)
+    except ValidationError as error:
+        raise FileError(source, f"is not a valid recipe. Correct these keys:\n{explain(error)}") from error
+
+
+def explain(error: ValidationError) -> str:
+    """A line for each wrong key."""
+    reasons: dict[str, list[str]] = {}
+    for problem in error.errors():
+        in_section = problem["loc"][:1] in (("loss",), ("optimizer",), ("schedule",), ("augmentation",))
+        key = ".".join(map(str, problem["loc"][: 2 if in_section else 1])) or "recipe"
+        if problem["type"] != "missing" and not isinstance(problem["input"], dict):
+            key += f" = {problem['input']!r}"
+        unknown = problem["type"] == "extra_forbidden"
+        reasons.setdefault(key, []).append("no such key (see docs/recipes.md)" if unknown else problem["msg"])
+    return "\n".join(f"  - {key}: {'; or '.join(dict.fromkeys(texts))}" for key, texts in reasons.items())
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise FileError(path, "extends itself, directly or through other recipes. Break the circle.")
+    try:
+        keys = _merged({}, tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise FileError(path, f"is not valid TOML: {error}. Correct that line.") from error
+    parent = keys.pop("extends", None)
+    if parent is None:
+        return keys
+    inherited = _read_with_parents(recipe_path(str(parent).strip(), path.parent), (*children, path.resolve()))
+    return _merged(inherited, keys)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for spelt, value in changes.items():
+        key = spelt.strip().lower()
+        below = merged.get(key)
+        merged[key] = (
+            _merged(below if isinstance(below, dict) else {}, value) if isinstance(value, dict) else value
+        )
+    return merged
+
+
+def _parse_setting(setting: str) -> dict[str, Any]:
+    key, equals, text = setting.partition("=")
+    if not equals or not key.strip():
+        raise UserError(
+            f"--set {setting}: write it as KEY=VALUE, for example --set optimizer.learning_rate=1e-3."
+        )
+    value: Any = text.strip()
+    try:
+        value = tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
+    except tomllib.TOMLDecodeError:
+        pass  # A bare word is text, so that users need no quotes inside the shell's quotes.
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return dict(value)

@@ -1,0 +1,85 @@
+"""The keys of a recipe. `docs/recipes.md` explains each."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Count = Annotated[int, Field(gt=0, strict=True)]
+Side = Annotated[int, Field(ge=32, strict=True)]
+Amount = Annotated[float, Field(ge=0, strict=True)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+Fraction = Annotated[float, Field(ge=0, le=1, strict=True)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Loss(_Section):
+    name: Annotated[Literal["htnet", "dice_ce", "dice_bce"], _Word] = "dice_ce"
+    foreground_weight: Positive = 5.0
+    head_weight: Amount = 0.3
+    tail_weight: Amount = 0.4
+
+    @model_validator(mode="after")
+    def _weights_have_an_effect(self) -> Self:
+        if self.name != "htnet" and self != Loss.model_construct(name=self.name):
+            raise ValueError("the weights belong to the loss 'htnet' and would have no effect")
+        return self
+
+
+class Optimizer(_Section):
+    name: Annotated[Literal["adamw", "adam", "sgd"], _Word] = "sgd"
+    learning_rate: Positive = 1e-2
+    weight_decay: Amount = 3e-5
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.99
+    gradient_clip: Amount = 12.0
+
+
+class Schedule(_Section):
+    name: Annotated[Literal["cosine", "polynomial"], _Word] = "polynomial"
+    minimum_learning_rate: Amount = 0.0
+
+
+class Augmentation(_Section):
+    rotate: bool = True
+    flip: bool = True
+    brightness: Fraction = 0.2
+    contrast: Fraction = 0.2
+    saturation: Fraction = 0.2
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.03
+    colour_probability: Fraction = 0.5
+    stain: Fraction = 0.05
+    stain_probability: Fraction = 0.5
+
+
+class Recipe(_Section):
+    format_version: Literal[1] = 1
+    description: str = ""
+    trainer: str
+    epochs: Count
+    iterations_per_epoch: Annotated[Count | Literal["pass"], _Word] = 250
+    batch_size: Annotated[Count | Literal["planned"], _Word]
+    patch_size: Annotated[Side | tuple[Side, Side] | Literal["planned"], _Word]
+    foreground_share: Fraction = 0.33
+    validation_iterations: Count = 50
+    final_weights: Annotated[Literal["last", "best"], _Word] = "last"
+    early_stopping: Annotated[int, Field(ge=0, strict=True)] = 0
+    seed: Annotated[int, Field(ge=0, strict=True)] = 0
+    network: dict[str, Any] = {}
+    loss: Loss = Loss()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    augmentation: Augmentation = Augmentation()
+
+    @model_validator(mode="after")
+    def _schedule_falls(self) -> Self:
+        if self.schedule.minimum_learning_rate > self.optimizer.learning_rate:
+            raise ValueError("schedule.minimum_learning_rate is above optimizer.learning_rate")
+        return self
+
+    @property
+    def chooses_on_validation(self) -> bool:
+        """Whether the validation fold decides which weights are kept, which makes its score optimistic."""
+        return self.final_weights == "best" or self.early_stopping > 0

@@ -1,0 +1,1 @@
+"""Slides and their annotations. Nothing here imports torch."""

@@ -1,0 +1,87 @@
+"""Folds that keep each group of cases together and share out cases and foreground evenly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_ext.errors import UserError
+
+FOLD_COUNT = 5
+# The search is greedy, so small cohorts are tried in many orders. Large ones balance at the first try.
+_PLACEMENT_BUDGET = 5000
+
+
+@dataclass(frozen=True)
+class Member:
+    """A case as the splitter sees it. Only `scored` cases are put in validation lists."""
+
+    case: str
+    group: str
+    foreground: Sequence[float]
+    scored: bool = True
+
+
+class Fold(TypedDict):
+    train: list[str]
+    val: list[str]
+
+
+def partition(members: Sequence[Member], shares: Sequence[float], seed: int, unit: str) -> dict[str, int]:
+    """Gives each group to one part, so that the parts hold about `shares` of the cases and of each class.
+
+    Every part gets a scored case. `unit` is what a group is, in the plural, for messages.
+    """
+    groups = sorted({member.group for member in members})
+    row_of = {group: row for row, group in enumerate(groups)}
+    loads = np.zeros((len(groups), 1 + max((len(member.foreground) for member in members), default=0)))
+    for member in members:
+        if member.scored:
+            loads[row_of[member.group]] += (1, *member.foreground)
+    scored_groups = int(np.count_nonzero(loads[:, 0]))
+    if scored_groups < len(shares):
+        raise UserError(
+            f"The split needs at least {len(shares)} {unit} with cases to score, and there are {scored_groups}. "
+            f"Add more {unit}, or check how cases are grouped."
+        )
+    loads /= np.maximum(loads.sum(axis=0), 1e-12)
+    generator = np.random.default_rng(seed)
+    targets = np.asarray(shares) / sum(shares)
+    attempts = [_place(loads, targets, generator) for _ in range(1 + _PLACEMENT_BUDGET // len(groups) // 2)]
+    _, parts = min(attempts, key=lambda attempt: attempt[0])
+    return dict(zip(groups, parts, strict=True))
+
+
+def _place(
+    loads: NDArray[np.float64], targets: NDArray[np.float64], generator: np.random.Generator
+) -> tuple[float, list[int]]:
+    """Puts the groups, roughly largest first, where each adds least to the imbalance."""
+    order = np.argsort(-loads.sum(axis=1) * generator.uniform(0.3, 1, len(loads)), kind="stable")
+    held = np.zeros((len(targets), loads.shape[1]))
+    parts = [0] * len(loads)
+    scored_left = np.count_nonzero(loads[:, 0])
+    for group in order:
+        cost = (2 * held + loads[group]) @ loads[group] / targets
+        empty = held[:, 0] == 0
+        if empty.any() and scored_left <= empty.sum():
+            cost[~empty] = np.inf
+        parts[group] = int(cost.argmin())
+        held[parts[group]] += loads[group]
+        scored_left -= 1
+    return float((held**2 / targets[:, None]).sum()), parts
+
+
+def fold_of(members: Sequence[Member], validation_groups: set[str]) -> Fold:
+    return Fold(
+        train=sorted(member.case for member in members if member.group not in validation_groups),
+        val=sorted(member.case for member in members if member.group in validation_groups and member.scored),
+    )
+
+
+def cross_validation(members: Sequence[Member], seed: int, unit: str) -> list[Fold]:
+    parts = partition(members, [1] * FOLD_COUNT, seed, unit)
+    return [
+        fold_of(members, {group for group in parts if parts[group] == fold}) for fold in range(FOLD_COUNT)
+    ]

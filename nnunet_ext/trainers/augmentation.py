@@ -1,0 +1,96 @@
+"""Histology augmentation as batchgenerators transforms, on (channels, height, width) tensors."""
+
+from typing import Any
+
+import torch
+from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform, ImageOnlyTransform
+from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
+from batchgeneratorsv2.transforms.spatial.rot90 import Rot90Transform
+from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
+from batchgeneratorsv2.transforms.utils.random import RandomTransform
+from torch import Tensor
+from torchvision.transforms import v2
+
+from nnunet_ext.recipes.schema import Augmentation
+
+# Optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001).
+_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+_AMOUNTS_FROM_DENSITY = torch.linalg.inv(_STAINS)
+_DARKEST = 1 / 255
+_TYPICAL_MEAN = torch.tensor([0.72, 0.55, 0.72]).view(3, 1, 1)
+_TYPICAL_DEVIATION = 0.12
+
+
+class ColourJitter(ImageOnlyTransform):
+    """Brightness, contrast, saturation and hue, for RGB in 0 to 1."""
+
+    def __init__(self, brightness: float, contrast: float, saturation: float, hue: float) -> None:
+        super().__init__()
+        self.jitter = v2.ColorJitter(brightness, contrast, saturation, hue)
+
+    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
+        return self.jitter(img)
+
+
+class StainJitter(ImageOnlyTransform):
+    """Scales and shifts the amount of each stain by up to `strength` (Tellez et al., 2018), for RGB in 0 to 1."""
+
+    def __init__(self, strength: float) -> None:
+        super().__init__()
+        self.strength = strength
+
+    def get_parameters(self, **data_dict: Any) -> dict[str, Tensor]:
+        change, shift = (2 * torch.rand(2, 3) - 1) * self.strength
+        return {"scale": 1 + change, "shift": shift}
+
+    def _apply_to_image(self, img: Tensor, **params: Tensor) -> Tensor:
+        # Unmixing, scaling and mixing again are one linear map of the optical density.
+        mixing = (_AMOUNTS_FROM_DENSITY * params["scale"]) @ _STAINS
+        density = -img.clamp_min(_DARKEST).log().flatten(1)
+        density = torch.addmm((params["shift"] @ _STAINS)[:, None], mixing.T, density)
+        return density.neg_().exp_().clamp_max_(1).view(img.shape)
+
+
+class OnStandardized(ImageOnlyTransform):
+    """Runs an RGB transform on an image that nnU-Net has z-scored, whose true colours are gone.
+
+    The image is dressed in typical H&E colours for the transform. Its channel means and deviations are
+    then restored, as a z-score after a real change of colour would restore them.
+    """
+
+    def __init__(self, transform: BasicTransform) -> None:
+        super().__init__()
+        self.transform = transform
+
+    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
+        scores, mean, deviation = _z_scores(img)
+        dressed = scores * _TYPICAL_DEVIATION + _TYPICAL_MEAN
+        in_range = dressed.clamp(_DARKEST, 1)
+        changed = dressed + self.transform(image=in_range)["image"] - in_range
+        return _z_scores(changed)[0] * deviation + mean
+
+
+def _z_scores(image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    deviation, mean = torch.std_mean(image, dim=(1, 2), keepdim=True, correction=0)
+    return (image - mean) / deviation.clamp_min(1e-6), mean, deviation
+
+
+def histology_transforms(
+    settings: Augmentation, channels: int, unit_rgb: bool, square: bool
+) -> BasicTransform:
+    """Colours change only on three channels. A patch that is not `square` turns only by 180 degrees."""
+    transforms: list[BasicTransform] = []
+    if settings.rotate:
+        transforms.append(Rot90Transform(1, (0, 1, 2, 3) if square else (0, 2), {0, 1}))
+    if settings.flip:
+        transforms.append(MirrorTransform((0, 1)))
+    if channels == 3:
+        jitter = ColourJitter(settings.brightness, settings.contrast, settings.saturation, settings.hue)
+        colours = ComposeTransforms(
+            [
+                RandomTransform(StainJitter(settings.stain), settings.stain_probability),
+                RandomTransform(jitter, settings.colour_probability),
+            ]
+        )
+        transforms.append(colours if unit_rgb else OnStandardized(colours))
+    return ComposeTransforms(transforms)

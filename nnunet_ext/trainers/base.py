@@ -1,0 +1,227 @@
+"""The base of our trainers: batches, optimiser, precision, early stopping and the final weights."""
+
+import itertools
+import math
+import os
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
+from torch import Tensor, nn
+
+from nnunet_ext.devices import cpu_has_bf16, mixed_precision
+from nnunet_ext.errors import UserError
+from nnunet_ext.losses.targets import IGNORED
+from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.trainers.augmentation import histology_transforms
+from nnunet_ext.trainers.batches import Batch, Patches, Share, TrainingBatches, ValidationBatches, stream
+from nnunet_ext.trainers.guarded import BEST_CHECKPOINT, LATEST_CHECKPOINT, GuardedTrainer
+from nnunet_ext.trainers.loss_choice import build_loss
+from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
+from nnunet_ext.trainers.plans import Json, Task, is_unit_rgb, network_entry
+
+
+class _OutOfPatience(Exception):
+    """Leaves nnU-Net's loop, which has no hook to stop early."""
+
+
+class RecipeTrainer(GuardedTrainer):
+    network_class: ClassVar[type[nn.Module]]
+    losses: ClassVar[tuple[str, ...]] = ("dice_ce",)
+
+    @classmethod
+    def architecture(cls, recipe: Recipe, task: Task) -> Json:
+        return network_entry(cls.network_class, recipe, task)
+
+    @classmethod
+    def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
+        if recipe.loss.name not in cls.losses:
+            raise UserError(
+                f"{cls.__name__} cannot use the loss '{recipe.loss.name}'. Use {' or '.join(cls.losses)}."
+            )
+        return super().apply_recipe(recipe, plans, configuration, dataset_json)
+
+    @property
+    def _seed(self) -> int:
+        return self.recipe.seed * 1000 + (999 if self.fold == "all" else int(self.fold))
+
+    @property
+    def _channels_last(self) -> bool:
+        return self.device.type == "cpu" and cpu_has_bf16()
+
+    def bare_network(self) -> Any:
+        """The network without the wrappers of DDP and `torch.compile`."""
+        network = self.network.module if self.is_ddp else self.network
+        return getattr(network, "_orig_mod", network)
+
+    def initialize(self) -> None:
+        self.initial_lr, self.weight_decay = (
+            self.recipe.optimizer.learning_rate,
+            self.recipe.optimizer.weight_decay,
+        )
+        torch.manual_seed(self._seed)
+        super().initialize()
+        if self._channels_last:
+            self.network.to(memory_format=torch.channels_last)
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        self.bare_network().deep_supervision = enabled
+
+    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, EpochSchedule]:
+        optimizer = build_optimizer(self.network.parameters(), self.recipe.optimizer)
+        return optimizer, EpochSchedule(optimizer, self.recipe)
+
+    def _build_loss(self) -> nn.Module:
+        return build_loss(self.recipe.loss, self.configuration_manager.batch_dice, self.is_ddp)
+
+    def plot_network_architecture(self) -> None:
+        """nnU-Net's plot needs a package that it does not install, and would log an error on every run."""
+
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        configuration, recipe = self.configuration_manager, self.recipe
+        height, width = configuration.patch_size
+        training, validation = (
+            Patches(cases, (height, width), self.label_manager.ignore_label)
+            for cases in self.get_tr_and_val_datasets()
+        )
+        share = Share(configuration.batch_size, self.local_rank, dist.get_world_size() if self.is_ddp else 1)
+        one_pass = math.ceil(len(training.cases.identifiers) / share.batch_size)
+        steps = one_pass if recipe.iterations_per_epoch == "pass" else recipe.iterations_per_epoch
+        transform = histology_transforms(
+            recipe.augmentation,
+            self.num_input_channels,
+            is_unit_rgb(configuration.configuration),
+            height == width,
+        )
+        crops = TrainingBatches(training, share, steps, recipe.foreground_share, transform, self._seed)
+        tiles = ValidationBatches(
+            validation, share, None if recipe.chooses_on_validation else recipe.validation_iterations
+        )
+        self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = steps, len(tiles)
+        self.inference_allowed_mirroring_axes = (0, 1) if recipe.augmentation.flip else None
+
+        workers, pin = get_allowed_n_proc_DA(), self.device.type == "cuda"
+        if self.device.type == "cpu":
+            # The network needs the cores far more than the augmentation does.
+            workers = min(workers, (os.cpu_count() or 1) // 8)
+        return (
+            stream(crops, range(self.current_epoch * steps, self.num_epochs * steps), workers, pin),
+            stream(tiles, itertools.cycle(range(len(tiles))), workers // 2, pin),
+        )
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, the full-size logits and the target."""
+        layout = torch.channels_last if self._channels_last else torch.preserve_format
+        data = batch["data"].to(self.device, non_blocking=True, memory_format=layout)
+        target = batch["target"].to(self.device, non_blocking=True)
+        with mixed_precision(self.device):
+            outputs = self.network(data)
+        outputs = [output.float().contiguous() for output in outputs]
+        loss = self.loss(outputs, target)
+        return loss, outputs[0], target
+
+    def _finite(self, loss: Tensor) -> float:
+        if not math.isfinite(value := loss.item()):
+            raise UserError(
+                f"The loss became {value} in epoch {self.current_epoch}, so training has stopped; earlier checkpoints "
+                "are intact. Lower optimizer.learning_rate with `nnunet-ext plan --set`, and check the data for NaN."
+            )
+        return value
+
+    def train_step(self, batch: Batch) -> Json:
+        self.optimizer.zero_grad(set_to_none=True)
+        loss, _, _ = self._forward(batch)
+        scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
+        scaler.scale(loss).backward()
+        scaler.unscale_(self.optimizer)
+        if self.recipe.optimizer.gradient_clip:
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.recipe.optimizer.gradient_clip)
+        scaler.step(self.optimizer)
+        scaler.update()
+        return {"loss": self._finite(loss)}
+
+    def validation_step(self, batch: Batch) -> Json:
+        loss, logits, target = self._forward(batch)
+        classes, counted = logits.shape[1], target[:, 0] != IGNORED
+        pairs = target[:, 0][counted].long() * classes + logits.argmax(1)[counted]
+        confusion = torch.bincount(pairs, minlength=classes**2).view(classes, classes).cpu().numpy()
+        hits = np.diag(confusion)
+        return {
+            "loss": self._finite(loss),
+            "tp_hard": hits[1:],
+            "fp_hard": (confusion.sum(0) - hits)[1:],
+            "fn_hard": (confusion.sum(1) - hits)[1:],
+        }
+
+    def on_train_epoch_start(self) -> None:
+        # Dropout then draws the same numbers in a resumed run.
+        torch.manual_seed(
+            int(
+                np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank]).generate_state(1)[0]
+            )
+        )
+        super().on_train_epoch_start()
+
+    def best_epoch(self) -> int:
+        """Read from the log, which checkpoints hold, so that early stopping needs no state of its own."""
+        dice = np.array(self.logger.get_value("mean_fg_dice", step=None), dtype=float)
+        return len(dice) - 1 if np.isnan(dice).all() else int(np.nanargmax(dice))
+
+    def shipped_epoch(self) -> int:
+        return self.best_epoch() if self.recipe.final_weights == "best" else super().shipped_epoch()
+
+    def _stop_if_out_of_patience(self) -> None:
+        if 0 < self.recipe.early_stopping <= self.current_epoch - 1 - self.best_epoch():
+            raise _OutOfPatience
+
+    def on_train_start(self) -> None:
+        if self.recipe.chooses_on_validation and (self.fold == "all" or self.disable_checkpointing):
+            raise UserError(
+                "This recipe chooses an epoch on the validation fold, which needs a numbered fold and checkpoints. "
+                "Plan it with --set final_weights=last --set early_stopping=0."
+            )
+        super().on_train_start()
+        if self.recipe.final_weights == "best":
+            # `on_epoch_end` below takes over both checkpoints from nnU-Net.
+            self._best_ema, self.save_every = math.inf, self.num_epochs + 1
+        self._stop_if_out_of_patience()
+
+    def on_epoch_end(self) -> None:
+        super().on_epoch_end()
+        if self.recipe.final_weights == "best":
+            self.current_epoch -= 1
+            if self.best_epoch() == self.current_epoch:
+                self.save_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
+            self.save_checkpoint(str(self.fold_folder / LATEST_CHECKPOINT))
+            self.current_epoch += 1
+        self._stop_if_out_of_patience()
+
+    def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
+        super().load_checkpoint(filename_or_checkpoint)
+        if self.recipe.final_weights == "best" and self.loaded_checkpoint == LATEST_CHECKPOINT:
+            # A kill between the two writes leaves the best checkpoint one epoch ahead of the latest.
+            if self._best_checkpoint()["current_epoch"] > self.current_epoch:
+                super().load_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
+
+    def _best_checkpoint(self) -> Json:
+        return torch.load(self.fold_folder / BEST_CHECKPOINT, map_location="cpu", weights_only=False)
+
+    def train_epochs(self) -> None:
+        try:
+            super().train_epochs()
+        except _OutOfPatience:
+            self.print_to_log_file(f"Stopping early: no better Dice since epoch {self.best_epoch()}.")
+            self.on_train_end()
+        finally:
+            for loader in filter(None, (self.dataloader_train, self.dataloader_val)):
+                loader.close()
+
+    def on_train_end(self) -> None:
+        if self.recipe.final_weights == "best":
+            if self.is_ddp:
+                dist.barrier()
+            self.bare_network().load_state_dict(self._best_checkpoint()["network_weights"])
+            self.print_to_log_file(f"The final weights are those of epoch {self.best_epoch()}.")
+        super().on_train_end()

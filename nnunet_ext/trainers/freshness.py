@@ -1,0 +1,67 @@
+"""Whether preprocessed data still matches its raw dataset."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from nnunet_ext import folders
+from nnunet_ext.dataset_format import DESCRIPTION_FILE, SPLITS_FILE, our_section
+from nnunet_ext.errors import UserError
+from nnunet_ext.files import read_json
+
+REFERENCE_FOLDER = "gt_segmentations"
+
+
+def data_hash(dataset_json: dict[str, Any]) -> str | None:
+    """None for datasets that other tools wrote."""
+    return our_section(dataset_json, DESCRIPTION_FILE).get("hash")
+
+
+def raw_folder(dataset_name: str) -> Path | None:
+    """None on machines that were given only the preprocessed data."""
+    folder = folders.root(folders.RAW) / dataset_name if folders.is_set(folders.RAW) else None
+    return folder if folder is not None and (folder / DESCRIPTION_FILE).is_file() else None
+
+
+def why_stale(preprocessed: Path, data_identifier: str) -> str | None:
+    """The reason why the preprocessed data cannot be trusted, if there is one."""
+    if not (preprocessed / data_identifier).is_dir() or not (preprocessed / REFERENCE_FOLDER).is_dir():
+        return "the preprocessed cases are missing, or the dataset was replaced"
+    raw = raw_folder(preprocessed.name)
+    if raw is None:
+        return None
+    description = read_json(raw / DESCRIPTION_FILE)
+    if description != read_json(preprocessed / DESCRIPTION_FILE):
+        return "the raw dataset has changed since it was preprocessed"
+    for label in sorted((raw / "labelsTr").glob(f"[!.]*{description['file_ending']}")):
+        case = label.name.removesuffix(description["file_ending"])
+        reference = preprocessed / REFERENCE_FOLDER / label.name
+        if not reference.is_file() or not (preprocessed / data_identifier / f"{case}.pkl").is_file():
+            return f"the case {case} has not been preprocessed"
+        if reference.read_bytes() != label.read_bytes():
+            return f"{label} has changed since it was preprocessed"
+    return None
+
+
+def refuse_diverged_splits(preprocessed: Path) -> None:
+    raw = raw_folder(preprocessed.name)
+    if raw is None or not (raw / SPLITS_FILE).is_file():
+        return
+    original, copy = raw / SPLITS_FILE, preprocessed / SPLITS_FILE
+    if not copy.is_file() or read_json(original) != read_json(copy):
+        raise UserError(
+            f"The split in {copy} is missing or differs from {original}. "
+            "Copy the one that you want over the other."
+        )
+
+
+def identity(preprocessed: Path, dataset_json: dict[str, Any]) -> dict[str, str]:
+    """Hashes that tell whether two folds were trained on the same data and the same split."""
+    data = hashlib.sha256(
+        json.dumps([data_hash(dataset_json), dataset_json["labels"]], sort_keys=True).encode()
+    )
+    for reference in sorted((preprocessed / REFERENCE_FOLDER).iterdir()):
+        data.update(reference.name.encode() + reference.read_bytes())
+    folds = [[sorted(fold["train"]), sorted(fold["val"])] for fold in read_json(preprocessed / SPLITS_FILE)]
+    return {"data": data.hexdigest(), "split": hashlib.sha256(json.dumps(folds).encode()).hexdigest()}

@@ -1,0 +1,234 @@
+"""The layer of every trainer that applies a recipe to the plans and refuses runs that would mislead."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from nnunet_ext import folders
+from nnunet_ext.dataset_format import SECTION, SPLITS_FILE
+from nnunet_ext.errors import UserError
+from nnunet_ext.files import atomic_path, read_json, write_json
+from nnunet_ext.recipes.loading import load_recipe
+from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.splits import FOLD_COUNT
+from nnunet_ext.trainers import freshness, model_folder
+from nnunet_ext.trainers.plans import (
+    Json,
+    Task,
+    is_unit_rgb,
+    patch_size_of,
+    planned_settings,
+    plans_section,
+    stored_recipe,
+    with_recipe,
+)
+
+FINAL_CHECKPOINT = "checkpoint_final.pth"
+LATEST_CHECKPOINT = "checkpoint_latest.pth"
+BEST_CHECKPOINT = "checkpoint_best.pth"
+
+
+class TrainingRefused(SystemExit, UserError):
+    """Ends nnU-Net's own command with the message alone, and no traceback."""
+
+
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise TrainingRefused(f"Error: {error}") from error
+
+
+class GuardedTrainer(nnUNetTrainer):
+    default_recipe: ClassVar[str]
+
+    def __init__(
+        self,
+        plans: Json,
+        configuration: str,
+        fold: int | str,
+        dataset_json: Json,
+        device: torch.device = torch.device("cuda"),  # noqa: B008 (nnU-Net's signature)
+    ) -> None:
+        with _without_traceback():
+            self.recipe = self._recipe_in(plans, dataset_json)
+            applied = self.apply_recipe(self.recipe, plans, configuration, dataset_json)
+            _refuse_edited_plans(plans, applied, configuration)
+            _refuse_stale_data(applied, configuration)
+            _refuse_missing_fold(applied, fold)
+            applied.setdefault("continue_training", False)
+            super().__init__(applied, configuration, fold, dataset_json, device)
+            trained_on = self._data_identity()
+            model_folder.refuse_other_settings(Path(self.output_folder_base), self.recipe, trained_on)
+        applied[SECTION]["trained_on"] = trained_on
+        self.num_epochs = self.recipe.epochs
+        self.save_every = 1
+        self.loaded_checkpoint: str | None = None
+
+    @classmethod
+    def architecture(cls, recipe: Recipe, task: Task) -> Json:
+        """The plans' `architecture` entry, from which nnU-Net builds the network to train and to predict."""
+        raise NotImplementedError
+
+    @classmethod
+    def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
+        manager = PlansManager(plans)
+        if configuration not in manager.available_configurations:
+            raise UserError(
+                f"The plans have no configuration '{configuration}'. Our trainers are 2D: use 2d."
+            )
+        resolved = manager.get_configuration(configuration).configuration
+        if len(resolved["patch_size"]) != 2 or resolved.get("previous_stage"):
+            raise UserError(
+                f"The configuration '{configuration}' is 3D or a cascade. Our trainers are 2D: use 2d."
+            )
+        labels = manager.get_label_manager(dataset_json)
+        if labels.has_regions:
+            raise UserError(
+                f"{plans['dataset_name']} has region labels, which {cls.__name__} does not support. "
+                "Give each label one number in dataset.json, or use nnUNetTrainer."
+            )
+        planned = planned_settings(plans, resolved)
+        task = Task(
+            input_channels=len(resolved["normalization_schemes"]),
+            num_classes=labels.num_segmentation_heads,
+            unit_rgb_input=is_unit_rgb(resolved),
+            patch_size=patch_size_of(recipe, planned),
+            planned_architecture=planned["architecture"],
+        )
+        return with_recipe(plans, configuration, recipe, planned, cls.architecture(recipe, task))
+
+    @classmethod
+    def _recipe_in(cls, plans: Json, dataset_json: Json) -> Recipe:
+        section, name = plans_section(plans), plans["plans_name"]
+        if not section:
+            return load_recipe(cls.default_recipe).model_copy(update={"trainer": cls.__name__})
+        recipe = stored_recipe(plans, cls.__name__)
+        if recipe is None:
+            raise UserError(
+                f"The plans {name} are for {', '.join(section['recipes'])}, not {cls.__name__}. Use that trainer, "
+                f"or add a recipe: nnunet-ext plan -d {_dataset_id(plans)} --recipe {cls.default_recipe} --name {name}"
+            )
+        if section.get("planned_for", freshness.data_hash(dataset_json)) != freshness.data_hash(dataset_json):
+            raise UserError(
+                f"The plans {name} are stale: the dataset was replaced. Run `nnunet-ext plan` again."
+            )
+        return recipe
+
+    def _data_identity(self) -> dict[str, str]:
+        preprocessed = Path(self.preprocessed_dataset_folder_base)
+        if not (preprocessed / SPLITS_FILE).is_file():
+            # nnU-Net writes a split when first asked for a numbered fold.
+            fold, self.fold = self.fold, 0  # type: ignore[has-type]
+            self.do_split()
+            self.fold = fold
+        return freshness.identity(preprocessed, self.dataset_json)
+
+    @property
+    def fold_folder(self) -> Path:
+        return Path(self.output_folder)
+
+    def run_training(self) -> None:
+        if self.loaded_checkpoint == FINAL_CHECKPOINT:
+            self.print_to_log_file("This fold has finished training.")
+            return
+        is_main = self.local_rank == 0
+        with _without_traceback(), model_folder.fold_lock(self.fold_folder) if is_main else nullcontext():
+            if is_main:
+                for leftover in self.fold_folder.glob(".partial-*"):
+                    leftover.unlink()
+                archive = (
+                    None if self.loaded_checkpoint else model_folder.set_earlier_run_aside(self.fold_folder)
+                )
+                if archive:
+                    self.print_to_log_file(
+                        f"Starting afresh. The earlier run of this fold is now in {archive}."
+                    )
+            self.train_epochs()
+
+    def train_epochs(self) -> None:
+        super().run_training()
+
+    def save_checkpoint(self, filename: str) -> None:
+        if self.local_rank != 0 or self.disable_checkpointing:
+            return
+        with atomic_path(Path(filename)) as partial:
+            super().save_checkpoint(str(partial))
+
+    def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
+        super().load_checkpoint(filename_or_checkpoint)
+        self.loaded_checkpoint = Path(filename_or_checkpoint).name
+
+    def shipped_epoch(self) -> int:
+        """The epoch, counted from 0, whose weights are the final ones."""
+        return int(self.current_epoch) - 1
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        if self.local_rank == 0:
+            # Until the new ones are written, these would vouch for a mix of old and new predictions.
+            (self.fold_folder / model_folder.RECORD_FILE).unlink(missing_ok=True)
+            (self.fold_folder / "validation" / "summary.json").unlink(missing_ok=True)
+        super().perform_actual_validation(save_probabilities)
+        if self.local_rank == 0:
+            record = {
+                "format_version": 1,
+                "validated_epoch": self.shipped_epoch(),
+                "chosen_on_validation": self.recipe.chooses_on_validation
+                or self.loaded_checkpoint == BEST_CHECKPOINT,
+                "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
+            }
+            write_json(self.fold_folder / model_folder.RECORD_FILE, record)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.loaded_checkpoint = FINAL_CHECKPOINT
+
+
+def _dataset_id(plans: Json) -> int:
+    return int(plans["dataset_name"].removeprefix("Dataset")[:3])
+
+
+def _preprocessed(plans: Json) -> Path:
+    return folders.root(folders.PREPROCESSED) / str(plans["dataset_name"])
+
+
+def _refuse_edited_plans(plans: Json, applied: Json, configuration: str) -> None:
+    """In plans of ours the recipe wins, so an edit by hand would be lost in silence."""
+    if len(plans_section(plans).get("recipes", {})) != 1:
+        return
+    written, wanted = (
+        PlansManager(each).get_configuration(configuration).configuration for each in (plans, applied)
+    )
+    for key in ("patch_size", "batch_size"):
+        if written[key] != wanted[key]:
+            raise UserError(
+                f"The plans {plans['plans_name']} have {key} {written[key]}, but their recipe says {wanted[key]}. "
+                f"Change it with `nnunet-ext plan --set {key}=...`, not in the plans file."
+            )
+
+
+def _refuse_stale_data(plans: Json, configuration: str) -> None:
+    preprocessed = _preprocessed(plans)
+    reason = freshness.why_stale(
+        preprocessed, PlansManager(plans).get_configuration(configuration).data_identifier
+    )
+    if reason:
+        raise UserError(
+            f"{preprocessed} is stale: {reason}. Preprocess again with "
+            f"`nnunet-ext plan -d {_dataset_id(plans)} --recipe RECIPE`."
+        )
+    freshness.refuse_diverged_splits(preprocessed)
+
+
+def _refuse_missing_fold(plans: Json, fold: int | str) -> None:
+    splits = _preprocessed(plans) / SPLITS_FILE
+    count = len(read_json(splits)) if splits.is_file() else FOLD_COUNT
+    if fold != "all" and not 0 <= int(fold) < count:
+        raise UserError(f"There is no fold {fold}: {splits} has folds 0 to {count - 1}. Choose one of those.")

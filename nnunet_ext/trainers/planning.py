@@ -1,0 +1,116 @@
+"""`nnunet-ext plan`: nnU-Net's planning and preprocessing where missing, then plans that hold a recipe."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from nnunetv2.configuration import default_num_processes
+from nnunetv2.experiment_planning import plan_and_preprocess_api as nnunet
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from nnunet_ext import folders
+from nnunet_ext.dataset_format import DESCRIPTION_FILE, SECTION, SPLITS_FILE
+from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.files import read_json, write_json
+from nnunet_ext.recipes.loading import load_recipe, recipe_path
+from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.trainers import freshness, model_folder
+from nnunet_ext.trainers.catalogue import TRAINERS
+from nnunet_ext.trainers.plans import Json, plans_section
+
+CONFIGURATION = "2d"
+STOCK_PLANS = "nnUNetPlans"
+
+
+@dataclass(frozen=True)
+class Planned:
+    dataset_name: str
+    plans_name: str
+    recipe: Recipe
+
+    @property
+    def model_folder(self) -> Path:
+        name = f"{self.recipe.trainer}__{self.plans_name}__{CONFIGURATION}"
+        return folders.root(folders.RESULTS) / self.dataset_name / name
+
+
+def plan(dataset_id: int, recipe_name: str, settings: Sequence[str] = (), name: str | None = None) -> Planned:
+    """Writes the plans `name`. Plans can hold one recipe for each trainer; those of other trainers are kept."""
+    recipe = load_recipe(recipe_name, settings)
+    if recipe.trainer not in TRAINERS:
+        raise FileError(
+            recipe_path(recipe_name), f"names no trainer of ours. Choose from: {', '.join(TRAINERS)}."
+        )
+    name = name or recipe_path(recipe_name).stem
+    if not re.fullmatch(r"[A-Za-z0-9]+([-_.][A-Za-z0-9]+)*", name):
+        raise UserError(
+            f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between."
+        )
+    planned = Planned(folders.dataset_name(dataset_id), name, recipe)
+    model_folder.refuse_other_settings(planned.model_folder, recipe)
+    preprocessed = folders.root(folders.PREPROCESSED) / planned.dataset_name
+    target = preprocessed / f"{name}.json"
+    preprocessed.mkdir(parents=True, exist_ok=True)
+    with FileLock(preprocessed / ".planning.lock"):
+        _preprocess_where_missing(dataset_id, preprocessed)
+        dataset_json = read_json(preprocessed / DESCRIPTION_FILE)
+        plans = read_json(preprocessed / f"{STOCK_PLANS}.json") | {"plans_name": name}
+        plans[SECTION] = {"planned_for": freshness.data_hash(dataset_json), "recipes": _recipes_in(target)}
+        plans = TRAINERS[recipe.trainer].apply_recipe(recipe, plans, CONFIGURATION, dataset_json)
+        _build_once(plans, dataset_json, recipe)
+        write_json(target, plans)
+    return planned
+
+
+def _recipes_in(target: Path) -> Json:
+    if target.stem == Path(SPLITS_FILE).stem or (
+        target.exists() and "recipes" not in read_json(target).get(SECTION, {})
+    ):
+        raise FileError(target, "is one of nnU-Net's files, not plans of ours. Choose another --name.")
+    return dict(plans_section(read_json(target))["recipes"]) if target.exists() else {}
+
+
+def _preprocess_where_missing(dataset_id: int, preprocessed: Path) -> None:
+    stock = preprocessed / f"{STOCK_PLANS}.json"
+    if (preprocessed / SPLITS_FILE).exists():
+        freshness.refuse_diverged_splits(preprocessed)
+    raw = freshness.raw_folder(preprocessed.name)
+    if stock.exists() and not freshness.why_stale(preprocessed, _data_identifier(stock)):
+        if raw and (raw / SPLITS_FILE).exists():
+            write_json(preprocessed / SPLITS_FILE, read_json(raw / SPLITS_FILE))
+        return
+    if raw is None:
+        raise UserError(
+            f"{preprocessed.name} is not in {folders.root(folders.RAW)}. Convert it or copy it there."
+        )
+    if not read_json(raw / DESCRIPTION_FILE)["numTraining"]:
+        raise FileError(
+            raw, "has only test cases, so there is nothing to train on. Convert the training set too."
+        )
+    # nnU-Net writes these last, so their absence marks an interrupted run. It would also keep outdated ones.
+    shutil.rmtree(preprocessed / freshness.REFERENCE_FOLDER, ignore_errors=True)
+    processes = min(default_num_processes, os.cpu_count() or 1)
+    nnunet.extract_fingerprint_dataset(dataset_id, num_processes=processes, verbose=False)
+    nnunet.plan_experiment_dataset(dataset_id)
+    nnunet.preprocess_dataset(dataset_id, STOCK_PLANS, [CONFIGURATION], [processes])
+
+
+def _data_identifier(plans: Path) -> str:
+    return str(PlansManager(str(plans)).get_configuration(CONFIGURATION).data_identifier)
+
+
+def _build_once(plans: Json, dataset_json: Json, recipe: Recipe) -> None:
+    """Shows a wrong network key now, and not when a cluster job starts."""
+    manager = PlansManager(plans)
+    configuration = manager.get_configuration(CONFIGURATION)
+    classes = manager.get_label_manager(dataset_json).num_segmentation_heads
+    try:
+        TRAINERS[recipe.trainer].build_network_architecture(
+            manager, configuration, len(configuration.normalization_schemes), classes
+        )
+    except ValueError as error:
+        raise UserError(f"The recipe's [network] keys are wrong: {error}.") from error

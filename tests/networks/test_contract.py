@@ -1,0 +1,108 @@
+"""What every network must do. A new network needs one line in `CONTESTANTS`."""
+
+import sys
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.distributed as dist
+from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+from torch.nn.parallel import DistributedDataParallel
+
+from nnunet_ext.recipes.loading import load_recipe
+from nnunet_ext.trainers.catalogue import TRAINERS
+from nnunet_ext.trainers.loss_choice import build_loss
+from nnunet_ext.trainers.plans import Task
+
+CONTESTANTS = {
+    "htnet": ("htnet", "network.width=8"),
+    "htnet-unet": ("htnet-ablation-unet", "network.width=4"),
+    "htnet-dual-se": ("htnet-ablation-dual-se", "network.width=4"),
+    "htnet-dual-se-hmsa": ("htnet-ablation-dual-se-hmsa", "network.width=4"),
+}
+PLANNED = {}
+every_network = pytest.mark.parametrize("name", CONTESTANTS)
+
+
+def recipe_of(name):
+    return load_recipe(CONTESTANTS[name][0], CONTESTANTS[name][1:])
+
+
+def build(name, channels=3, classes=2, deep_supervision=True):
+    """Builds the network as nnU-Net does, from the plans' entry."""
+    recipe = recipe_of(name)
+    entry = TRAINERS[recipe.trainer].architecture(
+        recipe, Task(channels, classes, channels == 3, (64, 64), PLANNED)
+    )
+    return get_network_from_plans(*entry.values(), channels, classes, deep_supervision=deep_supervision)
+
+
+def loss_of(name, outputs, classes=2, ddp=False):
+    batch, _, height, width = outputs[0].shape
+    target = torch.randint(-1, classes, (batch, 1, height, width), dtype=torch.int16)
+    return build_loss(recipe_of(name).loss, batch_dice=True, ddp=ddp)(
+        [output.float() for output in outputs], target
+    )
+
+
+@every_network
+@pytest.mark.parametrize(("channels", "classes", "size"), [(3, 2, (37, 70)), (1, 5, (65, 15))])
+def test_any_shape_trains_at_batch_one_and_predicts(name, channels, classes, size):
+    network, image = build(name, channels, classes), torch.rand(1, channels, *size)
+    loss_of(name, network(image), classes).backward()
+    for key, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            assert parameter.grad is not None and parameter.grad.isfinite().all(), key
+    assert build(name, channels, classes, deep_supervision=False).eval()(image).shape == (1, classes, *size)
+
+
+@every_network
+def test_the_state_dict_carries_the_whole_network(name):
+    trained, fresh, image = build(name), build(name, deep_supervision=False), torch.rand(2, 3, 64, 64)
+    trained(image)
+    fresh.load_state_dict(deepcopy(trained.state_dict()))
+    assert torch.equal(trained.eval()(image)[0], fresh.eval()(image))
+
+
+@every_network
+def test_only_the_layers_that_nnunet_skips_depend_on_the_classes(name):
+    two, five = build(name, classes=2).state_dict(), build(name, classes=5).state_dict()
+    assert two.keys() == five.keys()
+    differing = [key for key in two if two[key].shape != five[key].shape]
+    assert differing and all(".seg_layers." in key for key in differing)
+
+
+@every_network
+def test_compiles_as_one_graph(name):
+    torch.compiler.reset()
+    compiled = torch.compile(build(name), backend="eager", fullgraph=True)
+    assert compiled(torch.rand(2, 3, 50, 64))[0].shape == (2, 2, 50, 64)
+
+
+@every_network
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_is_finite_under_autocast(name, precision):
+    with torch.autocast("cpu", precision):
+        outputs = build(name)(torch.rand(2, 3, 32, 32))
+    assert loss_of(name, outputs).isfinite()
+
+
+def take_two_ddp_steps(rank, rendezvous):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    torch.manual_seed(rank)
+    for name in CONTESTANTS:
+        network = DistributedDataParallel(build(name))
+        # DDP reports a parameter that got no gradient at the start of the next step.
+        for _ in range(2):
+            loss_of(name, network(torch.rand(2, 3, 32, 32)), ddp=True).backward()
+        total = sum(parameter.grad.sum() for parameter in network.parameters() if parameter.requires_grad)
+        totals = [torch.zeros(()), torch.zeros(())]
+        dist.all_gather(totals, total)
+        assert totals[0] == totals[1], name
+    dist.destroy_process_group()
+
+
+def test_no_parameter_is_unused_under_ddp(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.multiprocessing.spawn(take_two_ddp_steps, args=(tmp_path / "rendezvous",), nprocs=2)

@@ -1,0 +1,42 @@
+import pytest
+
+from nnunet_ext.errors import FileError
+from nnunet_ext.tables import read_table, read_user_table, write_table
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"case,patient\na 1,P\xc3\xa9\n",
+        b"\xef\xbb\xbfCase;PATIENT;\r\n;;\r\n a 1 ; P\xc3\xa9 ;\r\n\r\n",
+        b'My cohort\r\rpatient\tcase\r"P\xc3\xa9"\ta 1',
+        b'sep=,\ncase, patient\n"a 1", "P\xc3\xa9"\n',
+    ],
+)
+def test_tables_read_alike_however_they_were_saved(tmp_path, content):
+    (tmp_path / "t.csv").write_bytes(content)
+    rows = read_user_table(tmp_path / "t.csv", ("case", "patient"))
+    assert [(row["case"], row["patient"]) for row in rows] == [("a 1", "Pé")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a,1\n", "no header row"),
+        (b"case,patient\na,\n", "has no 'patient'"),
+        (b"case,patient\na,Doe, Jane\n", "more cells"),
+        (b'case,patient\na,"P1\nb,P2\n', "Close its quotes"),
+        (b"case,patient\na,P\xe9\n", "not UTF-8"),
+    ],
+)
+def test_unclear_tables_are_refused(tmp_path, content, message):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(FileError, match=message):
+        read_user_table(tmp_path / "t.csv", ("case", "patient"))
+
+
+def test_formulas_stay_text_and_come_back(tmp_path):
+    names = ["=1+1", "'quoted", "@a,b", "plain"]
+    write_table(tmp_path / "t.csv", ["name", "x"], [{"name": name, "x": -1} for name in names])
+    assert (tmp_path / "t.csv").read_text().splitlines()[1] == "'=1+1,-1"
+    assert [row["name"] for row in read_table(tmp_path / "t.csv")] == names
