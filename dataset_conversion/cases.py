@@ -1,10 +1,6 @@
 """One case of a dataset: its name, its files and its row in the manifest."""
 
 import hashlib
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -15,7 +11,6 @@ from numpy.typing import NDArray
 from nnunet_ext.images import write_png
 
 Split = Literal["train", "test"]
-_LONGEST_NAME = 100
 
 
 @dataclass(frozen=True)
@@ -64,36 +59,13 @@ def case_files(dataset: Path, name: str, split: Split = "train") -> tuple[Path, 
 
 def write_case(dataset: Path, name: str, image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
     """Writes among the training cases; publishing moves test cases to their own folders."""
-    digest = hashlib.sha256(str(labels.shape).encode())
     for path, pixels in zip(case_files(dataset, name), (image, labels), strict=True):
         write_png(path, pixels)
+    return content_of(image, labels)
+
+
+def content_of(image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
+    digest = hashlib.sha256(str(labels.shape).encode())
+    for pixels in (image, labels):
         digest.update(np.ascontiguousarray(pixels).data)
-    counts = [int(np.count_nonzero(labels == value)) for value in range(int(labels.max()) + 1)]
-    return Content(digest.hexdigest(), counts)
-
-
-def match_key(name: str) -> str:
-    """Equal for names that people take to be the same, such as a file's name and its spelling in a table."""
-    return unicodedata.normalize("NFC", name.strip()).casefold()
-
-
-def safe_names(names: Iterable[str]) -> dict[str, str]:
-    """A distinct name for each, fit for any file system and for nnU-Net. Plain names stay as they are."""
-    plain = {name: _plain(name) for name in names}
-    uses = Counter(text.lower() for text in plain.values())
-    return {
-        # nnU-Net takes a preprocessed file that ends in "seg" for a label.
-        name: text
-        if text == name and uses[text.lower()] == 1 and not text.endswith("seg")
-        else f"{text}-{_tag(name)}"
-        for name, text in plain.items()
-    }
-
-
-def _plain(name: str) -> str:
-    unaccented = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", unaccented).strip("_-")[:_LONGEST_NAME] or "case"
-
-
-def _tag(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:8]
+    return Content(digest.hexdigest(), [int(np.count_nonzero(labels == value)) for value in range(labels.max() + 1)])

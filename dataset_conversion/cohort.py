@@ -39,19 +39,17 @@ class Cohort:
     def in_split(self, split: str) -> list[Case]:
         return [case for case in self.cases if case.split == split]
 
-    def cross_validate(self, seed: int) -> None:
-        """Five folds over the training cases. A cohort of test cases alone gets none."""
+    def cross_validate(self, seed: int, count: int = splits.FOLD_COUNT) -> None:
+        """Folds over the training cases. A cohort of test cases alone gets none."""
         if training := self._members(self.in_split("train")):
-            self.folds = splits.cross_validation(training, seed, f"{self.grouped_by}s")
+            self.folds = splits.cross_validation(training, seed, f"{self.grouped_by}s", count)
 
     def hold_out(self, test_share: float, validation_share: float | None, seed: int) -> None:
         """Moves whole groups to the test set, then makes one fold or, with no `validation_share`, five."""
         members = self._members(self.cases)
         shares = [test_share, *([validation_share] if validation_share else [])]
         parts = splits.partition(members, [*shares, 1 - sum(shares)], seed, f"{self.grouped_by}s")
-        self.cases = [
-            replace(case, split="train" if parts[self._group(case)] else "test") for case in self.cases
-        ]
+        self.cases = [replace(case, split="train" if parts[self._group(case)] else "test") for case in self.cases]
         # Tiles chosen with the labels in view are never scored.
         self.cases = [case for case in self.cases if case.split == "train" or case.role == "grid"]
         if validation_share is None:
@@ -66,16 +64,12 @@ class Cohort:
                 f"Folds are by {self.grouped_by}, not by patient. One patient's tissue may be on both sides, "
                 "so the folds may leak and scores may be too high."
             )
-        shared = {case.patient for case in self.in_split("train")} & {
-            case.patient for case in self.in_split("test")
-        }
+        shared = {case.patient for case in self.in_split("train")} & {case.patient for case in self.in_split("test")}
         if shared:
             self.warnings.append(
                 f"{len(shared)} patients of the test set are in the training set too, so it is no test on new patients."
             )
-        found = {
-            label for case in self.cases for label in self.foreground_labels if case.content.count(label)
-        }
+        found = {label for case in self.cases for label in self.foreground_labels if case.content.count(label)}
         absent = [name for name, value in self.labels.items() if value in set(self.foreground_labels) - found]
         if absent:
             self.warnings.append(f"No case holds a pixel of: {some_of(absent)}.")

@@ -6,15 +6,15 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from dataset_conversion.cases import Case, Split, match_key, split_folder, write_case
+from dataset_conversion.cases import Case, Split, split_folder, write_case
 from dataset_conversion.cohort import Cohort
-from dataset_conversion.pairing import pair_by_stem
 from dataset_conversion.writer import Converted, Destination, drafting
 from nnunet_ext.errors import FileError, UserError, refuse_all
 from nnunet_ext.files import visible_files
-from nnunet_ext.images import IMAGE_SUFFIXES, decode, read_rgb, write_png
+from nnunet_ext.images import IMAGE_SUFFIXES, decode, read_rgb, resized, write_png
+from nnunet_ext.names import match_key
+from nnunet_ext.pairing import pair_by_stem
 from nnunet_ext.progress import track
 from nnunet_ext.tables import read_user_table
 
@@ -40,12 +40,8 @@ def convert_glas(
     files = visible_files(source, IMAGE_SUFFIXES, recursive=True)
     ours = {path: found for path in files if (found := _NAME.fullmatch(path.stem))}
     if not ours:
-        raise FileError(
-            source, "holds no GlaS image such as train_1.bmp. Give the folder of the unpacked release."
-        )
-    pairing = pair_by_stem(
-        [path for path in ours if not ours[path][3]], [path for path in ours if ours[path][3]]
-    )
+        raise FileError(source, "holds no GlaS image such as train_1.bmp. Give the folder of the unpacked release.")
+    pairing = pair_by_stem([path for path in ours if not ours[path][3]], [path for path in ours if ours[path][3]])
     grades = _read_grades(source)
     problems = [
         *pairing.problems,
@@ -59,15 +55,11 @@ def convert_glas(
                 if stem not in pairing.partners:
                     raise FileError(path, f"has no {stem}_anno file. Unpack the release again.")
                 if match_key(stem) not in grades:
-                    raise FileError(
-                        path, "has no row in Grade.csv, so its patient is unknown. Use the release's file."
-                    )
+                    raise FileError(path, "has no row in Grade.csv, so its patient is unknown. Use the release's file.")
                 part = _PARTS[ours[path][1].lower()]
                 name = f"{part}_{ours[path][2]}"
                 cases.append(
-                    _write(
-                        draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size
-                    )
+                    _write(draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size)
                 )
             except FileError as problem:
                 problems.append(problem)
@@ -86,9 +78,7 @@ def convert_glas(
 
 def _read_grades(source: Path) -> dict[str, dict[str, str]]:
     tables = [
-        path
-        for path in visible_files(source, frozenset({".csv"}), recursive=True)
-        if path.stem.lower() == "grade"
+        path for path in visible_files(source, frozenset({".csv"}), recursive=True) if path.stem.lower() == "grade"
     ]
     if not tables:
         raise FileError(source, "has no Grade.csv, which names the patients. Copy it there from the release.")
@@ -114,8 +104,7 @@ def _write(
     write_png(split_folder(dataset, "instances", split) / f"{name}.png", instances)
     labels = (instances > 0).astype(np.uint8)
     if size:
-        image = np.asarray(Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR))
-        labels = np.asarray(Image.fromarray(labels).resize((size, size), Image.Resampling.NEAREST))
+        image, labels = resized(image, labels, size)
     return Case(
         name,
         write_case(dataset, name, image, labels),

@@ -8,15 +8,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_ext.dataset_format import BACKGROUND_NAME, IGNORE_NAME
+from nnunet_ext.dataset_format import BACKGROUND_NAME, IGNORE_NAME, MOST_CLASSES
 from nnunet_ext.errors import FileError, UserError, some_of
-from nnunet_ext.images import Pixels, decode, split_alpha
+from nnunet_ext.images import decode
+from nnunet_ext.mask_images import COLOUR, SMEARED_FROM, parse_value, shown_values, spell_value
 
-# A mask value is a grey level, or this flag plus a colour as 0xRRGGBB.
-_COLOUR = 1 << 40
 _PLAIN_FOREGROUND = {1, 255, 65535}
-_SMEARED_FROM = 8
-_MOST_CLASSES = 126
 
 
 @dataclass(frozen=True)
@@ -37,9 +34,7 @@ class Legend:
 
     def apply(self, path: Path) -> NDArray[np.uint8]:
         pixels, palette = decode(path)
-        values = (
-            pixels[..., 0] if self.by_index and palette is not None else _shown_values(path, pixels, palette)
-        )
+        values = pixels[..., 0] if self.by_index and palette is not None else shown_values(path, pixels, palette)
         known = np.array(sorted(self.label_of))
         return np.array([self.label_of[value] for value in known], np.uint8)[np.searchsorted(known, values)]
 
@@ -47,31 +42,12 @@ class Legend:
 def survey(path: Path) -> tuple[MaskSurvey, tuple[int, ...]]:
     """Also returns the mask's (height, width)."""
     pixels, palette = decode(path)
-    shown = _shown_values(path, pixels, palette)
+    shown = shown_values(path, pixels, palette)
     entries = {}
     if palette is not None:
         indices, positions = np.unique(pixels, return_index=True)
         entries = dict(zip(indices.tolist(), shown.ravel()[positions].tolist(), strict=True))
     return MaskSurvey(frozenset(np.unique(shown).tolist()), entries), shown.shape
-
-
-def _shown_values(path: Path, pixels: Pixels, palette: Pixels | None) -> NDArray[np.int64]:
-    if palette is not None:
-        pixels = palette[pixels[..., 0]]
-    if pixels.dtype.kind == "f" and (pixels != np.round(pixels)).any():
-        raise FileError(path, "holds fractions, not labels. Threshold it and save whole numbers.")
-    colour, alpha = split_alpha(pixels.astype(np.int64))
-    values = colour[..., 0]
-    if colour.shape[2] == 3:
-        red, green, blue = np.moveaxis(colour >> 8 if colour.max() > 255 else colour, 2, 0)
-        values = np.where((red == green) & (green == blue), values, _COLOUR | red << 16 | green << 8 | blue)
-    if alpha is None:
-        return values
-    if len(np.unique(alpha)) > _SMEARED_FROM:
-        raise FileError(path, "has smeared transparency at its edges. Export it without antialiasing.")
-    # Black paint on a transparent sheet is marked by opacity alone.
-    only_opacity = alpha.min() == 0 and not values.any()
-    return np.where(alpha > 0, 255 if only_opacity else values, 0)
 
 
 def parse_labels(options: Sequence[str]) -> dict[int, str]:
@@ -80,7 +56,7 @@ def parse_labels(options: Sequence[str]) -> dict[int, str]:
     spellings = {BACKGROUND_NAME: BACKGROUND_NAME, IGNORE_NAME: IGNORE_NAME}
     for item in (part for option in options for part in re.split(r",(?=[^,]*=)", option)):
         name, _, text = (part.strip() for part in item.rpartition("="))
-        value = _parse_value(text)
+        value = parse_value(text)
         if not name or value is None:
             raise UserError(
                 f"--labels {item}: write NAME=VALUE, with a grey level (2) or a colour (#ff0000 or 255,0,0)."
@@ -91,33 +67,12 @@ def parse_labels(options: Sequence[str]) -> dict[int, str]:
     return names
 
 
-def _parse_value(text: str) -> int | None:
-    if re.fullmatch(r"[0-9]{1,9}", text):
-        return int(text)
-    if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
-        channels = list(bytes.fromhex(text[1:]))
-    elif triple := re.fullmatch(r"\(?([0-9]+), *([0-9]+), *([0-9]+)\)?", text):
-        channels = [int(channel) for channel in triple.groups()]
-    else:
-        return None
-    if max(channels) > 255:
-        return None
-    return channels[0] if len(set(channels)) == 1 else _COLOUR | int.from_bytes(bytes(channels))
-
-
-def _spelt(value: int) -> str:
-    return f"#{value - _COLOUR:06x}" if value >= _COLOUR else str(value)
-
-
-def make_legend(
-    surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str]
-) -> tuple[Legend, list[FileError]]:
+def make_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str]) -> tuple[Legend, list[FileError]]:
     """The legend that `names` gives or, without any, the binary one; and every mask that does not fit it."""
     named = {0: BACKGROUND_NAME, **names}
     by_index = _indices_are_named(surveys, named) if names else False
     found = {
-        path: frozenset(mask.palette) if by_index and mask.palette else mask.values
-        for path, mask in surveys.items()
+        path: frozenset(mask.palette) if by_index and mask.palette else mask.values for path, mask in surveys.items()
     }
     if not names:
         named |= dict.fromkeys(_binary_foreground(list(found.values())), "foreground")
@@ -136,7 +91,7 @@ def make_legend(
 
 def _binary_foreground(found: Sequence[frozenset[int]]) -> set[int]:
     """1 and white, and a colour if the cohort has only one: two colours may be two classes."""
-    colours = {value for values in found if len(values - {0}) == 1 for value in values if value >= _COLOUR}
+    colours = {value for values in found if len(values - {0}) == 1 for value in values if value >= COLOUR}
     return _PLAIN_FOREGROUND | (colours if len(colours) == 1 else set())
 
 
@@ -148,28 +103,26 @@ def _indices_are_named(surveys: Mapping[Path, MaskSurvey], named: Mapping[int, s
     if not len(entries) == len(dict(entries)) == len({shown for _, shown in entries}):
         raise UserError(
             "The masks' palettes differ from file to file, so an index has no one meaning. "
-            f"Name the colours in --labels: {some_of(sorted({_spelt(shown) for _, shown in entries}))}."
+            f"Name the colours in --labels: {some_of(sorted({spell_value(shown) for _, shown in entries}))}."
         )
     return True
 
 
 def _complaint(values: frozenset[int], unnamed: frozenset[int]) -> str:
-    listed = some_of(map(_spelt, sorted(unnamed)))
-    if len(unnamed) >= _SMEARED_FROM:
+    listed = some_of(map(spell_value, sorted(unnamed)))
+    if len(unnamed) >= SMEARED_FROM:
         return (
             f"has {len(values)} different values ({listed}): smeared grey levels from JPEG or resizing, or one "
             "value an object. Export the mask as PNG with one value a class, or name each value with --labels."
         )
-    return f"has values that mean nothing yet: {listed}. Name them, as in --labels tumour={_spelt(max(unnamed))}."
+    return f"has values that mean nothing yet: {listed}. Name them, as in --labels tumour={spell_value(max(unnamed))}."
 
 
 def _numbered(named: Mapping[int, str]) -> dict[str, int]:
     """Numbers the classes by grey level, then colours in the order given, with the ignore label last."""
-    ordered = [named[value] for value in sorted(named, key=lambda value: min(value, _COLOUR))]
+    ordered = [named[value] for value in sorted(named, key=lambda value: min(value, COLOUR))]
     classes = [name for name in dict.fromkeys(ordered) if name not in (BACKGROUND_NAME, IGNORE_NAME)]
-    if not 1 <= len(classes) <= _MOST_CLASSES:
-        raise UserError(
-            f"--labels must name from 1 to {_MOST_CLASSES} classes besides background and ignore."
-        )
+    if not 1 <= len(classes) <= MOST_CLASSES:
+        raise UserError(f"--labels must name from 1 to {MOST_CLASSES} classes besides background and ignore.")
     names = [BACKGROUND_NAME, *classes, *([IGNORE_NAME] if IGNORE_NAME in ordered else [])]
     return {name: number for number, name in enumerate(names)}

@@ -4,14 +4,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from dataset_conversion.cases import match_key
 from nnunet_ext.errors import FileError, UserError, some_of
+from nnunet_ext.names import match_key
 from nnunet_ext.tables import read_user_table
 
 
-def find_patients(
-    files: Mapping[str, Path], table: Path | None, pattern: str | None
-) -> dict[str, str] | None:
+def find_patients(files: Mapping[str, Path], table: Path | None, pattern: str | None) -> dict[str, str] | None:
     """The patient of each key of `files`, or None where the user named no patients."""
     if table and pattern:
         raise UserError("Give either --groups or --patient-pattern, not both.")
@@ -25,16 +23,10 @@ def _from_table(files: Mapping[str, Path], table: Path) -> dict[str, str]:
     for row in read_user_table(table, ("case", "patient")):
         earlier = listed.setdefault(_key(row["case"]), row["patient"])
         if _key(earlier) != _key(row["patient"]):
-            raise FileError(
-                table, f"gives {row['case']} two patients, {earlier} and {row['patient']}. Keep one."
-            )
-    patients = {
-        name: listed.get(_key(name)) or listed.get(_key(path.name), "") for name, path in files.items()
-    }
+            raise FileError(table, f"gives {row['case']} two patients, {earlier} and {row['patient']}. Keep one.")
+    patients = {name: listed.get(_key(name)) or listed.get(_key(path.name), "") for name, path in files.items()}
     if missing := [name for name, patient in patients.items() if not patient]:
-        raise FileError(
-            table, f"has no row for {some_of(missing)}. Add each file's name to the column 'case'."
-        )
+        raise FileError(table, f"has no row for {some_of(missing)}. Add each file's name to the column 'case'.")
     return patients
 
 
@@ -46,9 +38,7 @@ def _from_pattern(files: Mapping[str, Path], pattern: str) -> dict[str, str]:
     group = expression.groupindex.get("patient", min(expression.groups, 1))
     patients = {name: found[group] if (found := expression.search(name)) else "" for name in files}
     if missing := [name for name, patient in patients.items() if not patient]:
-        raise UserError(
-            f"--patient-pattern {pattern} finds no patient in {some_of(missing)}. Correct the pattern."
-        )
+        raise UserError(f"--patient-pattern {pattern} finds no patient in {some_of(missing)}. Correct the pattern.")
     return patients
 
 

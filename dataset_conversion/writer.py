@@ -43,22 +43,14 @@ class Destination:
 
     def check(self, *sources: Path) -> None:
         if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", self.name):
-            raise UserError(
-                f"'{self.name}' cannot name a dataset. Give --name with letters, digits, - and _."
-            )
+            raise UserError(f"'{self.name}' cannot name a dataset. Give --name with letters, digits, - and _.")
         for taken in folders.folders_with_id(self.dataset_id):
             if not self.overwrite:
-                raise FileError(
-                    taken, "has this ID already. Choose another with -d, or replace it with --overwrite."
-                )
+                raise FileError(taken, "has this ID already. Choose another with -d, or replace it with --overwrite.")
             if taken.name != self.folder.name:
-                raise FileError(
-                    taken, "has this ID under another name. Give that --name, or choose another ID."
-                )
+                raise FileError(taken, "has this ID under another name. Give that --name, or choose another ID.")
             if any(source.resolve().is_relative_to(taken.resolve()) for source in sources):
-                raise FileError(
-                    taken, "holds the input files, which --overwrite would delete. Choose another ID."
-                )
+                raise FileError(taken, "holds the input files, which --overwrite would delete. Choose another ID.")
 
 
 @dataclass(frozen=True)
@@ -133,9 +125,7 @@ def drafting(destination: Destination, *sources: Path, resumable: bool = False) 
                 if not resumable:
                     shutil.rmtree(workspace, ignore_errors=True)
     except Timeout as error:
-        raise UserError(
-            f"Another process is converting dataset {destination.dataset_id}. Wait for it."
-        ) from error
+        raise UserError(f"Another process is converting dataset {destination.dataset_id}. Wait for it.") from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -146,11 +136,7 @@ def drafting(destination: Destination, *sources: Path, resumable: bool = False) 
 
 def _median_resolution(cohort: Cohort) -> tuple[float, float] | None:
     """Of the training cases, where there are any, since that is what a model will have seen."""
-    known = [
-        (case.mpp_x, case.mpp_y)
-        for case in cohort.in_split("train") or cohort.cases
-        if case.mpp_x and case.mpp_y
-    ]
+    known = [(case.mpp_x, case.mpp_y) for case in cohort.in_split("train") or cohort.cases if case.mpp_x and case.mpp_y]
     return (statistics.median(x for x, _ in known), statistics.median(y for _, y in known)) if known else None
 
 

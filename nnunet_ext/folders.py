@@ -17,9 +17,7 @@ def is_set(variable: str) -> bool:
 
 def root(variable: str) -> Path:
     if not is_set(variable):
-        raise UserError(
-            f"The variable {variable} is not set. Set it with: export {variable}=/path/to/{variable}"
-        )
+        raise UserError(f"The variable {variable} is not set. Set it with: export {variable}=/path/to/{variable}")
     return Path(os.environ[variable])
 
 
@@ -32,21 +30,14 @@ def dataset_prefix(dataset_id: int) -> str:
 def folders_with_id(dataset_id: int) -> list[Path]:
     """Every folder that nnU-Net takes for this dataset: raw first, then preprocessed, then results."""
     pattern = f"{dataset_prefix(dataset_id)}*"
-    return [
-        path
-        for name in filter(is_set, VARIABLES)
-        for path in sorted(root(name).glob(pattern))
-        if path.is_dir()
-    ]
+    return [path for name in filter(is_set, VARIABLES) for path in sorted(root(name).glob(pattern)) if path.is_dir()]
 
 
 def dataset_name(dataset_id: int) -> str:
     found = folders_with_id(dataset_id)
     names = {folder.name for folder in found}
     if not names:
-        raise UserError(
-            f"There is no dataset {dataset_id} in {root(RAW)}. Make it with `nnunet-ext convert`."
-        )
+        raise UserError(f"There is no dataset {dataset_id} in {root(RAW)}. Make it with `nnunet-ext convert`.")
     if len(names) > 1:
         listed = ", ".join(map(str, found))
         raise UserError(f"Several datasets have the ID {dataset_id}: {listed}. Move all but one away.")

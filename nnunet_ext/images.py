@@ -21,11 +21,7 @@ def decode(path: Path) -> tuple[Pixels, Pixels | None]:
         with Image.open(path) as image:
             _refuse_ambiguous_layout(path, image)
             # Pillow would keep only the high byte of 16-bit colour, which is zero where 8-bit values were widened.
-            if (
-                ";16" in str(image.tile[0][3])
-                and image.mode in ("RGB", "RGBA")
-                and image.format in ("PNG", "TIFF")
-            ):
+            if ";16" in str(image.tile[0][3]) and image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF"):
                 return _decode_deep_colour(path, str(image.format)), None
             if image.mode == "P":
                 indices, colours = np.asarray(image), np.asarray(image.convert("RGBA"))
@@ -40,9 +36,7 @@ def decode(path: Path) -> tuple[Pixels, Pixels | None]:
 
 def _refuse_ambiguous_layout(path: Path, image: Image.Image) -> None:
     if image.format != "PNG" and image.getexif().get(ExifTags.Base.Orientation, 1) not in (0, 1):
-        raise FileError(
-            path, "has a rotation tag, which only some programs obey. Save it again upright, without one."
-        )
+        raise FileError(path, "has a rotation tag, which only some programs obey. Save it again upright, without one.")
     if image.format == "TIFF":
         with tifffile.TiffFile(path) as tiff:
             if sum(page.shape == tiff.pages[0].shape for page in tiff.pages) > 1:
@@ -64,9 +58,21 @@ def read_rgb(path: Path) -> NDArray[np.uint8]:
     colour, alpha = split_alpha(pixels)
     colour = np.broadcast_to(_eight_bit(path, colour), (*pixels.shape[:2], 3))
     if alpha is not None and alpha.min() < alpha.max():
-        opacity = alpha[..., None] / (255 if alpha.max() <= 255 else 65535)
-        colour = np.rint(colour * opacity + 255 * (1 - opacity))
+        return on_white(colour, alpha / (255 if alpha.max() <= 255 else 65535))
     return np.array(colour, dtype=np.uint8, order="C")
+
+
+def on_white(colour: Pixels, opacity: Pixels) -> NDArray[np.uint8]:
+    return np.rint(colour * opacity[..., None] + 255 * (1 - opacity[..., None])).astype(np.uint8)
+
+
+def resized(
+    image: NDArray[np.uint8], labels: NDArray[np.uint8], side: int
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    return (
+        np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR)),
+        np.asarray(Image.fromarray(labels).resize((side, side), Image.Resampling.NEAREST)),
+    )
 
 
 def split_alpha(pixels: Pixels) -> tuple[Pixels, Pixels | None]:
@@ -76,9 +82,7 @@ def split_alpha(pixels: Pixels) -> tuple[Pixels, Pixels | None]:
 def _eight_bit(path: Path, pixels: Pixels) -> Pixels:
     brightest = pixels.max()
     if pixels.dtype.kind == "f" or pixels.min() < 0 or brightest > 65535:
-        raise FileError(
-            path, f"holds {pixels.dtype} values of unknown range. Save it with 8 or 16 bits a channel."
-        )
+        raise FileError(path, f"holds {pixels.dtype} values of unknown range. Save it with 8 or 16 bits a channel.")
     if brightest <= 255:
         return pixels
     if brightest < 2**14:
@@ -89,12 +93,13 @@ def _eight_bit(path: Path, pixels: Pixels) -> Pixels:
     return np.rint(pixels / 257)
 
 
-def write_png(path: Path, pixels: Pixels) -> None:
+def encode_png(pixels: Pixels) -> bytes:
     """Several times as fast as Pillow's defaults, for files about a tenth larger."""
-    encoded = imagecodecs.png_encode(
-        np.ascontiguousarray(pixels),
-        level=1,
-        strategy=imagecodecs.PNG.STRATEGY.RLE,
-        filter=imagecodecs.PNG.FILTER.SUB,
+    png = imagecodecs.PNG
+    return bytes(
+        imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, strategy=png.STRATEGY.RLE, filter=png.FILTER.SUB)
     )
-    path.write_bytes(encoded)
+
+
+def write_png(path: Path, pixels: Pixels) -> None:
+    path.write_bytes(encode_png(pixels))

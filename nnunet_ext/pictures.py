@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ Colour = tuple[int, int, int]
 # Okabe and Ito's palette, with the colours that stand out best from H&E first.
 _CLASS_COLOURS = [(0, 158, 115), (230, 159, 0), (0, 114, 178), (240, 228, 66), (86, 180, 233), (213, 94, 0)]
 IGNORED_COLOUR = (110, 110, 110)
+_TINT = 80
 
 
 def class_colour(label: int) -> Colour:
@@ -21,27 +23,33 @@ def class_colour(label: int) -> Colour:
 
 def label_colours(labels: Mapping[str, int]) -> dict[int, Colour]:
     return {
-        value: IGNORED_COLOUR if name == "ignore" else class_colour(value)
-        for name, value in labels.items()
-        if value
+        value: IGNORED_COLOUR if name == "ignore" else class_colour(value) for name, value in labels.items() if value
     }
 
 
 def overlay(
-    image: NDArray[np.uint8], labels: NDArray[np.integer], colours: Mapping[int, Colour], longest_side: int
+    image: NDArray[np.uint8], labels: NDArray[Any], colours: Mapping[int, Colour], longest_side: int
 ) -> Image.Image:
-    """Tints and outlines each coloured label, on a copy that is at most `longest_side` pixels wide and high."""
-    picture = Image.fromarray(image)
-    picture.thumbnail((longest_side, longest_side))
-    small = np.asarray(
-        Image.fromarray(labels.astype(np.uint8)).resize(picture.size, Image.Resampling.NEAREST)
+    """Tints and outlines each coloured label, on a copy whose longest side is `longest_side`."""
+    factor = longest_side / max(image.shape[:2])
+    picture = Image.fromarray(image).resize(
+        (max(1, round(image.shape[1] * factor)), max(1, round(image.shape[0] * factor)))
     )
-    pixels = np.array(picture, dtype=np.float32)
+    small = _fitted(labels, picture)
     for value, colour in colours.items():
-        inside = small == value
-        pixels[inside] = 0.68 * pixels[inside] + 0.32 * np.array(colour)
-        pixels[inside & ~ndimage.binary_erosion(inside, border_value=1)] = colour
-    return Image.fromarray(pixels.astype(np.uint8))
+        picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(_TINT)))
+        outline_onto(picture, small == value, colour)
+    return picture
+
+
+def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
+    """`mask` covers the whole picture, at any size."""
+    inside = _fitted(mask, picture) > 0
+    picture.paste(colour, mask=Image.fromarray(inside & ~ndimage.binary_erosion(inside, border_value=1)))
+
+
+def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:
+    return np.asarray(Image.fromarray(labels.astype(np.uint8)).resize(picture.size, Image.Resampling.NEAREST))
 
 
 def data_url(picture: Image.Image) -> str:

@@ -80,8 +80,6 @@ def fold_of(members: Sequence[Member], validation_groups: set[str]) -> Fold:
     )
 
 
-def cross_validation(members: Sequence[Member], seed: int, unit: str) -> list[Fold]:
-    parts = partition(members, [1] * FOLD_COUNT, seed, unit)
-    return [
-        fold_of(members, {group for group in parts if parts[group] == fold}) for fold in range(FOLD_COUNT)
-    ]
+def cross_validation(members: Sequence[Member], seed: int, unit: str, count: int = FOLD_COUNT) -> list[Fold]:
+    parts = partition(members, [1] * count, seed, unit)
+    return [fold_of(members, {group for group in parts if parts[group] == fold}) for fold in range(count)]

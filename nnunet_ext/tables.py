@@ -28,24 +28,18 @@ def read_user_table(path: Path, columns: Sequence[str]) -> list[dict[str, str]]:
     raise FileError(path, f"has no header row with the columns {', '.join(columns)}. Add that row.")
 
 
-def _records(
-    path: Path, header: list[str], rows: list[list[str]], columns: Sequence[str]
-) -> list[dict[str, str]]:
+def _records(path: Path, header: list[str], rows: list[list[str]], columns: Sequence[str]) -> list[dict[str, str]]:
     for column in columns:
         if header.count(column) > 1:
             raise FileError(path, f"has two columns named '{column}'. Remove one.")
     records = []
     for row in filter(any, rows):
         if any(row[len(header) :]):
-            raise FileError(
-                path, f"the row {row} has more cells than the header. Quote cells that hold commas."
-            )
+            raise FileError(path, f"the row {row} has more cells than the header. Quote cells that hold commas.")
         record = dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
         for column in columns:
             if "\n" in record[column]:
-                raise FileError(
-                    path, f"has a line break in the cell {record[column][:40]!r}. Close its quotes."
-                )
+                raise FileError(path, f"has a line break in the cell {record[column][:40]!r}. Close its quotes.")
             if not record[column]:
                 raise FileError(path, f"the row {row} has no '{column}'. Fill it in or remove the row.")
         records.append(record)

@@ -26,9 +26,7 @@ def workspace(tmp_path):
 def _preprocessed_once(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("prepared"))
     write_synthetic_patches(workspace.root / "source", patients=5, images_each=2, size=80)
-    workspace.ext(
-        "convert", "patches", workspace.root / "source", "-d", 1, "--patient-pattern", r"p\d", "--mpp", 1
-    )
+    workspace.ext("convert", "patches", workspace.root / "source", "-d", 1, "--patient-pattern", r"p\d", "--mpp", 1)
     workspace.run(
         "nnUNetv2_plan_and_preprocess",
         "-d",

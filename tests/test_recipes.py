@@ -11,9 +11,7 @@ def test_shipped_recipes_and_trainers_name_each_other():
         assert load_recipe(trainer.default_recipe).trainer == name
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"), [("htnet-glas", (400, 8, 50)), ("htnet-camelyon16", (100, 16, 15))]
-)
+@pytest.mark.parametrize(("name", "expected"), [("htnet-glas", (400, 8, 50)), ("htnet-camelyon16", (100, 16, 15))])
 def test_htnet_paper_recipes_hold_the_papers_settings(name, expected):
     recipe = load_recipe(name)
     assert (recipe.epochs, recipe.batch_size, recipe.early_stopping) == expected
@@ -33,9 +31,7 @@ def test_htnet_paper_recipes_hold_the_papers_settings(name, expected):
 
 def test_a_file_from_windows_extends_and_settings_win(tmp_path):
     path = tmp_path / "mine.toml"
-    path.write_bytes(
-        b'\xef\xbb\xbfExtends = "HTNet-cpu"\r\n\r\nEPOCHS = 3\r\n[Optimizer]\r\nname = "SGD"\r\n'
-    )
+    path.write_bytes(b'\xef\xbb\xbfExtends = "HTNet-cpu"\r\n\r\nEPOCHS = 3\r\n[Optimizer]\r\nname = "SGD"\r\n')
     recipe = load_recipe(
         str(path), ["optimizer.learning_rate = 1e-3", "patch_size=[64, 96]", "augmentation.flip=False"]
     )

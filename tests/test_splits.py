@@ -19,9 +19,7 @@ def test_folds_keep_groups_apart_and_score_each_grid_case_once(seed):
     members = random_cohort(seed, groups=5 + seed * 2)
     group = {member.case: member.group for member in members}
     folds = cross_validation(members, seed, "patients")
-    assert sorted(case for fold in folds for case in fold["val"]) == sorted(
-        m.case for m in members if m.scored
-    )
+    assert sorted(case for fold in folds for case in fold["val"]) == sorted(m.case for m in members if m.scored)
     for fold in folds:
         held_out = {group[case] for case in fold["val"]}
         assert held_out

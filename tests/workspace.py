@@ -70,11 +70,7 @@ class Workspace:
                 main()
             except SystemExit as exit_:
                 code = exit_.code or 0
-        return (
-            Outcome(1, output.getvalue() + code)
-            if isinstance(code, str)
-            else Outcome(code, output.getvalue())
-        )
+        return Outcome(1, output.getvalue() + code) if isinstance(code, str) else Outcome(code, output.getvalue())
 
     def ext(self, *arguments):
         outcome = self.attempt(*arguments)

@@ -19,9 +19,7 @@ Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the dataset with this ID, and its preprocessed cases.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for the split and for sampling.")]
-Groups = Annotated[
-    Path | None, typer.Option(metavar="CSV", help="A table with the columns case and patient.")
-]
+Groups = Annotated[Path | None, typer.Option(metavar="CSV", help="A table with the columns case and patient.")]
 PatientPattern = Annotated[
     str | None, typer.Option(metavar="REGEX", help="Finds the patient in a file's name, as in '^(P\\d+)_'.")
 ]
@@ -48,15 +46,11 @@ def patches(
     masks: Annotated[Path | None, typer.Option(metavar="DIR", help="The masks, if not in SRC/masks.")] = None,
     labels: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME=VALUE", help="What mask values mean, as in tumour=1,stroma=#00ff00,ignore=255."
-        ),
+        typer.Option(metavar="NAME=VALUE", help="What mask values mean, as in tumour=1,stroma=#00ff00,ignore=255."),
     ] = None,
     groups: Groups = None,
     patient_pattern: PatientPattern = None,
-    mpp: Annotated[
-        float | None, typer.Option(help="The images' resolution in micrometres per pixel.")
-    ] = None,
+    mpp: Annotated[float | None, typer.Option(help="The images' resolution in micrometres per pixel.")] = None,
     name: Name = "Patches",
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -82,9 +76,7 @@ def patches(
 def glas(
     source: Source,
     dataset: DatasetId,
-    size: Annotated[
-        int | None, typer.Option(min=32, max=4096, help="Resize to a square of this many pixels.")
-    ] = None,
+    size: Annotated[int | None, typer.Option(min=32, max=4096, help="Resize to a square of this many pixels.")] = None,
     protocol: Annotated[
         GlasProtocol | None,
         typer.Option(case_sensitive=False, help="The paper's: 256 pixels, and folds by image."),
@@ -98,6 +90,4 @@ def glas(
     from dataset_conversion.writer import Destination
 
     destination = Destination(dataset, name, overwrite)
-    print_outcome(
-        convert_glas(source, destination, size=size, protocol="htnet" if protocol else None, seed=seed)
-    )
+    print_outcome(convert_glas(source, destination, size=size, protocol="htnet" if protocol else None, seed=seed))

@@ -89,14 +89,10 @@ def _claim(folder: Path) -> Path:
 
 
 def _run(command: list[str], folder: Path) -> None:
-    environment = (
-        os.environ | {name: str(folder / name) for name in folders.VARIABLES} | {"nnUNet_def_n_proc": "1"}
-    )
+    environment = os.environ | {name: str(folder / name) for name in folders.VARIABLES} | {"nnUNet_def_n_proc": "1"}
     program = shutil.which(command[0], path=sysconfig.get_path("scripts")) or command[0]
     with (folder / "demo.log").open("a") as log:
-        finished = subprocess.run(
-            [program, *command[1:]], cwd=folder, env=environment, stdout=log, stderr=log
-        )
+        finished = subprocess.run([program, *command[1:]], cwd=folder, env=environment, stdout=log, stderr=log)
     if finished.returncode:
         raise FileError(folder / "demo.log", f"{command[0]} failed. The cause is at the end of this file.")
 
@@ -114,8 +110,8 @@ def _score_and_draw(folder: Path) -> DemoOutcome:
             (("Synthetic truth", truth), (f"Predicted, Dice {scores[-1]:.3f}", predicted))
         ):
             left, top = column * side, row * (side + caption)
-            picture = overlay(image, labels.astype(np.uint8), {1: class_colour(1)}, _SIZE)
-            sheet.paste(picture.resize((side - 4, side - 4)), (left, top + caption))
+            picture = overlay(image, labels.astype(np.uint8), {1: class_colour(1)}, side - 4)
+            sheet.paste(picture, (left, top + caption))
             ImageDraw.Draw(sheet).text((left + 2, top + 3), title, fill="black", font_size=13)
     with atomic_path(folder / "overlay.png") as partial:
         sheet.save(partial)

@@ -30,9 +30,7 @@ def doctor() -> None:
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
     for finding in findings:
-        table.add_row(
-            Text(finding.verdict, styles[finding.verdict]), Text(finding.topic), Text(finding.detail)
-        )
+        table.add_row(Text(finding.verdict, styles[finding.verdict]), Text(finding.topic), Text(finding.detail))
     Console().print(table)
     if any(finding.verdict is Verdict.FAULT for finding in findings):
         raise typer.Exit(1)

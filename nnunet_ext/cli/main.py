@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from nnunet_ext.cli import convert, installation, training
+from nnunet_ext.cli import convert, convert_slides, installation, training
 from nnunet_ext.errors import UserError
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(training.demo)
+convert_slides.add_commands()
 app.add_typer(convert.app, name="convert")
 app.command()(training.plan)
 app.command("list")(installation.list_recipes)
@@ -27,9 +26,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    _version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
-    ] = False,
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     """H&E histology for stock nnU-Net v2."""
 
@@ -42,6 +39,4 @@ def main() -> None:
     except OSError as error:
         if error.filename is None:
             raise
-        sys.exit(
-            f"Error: {error.filename}: {error.strerror}. Check the path, its permissions and the free space."
-        )
+        sys.exit(f"Error: {error.filename}: {error.strerror}. Check the path, its permissions and the free space.")

@@ -12,9 +12,7 @@ def plan(
     dataset: DatasetId,
     recipe: Annotated[str, typer.Option(help="A name from `nnunet-ext list`, or a .toml file.")],
     settings: Settings = None,
-    name: Annotated[
-        str | None, typer.Option(help="The name of the plans. The default is the recipe's.")
-    ] = None,
+    name: Annotated[str | None, typer.Option(help="The name of the plans. The default is the recipe's.")] = None,
 ) -> None:
     """Preprocess a dataset where needed, and write plans that follow a recipe."""
     from nnunet_ext.devices import pick_device

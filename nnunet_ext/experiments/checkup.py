@@ -50,11 +50,7 @@ def _device() -> Finding:
     if device.type == "cuda":
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         return Finding("Device", f"cuda: {', '.join(names)}")
-    cores = (
-        f", {os.cpu_count()} cores, {'with' if cpu_has_bf16() else 'without'} bf16"
-        if device.type == "cpu"
-        else ""
-    )
+    cores = f", {os.cpu_count()} cores, {'with' if cpu_has_bf16() else 'without'} bf16" if device.type == "cpu" else ""
     return Finding("Device", f"{device.type}{cores}. Give nnU-Net's commands -device {device.type}.")
 
 
@@ -66,9 +62,7 @@ def _folder(variable: str) -> Finding:
     folder = folders.root(variable).absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return Finding(
-            variable, f"{nearest} is not a folder that you can write to. Choose another.", Verdict.FAULT
-        )
+        return Finding(variable, f"{nearest} is not a folder that you can write to. Choose another.", Verdict.FAULT)
     return Finding(variable, f"{folder}, {shutil.disk_usage(nearest).free / _GIGABYTE:.0f} GB free")
 
 
@@ -82,7 +76,7 @@ def _trainer_discovery() -> Finding:
                 "Trainers", f"nnU-Net cannot find {name}. Install again with `pip install .`.", Verdict.FAULT
             )
         if found is not TRAINERS[name]:
-            detail = f"nnU-Net finds another {name}, in {found.__module__}. Remove it, or its folder from nnUNet_extTrainer."
+            detail = f"nnU-Net finds another {name}, in {found.__module__}. Take it out of nnUNet_extTrainer."
             return Finding("Trainers", detail, Verdict.FAULT)
     return Finding("Trainers", f"nnU-Net finds all {len(TRAINERS)}")
 

@@ -52,9 +52,7 @@ def tail_loss(stages: Sequence[Tensor], target: Tensor) -> Tensor:
 class HTNetLoss(nn.Module):
     """Equation 18. A network with one output, such as an ablation, gets the main term alone."""
 
-    def __init__(
-        self, foreground_weight: float = 5.0, head_weight: float = 0.3, tail_weight: float = 0.4
-    ) -> None:
+    def __init__(self, foreground_weight: float = 5.0, head_weight: float = 0.3, tail_weight: float = 0.4) -> None:
         super().__init__()
         self.foreground_weight = foreground_weight
         self.head_weight = head_weight

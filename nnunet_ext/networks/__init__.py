@@ -1,5 +1,8 @@
 """Segmentation networks as plain torch modules, each built as `Net(input_channels=, num_classes=, ...)`."""
 
+from nnunet_ext.networks.dino.network import DinoNestedUNet, DinoUNet
 from nnunet_ext.networks.htnet.network import HTNet
+from nnunet_ext.networks.unetplusplus import UNetPlusPlus
+from nnunet_ext.networks.wnet import WNet
 
-__all__ = ["HTNet"]
+__all__ = ["DinoNestedUNet", "DinoUNet", "HTNet", "UNetPlusPlus", "WNet"]

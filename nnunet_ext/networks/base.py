@@ -26,16 +26,15 @@ class SegmentationNetwork(nn.Module):
         """Outputs for a padded image. Further outputs are computed only under `deep_supervision`."""
         raise NotImplementedError
 
+    def load_pretrained(self) -> None:
+        """Loads the pretrained parts that no checkpoint has supplied. Most networks have none."""
+
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         height, width = image.shape[-2:]
         # Two cells a side at the coarsest scale, since BatchNorm cannot train on a single value.
-        padded_height, padded_width = (
-            max(2, math.ceil(side / self.stride)) * self.stride for side in (height, width)
-        )
+        padded_height, padded_width = (max(2, math.ceil(side / self.stride)) * self.stride for side in (height, width))
         if (padded_height, padded_width) != (height, width):
-            image = functional.pad(
-                image, (0, padded_width - width, 0, padded_height - height), mode="replicate"
-            )
+            image = functional.pad(image, (0, padded_width - width, 0, padded_height - height), mode="replicate")
         outputs = []
         for output in self.logits(image):
             step = padded_height // output.shape[-2]

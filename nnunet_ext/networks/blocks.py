@@ -1,5 +1,8 @@
 """Layers that several networks use."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
 
 
@@ -42,3 +45,22 @@ class SqueezeExcitation(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return features * self.excite(channel_means(features)).sigmoid()
+
+
+class ClassHeads(nn.Module):
+    """A 1 x 1 convolution to class logits for each of `widths`.
+
+    With `single_logit` a head computes one logit z and emits [0, z], whose softmax is the sigmoid of z.
+    """
+
+    def __init__(self, widths: Sequence[int], num_classes: int, single_logit: bool = False) -> None:
+        super().__init__()
+        if single_logit and num_classes != 2:
+            raise ValueError(f"a single logit stands for 2 classes, not {num_classes}")
+        self.single_logit = single_logit
+        # nnU-Net's -pretrained_weights leaves out the layers of this name.
+        self.seg_layers = nn.ModuleList(nn.Conv2d(width, 1 if single_logit else num_classes, 1) for width in widths)
+
+    def forward(self, *maps: Tensor) -> list[Tensor]:
+        outputs = [layer(features) for layer, features in zip(self.seg_layers, maps, strict=False)]
+        return [torch.cat([torch.zeros_like(z), z], dim=1) for z in outputs] if self.single_logit else outputs

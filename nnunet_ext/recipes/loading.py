@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,7 @@ def recipe_path(name: str, folder: Path = Path()) -> Path:
             raise FileError(path, "there is no such recipe file. Check the path.")
         return path
     if name.lower() not in shipped_recipes():
-        raise UserError(
-            f"There is no recipe '{name}'. Give a .toml file or one of: {', '.join(shipped_recipes())}."
-        )
+        raise UserError(f"There is no recipe '{name}'. Give a .toml file or one of: {', '.join(shipped_recipes())}.")
     return _SHIPPED / f"{name.lower()}.toml"
 
 
@@ -39,7 +38,7 @@ def load_recipe(name: str, settings: Sequence[str] = ()) -> Recipe:
     path = recipe_path(name)
     keys = _read_with_parents(path, ())
     for setting in settings:
-        keys = _merged(keys, _parse_setting(setting))
+        keys = _merged(keys, _parse_setting(setting), Path())
     return validate_recipe(keys, f"{path} with --set" if settings else path)
 
 
@@ -67,38 +66,38 @@ def _read_with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]
     if path.resolve() in children:
         raise FileError(path, "extends itself, directly or through other recipes. Break the circle.")
     try:
-        keys = _merged({}, tomllib.loads(read_text(path)))
+        keys = _merged({}, tomllib.loads(read_text(path)), path.parent)
     except tomllib.TOMLDecodeError as error:
         raise FileError(path, f"is not valid TOML: {error}. Correct that line.") from error
     parent = keys.pop("extends", None)
     if parent is None:
         return keys
     inherited = _read_with_parents(recipe_path(str(parent).strip(), path.parent), (*children, path.resolve()))
-    return _merged(inherited, keys)
+    return _merged(inherited, keys, path.parent)
 
 
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Files named in `changes` are relative to `folder`, and made absolute because training may run elsewhere."""
     merged = dict(base)
     for spelt, value in changes.items():
         key = spelt.strip().lower()
         below = merged.get(key)
-        merged[key] = (
-            _merged(below if isinstance(below, dict) else {}, value) if isinstance(value, dict) else value
-        )
+        if isinstance(value, dict):
+            value = _merged(below if isinstance(below, dict) else {}, value, folder)
+        elif key == "encoder_weights" and isinstance(value, str) and value:
+            value = str((folder / Path(value).expanduser()).absolute())
+        merged[key] = value
     return merged
 
 
 def _parse_setting(setting: str) -> dict[str, Any]:
     key, equals, text = setting.partition("=")
     if not equals or not key.strip():
-        raise UserError(
-            f"--set {setting}: write it as KEY=VALUE, for example --set optimizer.learning_rate=1e-3."
-        )
+        raise UserError(f"--set {setting}: write it as KEY=VALUE, for example --set optimizer.learning_rate=1e-3.")
     value: Any = text.strip()
-    try:
+    # A bare word is text, so that users need no quotes inside the shell's quotes.
+    with suppress(tomllib.TOMLDecodeError):
         value = tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
-    except tomllib.TOMLDecodeError:
-        pass  # A bare word is text, so that users need no quotes inside the shell's quotes.
     for part in reversed(key.split(".")):
         value = {part: value}
     return dict(value)

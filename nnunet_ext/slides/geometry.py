@@ -1,4 +1,11 @@
-"""The one place that converts between level-0 pixels, model pixels and micrometres."""
+"""The one place that converts between level-0 pixels, model pixels and micrometres.
+
+Level-0 coordinates are continuous: pixel (0, 0) covers 0 to 1 and has its centre at 0.5.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from nnunet_ext.errors import UserError
 
@@ -13,3 +20,90 @@ def checked_mpp(mpp: float, option: str) -> float:
             f"{COARSEST_MPP:g}: about 0.25 at 40x and 0.5 at 20x."
         )
     return mpp
+
+
+class Resolution(NamedTuple):
+    """Micrometres per pixel."""
+
+    x: float
+    y: float
+
+
+class Extent(NamedTuple):
+    """A rectangle in level-0 pixels."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+@dataclass(frozen=True, order=True)
+class Box:
+    """A rectangle in the pixels of a `Frame`, or of one level of a pyramid."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+    @property
+    def right(self) -> int:
+        return self.left + self.width
+
+    @property
+    def bottom(self) -> int:
+        return self.top + self.height
+
+    @property
+    def is_empty(self) -> bool:
+        return self.width == 0 or self.height == 0
+
+    def overlap(self, other: "Box") -> "Box":
+        left, top = max(self.left, other.left), max(self.top, other.top)
+        right, bottom = min(self.right, other.right), min(self.bottom, other.bottom)
+        return Box(left, top, max(right - left, 0), max(bottom - top, 0))
+
+    def within(self, outer: "Box") -> tuple[slice, slice]:
+        """This box's rows and columns in an array that holds `outer`."""
+        return slice(self.top - outer.top, self.bottom - outer.top), slice(
+            self.left - outer.left, self.right - outer.left
+        )
+
+    def tiles(self, side: int) -> Iterator["Box"]:
+        """Row by row, cut off at this box's edges."""
+        for top in range(self.top, self.bottom, side):
+            for left in range(self.left, self.right, side):
+                yield Box(left, top, side, side).overlap(self)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A grid of pixels over a whole slide, each of which covers `scale_x` by `scale_y` level-0 pixels."""
+
+    width: int
+    height: int
+    scale_x: float
+    scale_y: float
+
+    @classmethod
+    def over(cls, level0: Box, scale_x: float, scale_y: float) -> "Frame":
+        return cls(max(1, round(level0.width / scale_x)), max(1, round(level0.height / scale_y)), scale_x, scale_y)
+
+    @property
+    def box(self) -> Box:
+        return Box(0, 0, self.width, self.height)
+
+    def resolution(self, level0: Resolution) -> Resolution:
+        return Resolution(level0.x * self.scale_x, level0.y * self.scale_y)
+
+    def extent(self, box: Box) -> Extent:
+        return Extent(
+            box.left * self.scale_x, box.top * self.scale_y, box.right * self.scale_x, box.bottom * self.scale_y
+        )
+
+    def covering(self, extent: Extent) -> Box:
+        """The smallest box that holds `extent`, cut off at the slide's edges."""
+        left, top = int(extent.left // self.scale_x), int(extent.top // self.scale_y)
+        right, bottom = -int(-extent.right // self.scale_x), -int(-extent.bottom // self.scale_y)
+        return Box(left, top, max(right - left, 1), max(bottom - top, 1)).overlap(self.box)

@@ -75,9 +75,7 @@ def _z_scores(image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (image - mean) / deviation.clamp_min(1e-6), mean, deviation
 
 
-def histology_transforms(
-    settings: Augmentation, channels: int, unit_rgb: bool, square: bool
-) -> BasicTransform:
+def histology_transforms(settings: Augmentation, channels: int, unit_rgb: bool, square: bool) -> BasicTransform:
     """Colours change only on three channels. A patch that is not `square` turns only by 180 degrees."""
     transforms: list[BasicTransform] = []
     if settings.rotate:

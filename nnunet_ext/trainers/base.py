@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from nnunet_ext.devices import cpu_has_bf16, mixed_precision
 from nnunet_ext.errors import UserError
 from nnunet_ext.losses.targets import IGNORED
+from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.augmentation import histology_transforms
 from nnunet_ext.trainers.batches import Batch, Patches, Share, TrainingBatches, ValidationBatches, stream
@@ -21,6 +21,7 @@ from nnunet_ext.trainers.guarded import BEST_CHECKPOINT, LATEST_CHECKPOINT, Guar
 from nnunet_ext.trainers.loss_choice import build_loss
 from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
 from nnunet_ext.trainers.plans import Json, Task, is_unit_rgb, network_entry
+from nnunet_ext.workers import usable_cores
 
 
 class _OutOfPatience(Exception):
@@ -38,9 +39,7 @@ class RecipeTrainer(GuardedTrainer):
     @classmethod
     def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
         if recipe.loss.name not in cls.losses:
-            raise UserError(
-                f"{cls.__name__} cannot use the loss '{recipe.loss.name}'. Use {' or '.join(cls.losses)}."
-            )
+            raise UserError(f"{cls.__name__} cannot use the loss '{recipe.loss.name}'. Use {' or '.join(cls.losses)}.")
         return super().apply_recipe(recipe, plans, configuration, dataset_json)
 
     @property
@@ -83,8 +82,7 @@ class RecipeTrainer(GuardedTrainer):
         configuration, recipe = self.configuration_manager, self.recipe
         height, width = configuration.patch_size
         training, validation = (
-            Patches(cases, (height, width), self.label_manager.ignore_label)
-            for cases in self.get_tr_and_val_datasets()
+            Patches(cases, (height, width), self.label_manager.ignore_label) for cases in self.get_tr_and_val_datasets()
         )
         share = Share(configuration.batch_size, self.local_rank, dist.get_world_size() if self.is_ddp else 1)
         one_pass = math.ceil(len(training.cases.identifiers) / share.batch_size)
@@ -105,7 +103,7 @@ class RecipeTrainer(GuardedTrainer):
         workers, pin = get_allowed_n_proc_DA(), self.device.type == "cuda"
         if self.device.type == "cpu":
             # The network needs the cores far more than the augmentation does.
-            workers = min(workers, (os.cpu_count() or 1) // 8)
+            workers = min(workers, usable_cores() // 8)
         return (
             stream(crops, range(self.current_epoch * steps, self.num_epochs * steps), workers, pin),
             stream(tiles, itertools.cycle(range(len(tiles))), workers // 2, pin),
@@ -158,9 +156,7 @@ class RecipeTrainer(GuardedTrainer):
     def on_train_epoch_start(self) -> None:
         # Dropout then draws the same numbers in a resumed run.
         torch.manual_seed(
-            int(
-                np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank]).generate_state(1)[0]
-            )
+            int(np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank]).generate_state(1)[0])
         )
         super().on_train_epoch_start()
 
@@ -182,6 +178,10 @@ class RecipeTrainer(GuardedTrainer):
                 "This recipe chooses an epoch on the validation fold, which needs a numbered fold and checkpoints. "
                 "Plan it with --set final_weights=last --set early_stopping=0."
             )
+        if not self.was_initialized:
+            self.initialize()
+        if isinstance(network := self.bare_network(), SegmentationNetwork):
+            network.load_pretrained()
         super().on_train_start()
         if self.recipe.final_weights == "best":
             # `on_epoch_end` below takes over both checkpoints from nnU-Net.
@@ -200,10 +200,10 @@ class RecipeTrainer(GuardedTrainer):
 
     def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
         super().load_checkpoint(filename_or_checkpoint)
-        if self.recipe.final_weights == "best" and self.loaded_checkpoint == LATEST_CHECKPOINT:
-            # A kill between the two writes leaves the best checkpoint one epoch ahead of the latest.
-            if self._best_checkpoint()["current_epoch"] > self.current_epoch:
-                super().load_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
+        resumes = self.recipe.final_weights == "best" and self.loaded_checkpoint == LATEST_CHECKPOINT
+        # A kill between the two writes leaves the best checkpoint one epoch ahead of the latest.
+        if resumes and self._best_checkpoint()["current_epoch"] > self.current_epoch:
+            super().load_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
 
     def _best_checkpoint(self) -> Json:
         return torch.load(self.fold_folder / BEST_CHECKPOINT, map_location="cpu", weights_only=False)

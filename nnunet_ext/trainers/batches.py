@@ -102,9 +102,7 @@ class TrainingBatches(Dataset[Batch]):
             if lap not in orders:
                 orders[lap] = np.random.default_rng([self.seed, 0, epoch, lap]).permutation(len(names))
             samples.append(
-                self._sample(
-                    names[orders[lap][index]], np.random.default_rng([self.seed, 1, epoch, position])
-                )
+                self._sample(names[orders[lap][index]], np.random.default_rng([self.seed, 1, epoch, position]))
             )
         return self.patches.collate(samples)
 
@@ -154,9 +152,7 @@ class ValidationBatches(Dataset[Batch]):
         rows, columns = _starts(height, self.patches.size[0]), _starts(width, self.patches.size[1])
         return [
             Window(case, plane, top, left, seen_rows, seen_columns)
-            for plane, (top, seen_rows), (left, seen_columns) in itertools.product(
-                range(planes), rows, columns
-            )
+            for plane, (top, seen_rows), (left, seen_columns) in itertools.product(range(planes), rows, columns)
         ]
 
     def __len__(self) -> int:
@@ -177,9 +173,7 @@ def _starts(length: int, size: int) -> list[tuple[int, int]]:
     return [(min(start, last), start - min(start, last)) for start in range(0, length, size)]
 
 
-def stream(
-    batches: Dataset[Batch], steps: Iterable[int], workers: int, pin: bool
-) -> Generator[Batch, None, None]:
+def stream(batches: Dataset[Batch], steps: Iterable[int], workers: int, pin: bool) -> Generator[Batch, None, None]:
     """Closing the generator ends the workers."""
     yield from DataLoader(
         batches,

@@ -1,14 +1,77 @@
 """The trainers that `-tr` can name."""
 
-from nnunet_ext.networks import HTNet
+from nnunet_ext import networks
+from nnunet_ext.errors import UserError
+from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.base import RecipeTrainer
 from nnunet_ext.trainers.guarded import GuardedTrainer
+from nnunet_ext.trainers.planned_unet import planned_unet
+from nnunet_ext.trainers.plans import Json, Task
 
 
 class nnUNetTrainerHTNet(RecipeTrainer):
-    network_class = HTNet
+    network_class = networks.HTNet
     default_recipe = "htnet"
     losses = ("htnet",)
 
 
-TRAINERS: dict[str, type[GuardedTrainer]] = {trainer.__name__: trainer for trainer in (nnUNetTrainerHTNet,)}
+class nnUNetTrainerDinoUNet(RecipeTrainer):
+    network_class = networks.DinoUNet
+    default_recipe = "dino-unet"
+
+
+class nnUNetTrainerDinoUNetBCE(RecipeTrainer):
+    network_class = networks.DinoUNet
+    default_recipe = "dino-unet-bce"
+    losses = ("dice_bce",)
+
+    @classmethod
+    def architecture(cls, recipe: Recipe, task: Task) -> Json:
+        if task.num_classes != 2:
+            raise UserError(
+                f"BCE is for 2 classes, and this dataset has {task.num_classes}. Use nnUNetTrainerDinoUNet."
+            )
+        return super().architecture(recipe, task)
+
+
+class nnUNetTrainerDinoNestedUNet(RecipeTrainer):
+    network_class = networks.DinoNestedUNet
+    default_recipe = "dino-nestedunet"
+    losses = ("dice_bce", "dice_ce")
+
+
+class nnUNetTrainerWNet(RecipeTrainer):
+    network_class = networks.WNet
+    default_recipe = "wnet"
+
+
+class nnUNetTrainerUNetPlusPlus(RecipeTrainer):
+    network_class = networks.UNetPlusPlus
+    default_recipe = "unetplusplus"
+    losses = ("dice_bce", "dice_ce")
+
+
+class nnUNetTrainerHistology(RecipeTrainer):
+    """nnU-Net's planned U-Net with BatchNorm. The recipe's `network.width` scales every stage."""
+
+    default_recipe = "histology"
+
+    @classmethod
+    def architecture(cls, recipe: Recipe, task: Task) -> Json:
+        architecture = planned_unet(task)
+        arguments = architecture["arch_kwargs"]
+        planned = arguments["features_per_stage"]
+        width = recipe.network.get("width", planned[0])
+        if recipe.network.keys() - {"width"} or type(width) is not int or width < 1:
+            raise UserError(f"The [network] of {cls.__name__} has one key, width, which is a positive whole number.")
+        arguments["features_per_stage"] = [features * width // planned[0] for features in planned]
+        arguments["norm_op"] = "torch.nn.modules.batchnorm.BatchNorm2d"
+        return architecture
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        self.bare_network().decoder.deep_supervision = enabled
+
+
+TRAINERS: dict[str, type[GuardedTrainer]] = {
+    name: trainer for name, trainer in list(globals().items()) if name.startswith("nnUNetTrainer")
+}

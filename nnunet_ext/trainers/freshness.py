@@ -51,16 +51,13 @@ def refuse_diverged_splits(preprocessed: Path) -> None:
     original, copy = raw / SPLITS_FILE, preprocessed / SPLITS_FILE
     if not copy.is_file() or read_json(original) != read_json(copy):
         raise UserError(
-            f"The split in {copy} is missing or differs from {original}. "
-            "Copy the one that you want over the other."
+            f"The split in {copy} is missing or differs from {original}. Copy the one that you want over the other."
         )
 
 
 def identity(preprocessed: Path, dataset_json: dict[str, Any]) -> dict[str, str]:
     """Hashes that tell whether two folds were trained on the same data and the same split."""
-    data = hashlib.sha256(
-        json.dumps([data_hash(dataset_json), dataset_json["labels"]], sort_keys=True).encode()
-    )
+    data = hashlib.sha256(json.dumps([data_hash(dataset_json), dataset_json["labels"]], sort_keys=True).encode())
     for reference in sorted((preprocessed / REFERENCE_FOLDER).iterdir()):
         data.update(reference.name.encode() + reference.read_bytes())
     folds = [[sorted(fold["train"]), sorted(fold["val"])] for fold in read_json(preprocessed / SPLITS_FILE)]

@@ -81,14 +81,10 @@ class GuardedTrainer(nnUNetTrainer):
     def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
         manager = PlansManager(plans)
         if configuration not in manager.available_configurations:
-            raise UserError(
-                f"The plans have no configuration '{configuration}'. Our trainers are 2D: use 2d."
-            )
+            raise UserError(f"The plans have no configuration '{configuration}'. Our trainers are 2D: use 2d.")
         resolved = manager.get_configuration(configuration).configuration
         if len(resolved["patch_size"]) != 2 or resolved.get("previous_stage"):
-            raise UserError(
-                f"The configuration '{configuration}' is 3D or a cascade. Our trainers are 2D: use 2d."
-            )
+            raise UserError(f"The configuration '{configuration}' is 3D or a cascade. Our trainers are 2D: use 2d.")
         labels = manager.get_label_manager(dataset_json)
         if labels.has_regions:
             raise UserError(
@@ -117,9 +113,7 @@ class GuardedTrainer(nnUNetTrainer):
                 f"or add a recipe: nnunet-ext plan -d {_dataset_id(plans)} --recipe {cls.default_recipe} --name {name}"
             )
         if section.get("planned_for", freshness.data_hash(dataset_json)) != freshness.data_hash(dataset_json):
-            raise UserError(
-                f"The plans {name} are stale: the dataset was replaced. Run `nnunet-ext plan` again."
-            )
+            raise UserError(f"The plans {name} are stale: the dataset was replaced. Run `nnunet-ext plan` again.")
         return recipe
 
     def _data_identity(self) -> dict[str, str]:
@@ -144,13 +138,9 @@ class GuardedTrainer(nnUNetTrainer):
             if is_main:
                 for leftover in self.fold_folder.glob(".partial-*"):
                     leftover.unlink()
-                archive = (
-                    None if self.loaded_checkpoint else model_folder.set_earlier_run_aside(self.fold_folder)
-                )
+                archive = None if self.loaded_checkpoint else model_folder.set_earlier_run_aside(self.fold_folder)
                 if archive:
-                    self.print_to_log_file(
-                        f"Starting afresh. The earlier run of this fold is now in {archive}."
-                    )
+                    self.print_to_log_file(f"Starting afresh. The earlier run of this fold is now in {archive}.")
             self.train_epochs()
 
     def train_epochs(self) -> None:
@@ -180,8 +170,7 @@ class GuardedTrainer(nnUNetTrainer):
             record = {
                 "format_version": 1,
                 "validated_epoch": self.shipped_epoch(),
-                "chosen_on_validation": self.recipe.chooses_on_validation
-                or self.loaded_checkpoint == BEST_CHECKPOINT,
+                "chosen_on_validation": self.recipe.chooses_on_validation or self.loaded_checkpoint == BEST_CHECKPOINT,
                 "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
             }
             write_json(self.fold_folder / model_folder.RECORD_FILE, record)
@@ -203,9 +192,7 @@ def _refuse_edited_plans(plans: Json, applied: Json, configuration: str) -> None
     """In plans of ours the recipe wins, so an edit by hand would be lost in silence."""
     if len(plans_section(plans).get("recipes", {})) != 1:
         return
-    written, wanted = (
-        PlansManager(each).get_configuration(configuration).configuration for each in (plans, applied)
-    )
+    written, wanted = (PlansManager(each).get_configuration(configuration).configuration for each in (plans, applied))
     for key in ("patch_size", "batch_size"):
         if written[key] != wanted[key]:
             raise UserError(
@@ -216,9 +203,7 @@ def _refuse_edited_plans(plans: Json, applied: Json, configuration: str) -> None
 
 def _refuse_stale_data(plans: Json, configuration: str) -> None:
     preprocessed = _preprocessed(plans)
-    reason = freshness.why_stale(
-        preprocessed, PlansManager(plans).get_configuration(configuration).data_identifier
-    )
+    reason = freshness.why_stale(preprocessed, PlansManager(plans).get_configuration(configuration).data_identifier)
     if reason:
         raise UserError(
             f"{preprocessed} is stale: {reason}. Preprocess again with "

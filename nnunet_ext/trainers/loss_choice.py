@@ -30,10 +30,7 @@ class DiceAndEntropy(nn.Module):
             # nnU-Net leaves the coarsest output out, but DDP needs a gradient for its head.
             weights[-1] = 1e-6
         terms = [
-            weight
-            * self.term(
-                output, functional.interpolate(target.float(), output.shape[2:], mode="nearest-exact")
-            )
+            weight * self.term(output, functional.interpolate(target.float(), output.shape[2:], mode="nearest-exact"))
             for weight, output in zip(weights, outputs, strict=True)
         ]
         return torch.stack(terms).sum() / sum(weights)

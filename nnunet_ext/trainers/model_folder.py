@@ -45,11 +45,7 @@ def is_being_trained(fold: Path) -> bool:
 
 def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None = None) -> None:
     """Refuses if `model` has folds, finished or under way, from another recipe, data or split."""
-    folds = [
-        fold.name
-        for fold in model.glob("fold_*")
-        if any(fold.glob("checkpoint_*.pth")) or is_being_trained(fold)
-    ]
+    folds = [fold.name for fold in model.glob("fold_*") if any(fold.glob("checkpoint_*.pth")) or is_being_trained(fold)]
     if not folds or not (model / "plans.json").is_file():
         return
     saved = read_json(model / "plans.json")
@@ -62,9 +58,7 @@ def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None =
     ]
     saved_identity = plans_section(saved).get("trained_on", {})
     changes += [
-        f"the {key} has changed"
-        for key, value in (trained_on or {}).items()
-        if saved_identity.get(key) != value
+        f"the {key} has changed" for key, value in (trained_on or {}).items() if saved_identity.get(key) != value
     ]
     if changes:
         raise UserError(

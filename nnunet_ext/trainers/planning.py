@@ -1,6 +1,5 @@
 """`nnunet-ext plan`: nnU-Net's planning and preprocessing where missing, then plans that hold a recipe."""
 
-import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.plans import Json, plans_section
+from nnunet_ext.workers import usable_cores
 
 CONFIGURATION = "2d"
 STOCK_PLANS = "nnUNetPlans"
@@ -42,14 +42,10 @@ def plan(dataset_id: int, recipe_name: str, settings: Sequence[str] = (), name: 
     """Writes the plans `name`. Plans can hold one recipe for each trainer; those of other trainers are kept."""
     recipe = load_recipe(recipe_name, settings)
     if recipe.trainer not in TRAINERS:
-        raise FileError(
-            recipe_path(recipe_name), f"names no trainer of ours. Choose from: {', '.join(TRAINERS)}."
-        )
+        raise FileError(recipe_path(recipe_name), f"names no trainer of ours. Choose from: {', '.join(TRAINERS)}.")
     name = name or recipe_path(recipe_name).stem
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.][A-Za-z0-9]+)*", name):
-        raise UserError(
-            f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between."
-        )
+        raise UserError(f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between.")
     planned = Planned(folders.dataset_name(dataset_id), name, recipe)
     model_folder.refuse_other_settings(planned.model_folder, recipe)
     preprocessed = folders.root(folders.PREPROCESSED) / planned.dataset_name
@@ -84,16 +80,12 @@ def _preprocess_where_missing(dataset_id: int, preprocessed: Path) -> None:
             write_json(preprocessed / SPLITS_FILE, read_json(raw / SPLITS_FILE))
         return
     if raw is None:
-        raise UserError(
-            f"{preprocessed.name} is not in {folders.root(folders.RAW)}. Convert it or copy it there."
-        )
+        raise UserError(f"{preprocessed.name} is not in {folders.root(folders.RAW)}. Convert it or copy it there.")
     if not read_json(raw / DESCRIPTION_FILE)["numTraining"]:
-        raise FileError(
-            raw, "has only test cases, so there is nothing to train on. Convert the training set too."
-        )
+        raise FileError(raw, "has only test cases, so there is nothing to train on. Convert the training set too.")
     # nnU-Net writes these last, so their absence marks an interrupted run. It would also keep outdated ones.
     shutil.rmtree(preprocessed / freshness.REFERENCE_FOLDER, ignore_errors=True)
-    processes = min(default_num_processes, os.cpu_count() or 1)
+    processes = min(default_num_processes, usable_cores())
     nnunet.extract_fingerprint_dataset(dataset_id, num_processes=processes, verbose=False)
     nnunet.plan_experiment_dataset(dataset_id)
     nnunet.preprocess_dataset(dataset_id, STOCK_PLANS, [CONFIGURATION], [processes])

@@ -45,9 +45,7 @@ def is_unit_rgb(configuration: Json) -> bool:
 
 def planned_settings(plans: Json, configuration: Json) -> Json:
     """What nnU-Net's planner chose, before any recipe was laid over it."""
-    return deepcopy(
-        plans_section(plans).get("planned") or {key: configuration[key] for key in _SET_BY_RECIPES}
-    )
+    return deepcopy(plans_section(plans).get("planned") or {key: configuration[key] for key in _SET_BY_RECIPES})
 
 
 def patch_size_of(recipe: Recipe, planned: Json) -> tuple[int, int]:

@@ -12,9 +12,7 @@ REPOSITORY = Path(__file__).parents[2]
 
 def python(code, *flags, cwd=None, **variables):
     environment = {key: value for key, value in os.environ.items() if key != "nnUNet_extTrainer"} | variables
-    return subprocess.check_output(
-        [sys.executable, *flags, "-c", code], env=environment, cwd=cwd, text=True
-    ).strip()
+    return subprocess.check_output([sys.executable, *flags, "-c", code], env=environment, cwd=cwd, text=True).strip()
 
 
 def test_start_up_keeps_the_users_folders_and_adds_ours_once():

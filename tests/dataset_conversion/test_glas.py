@@ -18,9 +18,7 @@ def write_release(folder, parts):
 
 
 def test_the_bmp_release_keeps_its_size_and_its_instances(workspace):
-    workspace.ext(
-        "convert", "glas", write_release(workspace.root / "glas", ["train", "testA", "testB"]), "-d", 1
-    )
+    workspace.ext("convert", "glas", write_release(workspace.root / "glas", ["train", "testA", "testB"]), "-d", 1)
     assert len(list((workspace.raw() / "imagesTs").iterdir())) == 12
     instances = np.asarray(Image.open(workspace.raw() / "instancesTs" / "testA_3.png"))
     assert np.bincount(instances.ravel()).tolist() == [1200, 450, 150]
@@ -48,9 +46,7 @@ def test_missing_files_are_named(workspace):
 
 
 def test_real_glas_has_folds_of_unseen_patients(workspace, real_data):
-    assert "no test on new patients" in workspace.ext(
-        "convert", "glas", real_data / "glas", "-d", 1, "--size", 256
-    )
+    assert "no test on new patients" in workspace.ext("convert", "glas", real_data / "glas", "-d", 1, "--size", 256)
     manifest, section = workspace.manifest(), workspace.description()["nnunet_ext"]
     assert (len(manifest), workspace.description()["numTraining"]) == (105, 85)
     assert (section["mpp_x"], section["mpp_y"]) == pytest.approx((0.62 * 775 / 256, 0.62 * 522 / 256))
@@ -67,8 +63,6 @@ def test_real_glas_has_folds_of_unseen_patients(workspace, real_data):
 
 
 def test_the_papers_protocol_folds_by_image_and_says_so(workspace, real_data):
-    assert "folds may leak" in workspace.ext(
-        "convert", "glas", real_data / "glas", "-d", 1, "--protocol", "htnet"
-    )
+    assert "folds may leak" in workspace.ext("convert", "glas", real_data / "glas", "-d", 1, "--protocol", "htnet")
     assert [len(fold["val"]) for fold in workspace.folds()] == [17] * 5
     assert Image.open(workspace.raw() / "imagesTr" / "train_1_0000.png").size == (256, 256)

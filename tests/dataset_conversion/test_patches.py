@@ -24,9 +24,7 @@ def read(path):
 def saved(suffix, make):
     def save(pixels, path):
         picture = make(pixels)
-        (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(
-            path.with_suffix(suffix)
-        )
+        (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(path.with_suffix(suffix))
 
     return save
 
@@ -67,9 +65,7 @@ MASK_FORMS = {
     "float": saved(".tif", lambda mask: (mask > 0).astype(np.float32)),
     "white RGB": saved(".bmp", lambda mask: painted(mask, (0, 0, 0), (255, 255, 255))),
     "red": saved(".png", lambda mask: painted(mask, (0, 0, 0), (255, 0, 0))),
-    "red on transparent white": saved(
-        ".png", lambda mask: painted(mask, (255, 255, 255, 0), (255, 0, 0, 128))
-    ),
+    "red on transparent white": saved(".png", lambda mask: painted(mask, (255, 255, 255, 0), (255, 0, 0, 128))),
     "black on transparent": saved(".png", lambda mask: painted(mask, (0, 0, 0, 0), (0, 0, 0, 255))),
     "palette": saved(".png", lambda mask: paletted(mask > 0, [(0, 0, 0), (128, 0, 0)])),
     "reversed palette": saved(".png", lambda mask: paletted(mask == 0, [(255, 255, 255), (0, 0, 0)])),
@@ -94,9 +90,7 @@ def test_files_give_the_same_dataset_however_they_were_saved(workspace, source, 
     assert np.array_equal(read(workspace.raw(2) / "labelsTr" / "synthetic_p0_0.png"), mask // 255)
 
 
-@pytest.mark.parametrize(
-    ("mode", "suffix"), [("L", ".png"), ("P", ".png"), ("RGB", ".JPG"), ("CMYK", ".tif")]
-)
+@pytest.mark.parametrize(("mode", "suffix"), [("L", ".png"), ("P", ".png"), ("RGB", ".JPG"), ("CMYK", ".tif")])
 def test_other_image_modes_become_rgb(workspace, source, mode, suffix):
     resave(source / "images", saved(suffix, lambda rgb: Image.fromarray(rgb).convert(mode)))
     workspace.ext("convert", "patches", source, "-d", 1)
@@ -128,9 +122,7 @@ def test_labels_name_other_values(workspace, source, picture, labels):
 def test_two_colours_in_different_masks_are_not_merged(workspace, source):
     resave(
         source / "masks",
-        lambda mask, path: Image.fromarray(painted(mask, (0, 0, 0), COLOURS[1 + ("p0" in path.name)])).save(
-            path
-        ),
+        lambda mask, path: Image.fromarray(painted(mask, (0, 0, 0), COLOURS[1 + ("p0" in path.name)])).save(path),
     )
     text = workspace.refusal("convert", "patches", source, "-d", 1)
     assert "#ff0000" in text and "#00ff00" in text
@@ -139,16 +131,12 @@ def test_two_colours_in_different_masks_are_not_merged(workspace, source):
 def test_a_mask_with_both_1_and_255_is_not_merged(workspace, source):
     Image.fromarray(painted(STRIPES, 0, 1, 255)).save(source / "masks" / "synthetic_p0_0.png")
     assert "synthetic_p0_0.png" in workspace.refusal("convert", "patches", source, "-d", 1)
-    assert "synthetic_p0_0.png" in workspace.refusal(
-        "convert", "patches", source, "-d", 1, "--labels", "tumour=1"
-    )
+    assert "synthetic_p0_0.png" in workspace.refusal("convert", "patches", source, "-d", 1, "--labels", "tumour=1")
 
 
 def test_every_problem_is_listed_at_once(workspace, source):
     images, masks = source / "images", source / "masks"
-    Image.open(masks / "synthetic_p0_0.png").resize((23, 23)).resize((40, 40)).save(
-        masks / "synthetic_p0_0.png"
-    )
+    Image.open(masks / "synthetic_p0_0.png").resize((23, 23)).resize((40, 40)).save(masks / "synthetic_p0_0.png")
     Image.new("L", (40, 39)).save(masks / "synthetic_p1_0.png")
     (masks / "synthetic_p2_0.png").rename(masks / "stray.png")
     (images / "synthetic_p3_0.png").write_bytes((images / "synthetic_p3_0.png").read_bytes()[:900])
@@ -168,9 +156,7 @@ def test_every_problem_is_listed_at_once(workspace, source):
 
 
 def test_patients_from_a_table_or_a_pattern_stay_in_one_fold(workspace, source):
-    rows = [
-        f"Synthetic_p{patient}_0.png;00{patient}\nsynthetic_p{patient}_1;{patient}" for patient in range(5)
-    ]
+    rows = [f"Synthetic_p{patient}_0.png;00{patient}\nsynthetic_p{patient}_1;{patient}" for patient in range(5)]
     (source / "groups.csv").write_text("\n".join(["Case;Patient", *rows]))
     assert "leak" not in workspace.ext(
         "convert", "patches", source, "-d", 1, "--groups", source / "groups.csv", "--mpp", 0.5
@@ -184,9 +170,7 @@ def test_patients_from_a_table_or_a_pattern_stay_in_one_fold(workspace, source):
     assert "at least 5 patients" in workspace.refusal(
         "convert", "patches", source, "-d", 4, "--patient-pattern", r"\d$"
     )
-    assert "no patient in" in workspace.refusal(
-        "convert", "patches", source, "-d", 4, "--patient-pattern", "p0"
-    )
+    assert "no patient in" in workspace.refusal("convert", "patches", source, "-d", 4, "--patient-pattern", "p0")
 
 
 def test_odd_names_stay_text_and_distinct(workspace, source):
@@ -206,9 +190,7 @@ def test_odd_names_stay_text_and_distinct(workspace, source):
 def test_nothing_is_overwritten_unless_asked(workspace, source):
     workspace.ext("convert", "patches", source, "-d", 1)
     assert "--overwrite" in workspace.refusal("convert", "patches", source, "-d", 1, "--mpp", 2)
-    assert "another name" in workspace.refusal(
-        "convert", "patches", source, "-d", 1, "--name", "Other", "--overwrite"
-    )
+    assert "another name" in workspace.refusal("convert", "patches", source, "-d", 1, "--name", "Other", "--overwrite")
     inside = shutil.copytree(source, workspace.raw() / "source")
     assert "holds the input files" in workspace.refusal("convert", "patches", inside, "-d", 1, "--overwrite")
     workspace.ext("convert", "patches", source, "-d", 1, "--mpp", 2, "--overwrite")

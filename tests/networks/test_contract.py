@@ -13,14 +13,18 @@ from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.loss_choice import build_loss
 from nnunet_ext.trainers.plans import Task
+from tests.encoders import TINY_DINOV2, TINY_DINOV3
 
 CONTESTANTS = {
     "htnet": ("htnet", "network.width=8"),
     "htnet-unet": ("htnet-ablation-unet", "network.width=4"),
     "htnet-dual-se": ("htnet-ablation-dual-se", "network.width=4"),
     "htnet-dual-se-hmsa": ("htnet-ablation-dual-se-hmsa", "network.width=4"),
+    "dino-unet": ("dino-unet-cpu", *TINY_DINOV3),
+    "dino-nestedunet": ("dino-nestedunet-cpu", *TINY_DINOV2),
+    "wnet": ("wnet", "network.widths=[4, 4, 8, 8, 8]"),
+    "unetplusplus": ("unetplusplus-cpu",),
 }
-PLANNED = {}
 every_network = pytest.mark.parametrize("name", CONTESTANTS)
 
 
@@ -31,18 +35,14 @@ def recipe_of(name):
 def build(name, channels=3, classes=2, deep_supervision=True):
     """Builds the network as nnU-Net does, from the plans' entry."""
     recipe = recipe_of(name)
-    entry = TRAINERS[recipe.trainer].architecture(
-        recipe, Task(channels, classes, channels == 3, (64, 64), PLANNED)
-    )
+    entry = TRAINERS[recipe.trainer].architecture(recipe, Task(channels, classes, channels == 3, (64, 64), {}))
     return get_network_from_plans(*entry.values(), channels, classes, deep_supervision=deep_supervision)
 
 
 def loss_of(name, outputs, classes=2, ddp=False):
     batch, _, height, width = outputs[0].shape
     target = torch.randint(-1, classes, (batch, 1, height, width), dtype=torch.int16)
-    return build_loss(recipe_of(name).loss, batch_dice=True, ddp=ddp)(
-        [output.float() for output in outputs], target
-    )
+    return build_loss(recipe_of(name).loss, batch_dice=True, ddp=ddp)([output.float() for output in outputs], target)
 
 
 @every_network

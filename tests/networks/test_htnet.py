@@ -25,9 +25,7 @@ def test_size_is_within_five_percent_of_table_8():
 
 
 def test_hmsa_has_the_papers_widths_and_starting_balance():
-    widths = [
-        [pathway[0].out_channels for pathway in HMSA(channels).pathways] for channels in (64, 128, 256, 512)
-    ]
+    widths = [[pathway[0].out_channels for pathway in HMSA(channels).pathways] for channels in (64, 128, 256, 512)]
     assert widths == [[8, 8, 8], [8, 8, 8], [16, 8, 8], [32, 16, 10]]
     hmsa, features = HMSA(64).eval(), torch.randn(2, 64, 9, 9)
     weights = 0.622459 * hmsa.channel_attention(features) + 0.377541 * hmsa.spatial_attention(features)
@@ -68,9 +66,7 @@ def test_auxiliary_heads_do_not_run_at_prediction():
 
 def test_the_full_width_network_overfits_a_small_batch():
     torch.manual_seed(0)
-    images, masks = zip(
-        *(synthetic_tissue(32, 32, np.random.default_rng(seed)) for seed in (0, 1)), strict=True
-    )
+    images, masks = zip(*(synthetic_tissue(32, 32, np.random.default_rng(seed)) for seed in (0, 1)), strict=True)
     data, target = (
         torch.tensor(np.stack(images)).permute(0, 3, 1, 2) / 255,
         torch.tensor(np.stack(masks))[:, None],

@@ -43,9 +43,7 @@ def test_z_scored_images_change_but_stay_z_scored(image):
     assert torch.allclose(changed, z_scored(changed), atol=1e-4)
     assert 0.001 < (changed - scores).abs().mean() < 0.3
     never = ALWAYS.model_copy(update={"colour_probability": 0, "stain_probability": 0})
-    assert torch.allclose(
-        histology_transforms(never, 3, False, True)(image=scores)["image"], scores, atol=1e-4
-    )
+    assert torch.allclose(histology_transforms(never, 3, False, True)(image=scores)["image"], scores, atol=1e-4)
 
 
 @pytest.mark.parametrize(("square", "orientations"), [(True, 8), (False, 4)])

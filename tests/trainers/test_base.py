@@ -21,9 +21,7 @@ def scripted(trainer, dice, interrupt_at=None):
     weights, start_epoch = {}, trainer.on_epoch_start
 
     def validate(batch):
-        weights[trainer.current_epoch] = {
-            key: value.clone() for key, value in trainer.network.state_dict().items()
-        }
+        weights[trainer.current_epoch] = {key: value.clone() for key, value in trainer.network.state_dict().items()}
         hits = np.array([dice[trainer.current_epoch]])
         return {"loss": 0.0, "tp_hard": hits, "fp_hard": 1 - hits, "fn_hard": 1 - hits}
 
@@ -88,9 +86,7 @@ def test_the_default_ships_the_last_epoch(prepared):
     trainer = prepared.trainer()
     weights = scripted(trainer, [0.9, 0.2, 0.1])
     trainer.run_training()
-    assert same_weights(
-        checkpoint(trainer.fold_folder / "checkpoint_final.pth")["network_weights"], weights[2]
-    )
+    assert same_weights(checkpoint(trainer.fold_folder / "checkpoint_final.pth")["network_weights"], weights[2])
 
 
 def test_a_paper_epoch_is_one_pass_and_the_whole_fold(prepared):
@@ -101,8 +97,7 @@ def test_a_paper_epoch_is_one_pass_and_the_whole_fold(prepared):
     assert (trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch) == (3, 6)
     outputs = [trainer.validation_step(next(trainer.dataloader_val)) for _ in range(6)]
     labels = [
-        np.asarray(Image.open(prepared.raw() / "labelsTr" / f"{case}.png"))
-        for case in prepared.folds()[0]["val"]
+        np.asarray(Image.open(prepared.raw() / "labelsTr" / f"{case}.png")) for case in prepared.folds()[0]["val"]
     ]
     assert sum(output["tp_hard"][0] + output["fn_hard"][0] for output in outputs) == np.sum(labels)
 
@@ -120,9 +115,7 @@ def test_a_paper_epoch_is_one_pass_and_the_whole_fold(prepared):
     ],
 )
 def test_optimisers_and_schedules(prepared, settings, kind, rates):
-    prepared.plan(
-        "htnet", SMALL, "epochs=3", "optimizer.learning_rate=0.1", "optimizer.gradient_clip=0.01", *settings
-    )
+    prepared.plan("htnet", SMALL, "epochs=3", "optimizer.learning_rate=0.1", "optimizer.gradient_clip=0.01", *settings)
     trainer = prepared.trainer()
     trainer.run_training()
     assert type(trainer.optimizer) is kind

@@ -19,9 +19,7 @@ class Cases:
 
     def load_case(self, case):
         height, width = self.shapes[int(case)]
-        data = (1 + 10000 * int(case) + np.arange(height * width, dtype=np.float32)).reshape(
-            1, 1, height, width
-        )
+        data = (1 + 10000 * int(case) + np.arange(height * width, dtype=np.float32)).reshape(1, 1, height, width)
         labels = np.zeros(data.shape, np.int8)
         labels[..., -1, -1], labels[..., 0, 0] = 1, -1
         if self.ignore_label:
@@ -37,9 +35,7 @@ class Cases:
 
 def training(cases, share, steps=10, foreground_share=0.33):
     transform = histology_transforms(Augmentation(), 1, unit_rgb=False, square=True)
-    return TrainingBatches(
-        Patches(cases, (32, 32), cases.ignore_label), share, steps, foreground_share, transform, 0
-    )
+    return TrainingBatches(Patches(cases, (32, 32), cases.ignore_label), share, steps, foreground_share, transform, 0)
 
 
 @pytest.mark.parametrize("ignore_label", [None, 2])
@@ -63,9 +59,7 @@ def test_padding_is_ignored_and_black_background_is_not():
 def test_an_epoch_of_one_pass_sees_each_case_once_across_processes():
     cases, orders = Cases([(32, 32)] * 12), []
     for steps in (range(4), range(4, 8)):
-        parts = [
-            training(cases, Share(3, rank, 2), steps=4)[step]["data"] for step in steps for rank in (0, 1)
-        ]
+        parts = [training(cases, Share(3, rank, 2), steps=4)[step]["data"] for step in steps for rank in (0, 1)]
         orders.append((torch.cat(parts)[:, 0, 0, 0] // 10000).tolist())
         assert sorted(orders[-1]) == list(range(12))
     assert orders[0] != orders[1]
@@ -73,9 +67,7 @@ def test_an_epoch_of_one_pass_sees_each_case_once_across_processes():
 
 def test_workers_do_not_change_the_batches():
     batches = training(Cases([(50, 41)] * 3), Share(2))
-    alone, with_workers = (
-        [batch["data"] for batch in stream(batches, range(2, 6), count, False)] for count in (0, 2)
-    )
+    alone, with_workers = ([batch["data"] for batch in stream(batches, range(2, 6), count, False)] for count in (0, 2))
     assert torch.equal(torch.cat(alone), torch.cat(with_workers))
 
 

@@ -60,17 +60,13 @@ def test_region_labels(planned):
 
 
 def test_plans_edited_by_hand(planned):
-    edit(
-        planned.preprocessed() / "tiny.json", lambda plans: plans["configurations"]["2d"].update(batch_size=7)
-    )
+    edit(planned.preprocessed() / "tiny.json", lambda plans: plans["configurations"]["2d"].update(batch_size=7))
     with pytest.raises(UserError, match="--set batch_size"):
         planned.trainer()
 
 
 def test_other_settings_than_the_folds_already_there(trained):
-    assert "epochs was 2 and is now 200" in trained.refusal(
-        "plan", "-d", 1, "--recipe", "htnet", "--name", "tiny"
-    )
+    assert "epochs was 2 and is now 200" in trained.refusal("plan", "-d", 1, "--recipe", "htnet", "--name", "tiny")
     edit(
         trained.preprocessed() / "tiny.json",
         lambda plans: plans["nnunet_ext"]["recipes"]["nnUNetTrainerHTNet"].update(epochs=9),
@@ -81,9 +77,7 @@ def test_other_settings_than_the_folds_already_there(trained):
 
 def test_a_replaced_dataset(trained):
     source = trained.root / "source"
-    Image.open(source / "images" / "synthetic_p0_0.png").rotate(90).save(
-        source / "images" / "synthetic_p0_0.png"
-    )
+    Image.open(source / "images" / "synthetic_p0_0.png").rotate(90).save(source / "images" / "synthetic_p0_0.png")
     trained.ext("convert", "patches", source, "-d", 1, "--patient-pattern", r"p\d", "--overwrite")
     with pytest.raises(UserError, match="is stale"):
         trained.trainer(fold=1)
@@ -116,9 +110,7 @@ def test_a_fresh_start_sets_the_earlier_run_aside(trained):
     trainer = trained.trainer()
     trainer.train_epochs = lambda: None
     trainer.run_training()
-    assert [path.parent.name[:9] for path in trainer.fold_folder.rglob("checkpoint_final.pth")] == [
-        "replaced_"
-    ]
+    assert [path.parent.name[:9] for path in trainer.fold_folder.rglob("checkpoint_final.pth")] == ["replaced_"]
     assert trained.trainer(resume=True).current_epoch == 0
 
 

@@ -35,14 +35,11 @@ def test_train_kill_resume_and_predict(prepared):
     assert len(load(fold / "validation" / "summary.json")["metric_per_case"]) == 2
     for case in prepared.folds()[0]["val"]:
         shipped, validated = (
-            np.asarray(Image.open(folder / f"{case}.png"))
-            for folder in (prepared.root / "out", fold / "validation")
+            np.asarray(Image.open(folder / f"{case}.png")) for folder in (prepared.root / "out", fold / "validation")
         )
         assert shipped.any() and (shipped == validated).mean() > 0.999
 
 
 def test_a_refusal_has_no_traceback(prepared):
-    text = prepared.run(
-        "nnUNetv2_train", 1, "2d", 7, "-tr", "nnUNetTrainerHTNet", "-device", "cpu", succeeds=False
-    )
+    text = prepared.run("nnUNetv2_train", 1, "2d", 7, "-tr", "nnUNetTrainerHTNet", "-device", "cpu", succeeds=False)
     assert "Error: There is no fold 7" in text and "Traceback" not in text

@@ -25,8 +25,7 @@ class Decoder(nn.Module):
             for inputs, width in zip([bottom, *outputs], upsampled, strict=False)
         )
         self.blocks = nn.ModuleList(
-            double_conv(width + skip, output)
-            for width, skip, output in zip(upsampled, skips, outputs, strict=True)
+            double_conv(width + skip, output) for width, skip, output in zip(upsampled, skips, outputs, strict=True)
         )
         # nnU-Net's -pretrained_weights leaves out the layers of this name.
         self.seg_layers = nn.Sequential(nn.Conv2d(outputs[-1], num_classes, 1))

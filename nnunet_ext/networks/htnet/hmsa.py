@@ -11,9 +11,7 @@ class HMSA(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.pathways = nn.ModuleList(
-            channel_bottleneck(channels, max(channels // ratio, 8)) for ratio in (16, 32, 48)
-        )
+        self.pathways = nn.ModuleList(channel_bottleneck(channels, max(channels // ratio, 8)) for ratio in (16, 32, 48))
         narrow = reduced_width(channels)
         self.reduce = conv_norm_act(channels, narrow, kernel=1)
         self.dilated = nn.ModuleList(

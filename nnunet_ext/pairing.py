@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dataset_conversion.cases import match_key
 from nnunet_ext.errors import FileError
+from nnunet_ext.names import match_key
 
 MASK_SUFFIXES = "masks?|labels?|anno|annotations?|seg|segmentation|gt"
 _MASK_SUFFIX = re.compile(rf"[-_. ]({MASK_SUFFIXES})$")
@@ -23,8 +23,8 @@ class Pairing:
     problems: list[FileError]
 
 
-def without_mask_suffix(path: Path) -> str:
-    return _MASK_SUFFIX.sub("", match_key(stem_of(path)))
+def has_mask_suffix(path: Path) -> bool:
+    return bool(_MASK_SUFFIX.search(match_key(stem_of(path))))
 
 
 def stem_of(path: Path) -> str:
@@ -38,9 +38,11 @@ def pair_by_stem(images: Sequence[Path], partners: Sequence[Path]) -> Pairing:
         if (first := by_key.setdefault(match_key(stem_of(image)), image)) != image:
             problems.append(FileError(image, f"has the same name as {first}. Rename or remove one."))
     claims = defaultdict(list)
+    # QuPath names an export after the whole file, as in slide.svs.geojson.
+    keys = {match_key(image.name): key for key, image in by_key.items()} | {key: key for key in by_key}
     for partner in partners:
-        exact = match_key(stem_of(partner))
-        claims[exact if exact in by_key else without_mask_suffix(partner)].append(partner)
+        exact, bare = match_key(stem_of(partner)), _MASK_SUFFIX.sub("", match_key(stem_of(partner)))
+        claims[keys.get(exact) or keys.get(bare) or exact].append(partner)
     for key, claimants in claims.items():
         if key in by_key and len(claimants) > 1:
             problems.append(FileError(by_key[key], f"matches {' and '.join(map(str, claimants))}. Keep one."))
@@ -54,7 +56,5 @@ def pair_by_stem(images: Sequence[Path], partners: Sequence[Path]) -> Pairing:
 
 def subfolder(parent: Path, *names: str) -> Path | None:
     """The first of `names` that is a folder in `parent`, in any letter case."""
-    present = (
-        {path.name.lower(): path for path in parent.iterdir() if path.is_dir()} if parent.is_dir() else {}
-    )
+    present = {path.name.lower(): path for path in parent.iterdir() if path.is_dir()} if parent.is_dir() else {}
     return next((present[name] for name in names if name in present), None)

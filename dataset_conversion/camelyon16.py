@@ -1,0 +1,57 @@
+"""`convert camelyon16`: lymph node metastases, in either of the cohort's folder layouts."""
+
+import re
+from pathlib import Path
+
+from dataset_conversion.slide_cohort import Estimate, Inventory, SlideOptions, convert_cohort
+from dataset_conversion.slide_tiles import SlideEntry
+from dataset_conversion.writer import Converted, Destination
+from nnunet_ext.errors import FileError
+from nnunet_ext.files import read_text, visible_files
+from nnunet_ext.slides.camelyon16 import MEANINGS, PARTLY_ANNOTATED, WITHDRAWN, official_name
+
+_DEFAULT_MPP = 0.97
+_SCAN_MPP = 0.243
+_TIFF = frozenset({".tif", ".tiff"})
+_CREDIT = "Camelyon16: slides and annotations by Radboud UMC and UMC Utrecht; CC0."
+
+
+def convert_camelyon16(source: Path, destination: Destination, options: SlideOptions) -> Converted | Estimate:
+    slides = _by_name(source, _TIFF)
+    if not slides:
+        raise FileError(source, "holds no slide such as tumor_001.tif. Give the folder of the download.")
+    annotations = options.annotations or source
+    partners = _by_name(annotations, _TIFF, ending="_mask") | _by_name(annotations, frozenset({".xml"}))
+    negatives = {name for name in slides if name.startswith("normal")} | _normal_test_slides(source)
+    is_dino = options.protocol == "dino"
+    inventory = Inventory("camelyon16", [], MEANINGS, _SCAN_MPP if is_dino else _DEFAULT_MPP, negatives, _CREDIT)
+    for name, path in slides.items():
+        if name in WITHDRAWN:
+            inventory.skipped.append((name, WITHDRAWN[name]))
+        elif is_dino and not name.startswith("tumor"):
+            inventory.skipped.append((name, "--protocol dino uses only the training set's tumour slides"))
+        else:
+            annotation = None if name in negatives else partners.get(name)
+            split = "test" if name.startswith("test") else "train"
+            inventory.entries.append(
+                SlideEntry(name, path, annotation, split, name not in PARTLY_ANNOTATED, patient=name)
+            )
+    return convert_cohort(inventory, destination, options)
+
+
+def _by_name(folder: Path, suffixes: frozenset[str], ending: str = "") -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in visible_files(folder, suffixes, recursive=True):
+        name = official_name(path.stem.lower().removesuffix(ending)) if path.stem.lower().endswith(ending) else None
+        if name and found.setdefault(name, path) != path:
+            raise FileError(path, f"is a second copy of {found[name]}. Remove one.")
+    return found
+
+
+def _normal_test_slides(source: Path) -> set[str]:
+    """From `reference.csv`. With or without its header, a row starts with the slide and its diagnosis."""
+    tables = [
+        path for path in visible_files(source, frozenset({".csv"}), recursive=True) if path.stem.lower() == "reference"
+    ]
+    row = re.compile(r"(test_\d+)(?:\.tiff?)?[\"\s,;|]+(normal|negative)\b", re.IGNORECASE)
+    return {official_name(found[1]) or "" for table in tables for found in row.finditer(read_text(table))}

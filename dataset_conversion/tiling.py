@@ -1,0 +1,146 @@
+"""Chooses a slide's tiles: a grid that is blind to the labels, and samples around them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from nnunet_ext.slides.geometry import Box, Extent, Frame
+from nnunet_ext.slides.labels import SlideLabels
+from nnunet_ext.slides.tissue import Tissue
+
+_THINNEST_TILE = 32
+_TRIES_PER_TILE = 20
+_ANY_TISSUE = 0.01
+
+
+@dataclass(frozen=True)
+class TileRules:
+    """`grid_limit` of 0 keeps the whole grid. `whole_only` drops tiles that the slide's edge cuts off."""
+
+    side: int = 1024
+    grid_limit: int = 100
+    sampled_limit: int = 100
+    least_tissue: float = _ANY_TISSUE
+    whole_only: bool = False
+
+
+@dataclass(frozen=True)
+class Tiler:
+    frame: Frame
+    tissue: Tissue
+    labels: SlideLabels
+    rules: TileRules
+
+    def full_grid(self) -> list[Box]:
+        """Tiles with tissue inside the region of interest. No class plays a part."""
+        thinnest = self.rules.side if self.rules.whole_only else _THINNEST_TILE
+        region = self.labels.region
+        shapely.prepare(region)
+        return [
+            tile
+            for tile in self.frame.box.tiles(self.rules.side)
+            if min(tile.width, tile.height) >= thinnest
+            and self.tissue.share_of(extent := self.frame.extent(tile)) >= self.rules.least_tissue
+            and (region is None or region.intersects(shapely.box(*extent)))
+        ]
+
+    def thinned(self, grid: list[Box], generator: np.random.Generator) -> list[Box]:
+        if not 0 < self.rules.grid_limit < len(grid):
+            return grid
+        return [grid[index] for index in sorted(generator.choice(len(grid), self.rules.grid_limit, replace=False))]
+
+    def sampled(self, grid: Sequence[Box], generator: np.random.Generator) -> list[Box]:
+        """First a tile for every lesion, even past the limit; then equal parts border, lesion and normal tissue."""
+        if not self.rules.sampled_limit:
+            return []
+        slide = shapely.box(*self.frame.extent(self.frame.box))
+        lesions = [part for lesion, _ in self.labels.lesions() for part in _polygons(lesion.intersection(slide))]
+        tiles = self._covering(lesions, generator)
+        # One tile to a cell of half a tile's side, so that a small slide gives no near-copies.
+        taken = {self._cell(tile) for tile in tiles}
+        sources = [self._in_normal_tissue(generator)]
+        if lesions:
+            sources += [_on_borders(lesions, generator), _inside(lesions, generator)]
+        spare = max(self.rules.sampled_limit - len(tiles), 0)
+        for position, points in enumerate(sources):
+            wanted = len(tiles) + (spare + position) // 3
+            for _ in range((wanted - len(tiles)) * _TRIES_PER_TILE):
+                point = next(points)
+                if (
+                    point is not None
+                    and self._cell(tile := self._around(Extent(*point, *point), generator)) not in taken
+                ):
+                    taken.add(self._cell(tile))
+                    tiles.append(tile)
+                if len(tiles) == wanted:
+                    break
+        return sorted(set(tiles) - set(grid))
+
+    def _cell(self, tile: Box) -> tuple[int, int]:
+        return 2 * tile.left // self.rules.side, 2 * tile.top // self.rules.side
+
+    def _covering(self, lesions: Sequence[shapely.Polygon], generator: np.random.Generator) -> list[Box]:
+        """Each lesion lies whole in one of these or, if it is larger than half a tile, has a point in one."""
+        targets = []
+        for lesion in sorted(lesions, key=lambda lesion: lesion.area):
+            box = self.frame.covering(Extent(*lesion.bounds))
+            is_small = max(box.width, box.height) <= self.rules.side // 2
+            targets.append(lesion.envelope if is_small else lesion.representative_point())
+        index, is_covered, tiles = shapely.STRtree(targets), np.zeros(len(targets), bool), []
+        for number, target in enumerate(targets):
+            if not is_covered[number]:
+                tiles.append(self._around(Extent(*target.bounds), generator))
+                is_covered[index.query(shapely.box(*self.frame.extent(tiles[-1])), predicate="covers")] = True
+        return tiles
+
+    def _around(self, extent: Extent, generator: np.random.Generator) -> Box:
+        """A tile on the slide that holds `extent` somewhere off its rim."""
+        box, side = self.frame.covering(extent), self.rules.side
+        rim = side // 8
+        left, top = (
+            int(np.clip(generator.integers(end + rim - side, start - rim + 1), 0, max(length - side, 0)))
+            for start, end, length in (
+                (box.left, box.right, self.frame.width),
+                (box.top, box.bottom, self.frame.height),
+            )
+        )
+        return Box(left, top, side, side).overlap(self.frame.box)
+
+    def _in_normal_tissue(self, generator: np.random.Generator) -> Iterator[NDArray[np.float64] | None]:
+        coarse = self.tissue.frame
+        normal = self.tissue.mask & (self.labels.rasterize(coarse, coarse.box) == 0)
+        running = np.cumsum(normal.sum(axis=1))
+        while running[-1]:
+            row = int(np.searchsorted(running, generator.integers(running[-1]), side="right"))
+            column = int(generator.choice(np.flatnonzero(normal[row])))
+            yield np.array(coarse.extent(Box(column, row, 1, 1))).reshape(2, 2).mean(axis=0)
+        while True:
+            yield None
+
+
+def _polygons(geometry: shapely.Geometry) -> list[shapely.Polygon]:
+    return [part for part in shapely.get_parts(geometry) if part.area > 0]
+
+
+def _weighted(
+    lesions: Sequence[shapely.Polygon], weights: NDArray[np.float64], generator: np.random.Generator
+) -> Iterator[shapely.Polygon]:
+    running = np.cumsum(weights)
+    while True:
+        yield lesions[int(np.searchsorted(running, generator.random() * running[-1]))]
+
+
+def _on_borders(
+    lesions: Sequence[shapely.Polygon], generator: np.random.Generator
+) -> Iterator[NDArray[np.float64] | None]:
+    for lesion in _weighted(lesions, shapely.length(lesions), generator):
+        yield shapely.get_coordinates(lesion.boundary.interpolate(generator.random(), normalized=True))[0]
+
+
+def _inside(lesions: Sequence[shapely.Polygon], generator: np.random.Generator) -> Iterator[NDArray[np.float64] | None]:
+    for lesion in _weighted(lesions, shapely.area(lesions), generator):
+        point = generator.uniform(lesion.bounds[:2], lesion.bounds[2:])
+        yield point if shapely.contains_xy(lesion, *point) else None

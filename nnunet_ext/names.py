@@ -1,0 +1,34 @@
+"""Compares users' names as people do, and makes them fit for files."""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+_LONGEST_NAME = 100
+
+
+def match_key(name: str) -> str:
+    """Equal for names that people take to be the same, such as a file's name and its spelling in a table."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
+
+
+def safe_names(names: Iterable[str]) -> dict[str, str]:
+    """A distinct name for each, fit for any file system and for nnU-Net. Plain names stay as they are."""
+    plain = {name: _plain(name) for name in names}
+    uses = Counter(text.lower() for text in plain.values())
+    return {
+        # nnU-Net takes a preprocessed file that ends in "seg" for a label.
+        name: text if text == name and uses[text.lower()] == 1 and not text.endswith("seg") else f"{text}-{_tag(name)}"
+        for name, text in plain.items()
+    }
+
+
+def _plain(name: str) -> str:
+    unaccented = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", unaccented).strip("_-")[:_LONGEST_NAME] or "case"
+
+
+def _tag(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:8]

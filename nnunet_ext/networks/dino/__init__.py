@@ -1,0 +1,1 @@
+"""Dino-UNet and Dino-NestedUNet: two decoders on one frozen-ViT encoder."""

@@ -1,0 +1,65 @@
+"""Dino-UNet (Gao et al., 2025) and Dino-NestedUNet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from nnunet_ext.networks.base import SegmentationNetwork
+from nnunet_ext.networks.blocks import ClassHeads
+from nnunet_ext.networks.dino.decoders import NestedDecoder, plain_decoder
+from nnunet_ext.networks.dino.encoder import DinoEncoder
+from nnunet_ext.networks.dino.vit import FrozenViT, Triple
+from nnunet_ext.networks.dino.weights import load_pretrained
+
+
+class DinoUNet(SegmentationNetwork):
+    """A frozen timm ViT with an adapter, under nnU-Net's plain decoder. It has one output.
+
+    The ViT is random until `load_pretrained` is called or a state dict is loaded.
+    """
+
+    def __init__(
+        self,
+        input_channels: int,
+        num_classes: int,
+        deep_supervision: bool = False,
+        unit_rgb_input: bool = False,
+        single_logit: bool = False,
+        encoder: str = "vit_small_patch16_dinov3.lvd1689m",
+        encoder_weights: str | None = None,
+        encoder_options: dict[str, bool | int | float] | None = None,
+        encoder_mean: Triple | None = None,
+        encoder_deviation: Triple | None = None,
+        width: int = 32,
+        prior_width: int = 64,
+        rank: int = 256,
+        drop_path: float = 0.3,
+    ) -> None:
+        super().__init__(stride=32, deep_supervision=deep_supervision)
+        if min(width, prior_width, rank) < 1 or not 0 <= drop_path < 1:
+            raise ValueError("width, prior_width and rank must be 1 or more, and drop_path from 0 to below 1")
+        self.encoder_weights = encoder_weights
+        widths = [width, 2 * width, 4 * width, 8 * width]
+        is_unit_rgb = unit_rgb_input and input_channels == 3
+        vit = FrozenViT(encoder, encoder_options or {}, is_unit_rgb, encoder_mean, encoder_deviation)
+        self.encoder = DinoEncoder(vit, input_channels, widths, prior_width, rank, drop_path)
+        self.decoder = self.build_decoder(widths)
+        self.heads = ClassHeads([width], num_classes, single_logit)
+
+    def build_decoder(self, widths: Sequence[int]) -> nn.Module:
+        return plain_decoder(widths)
+
+    def load_pretrained(self) -> None:
+        if not self.encoder.vit.is_pretrained:
+            load_pretrained(self.encoder.vit, Path(self.encoder_weights) if self.encoder_weights else None)
+
+    def logits(self, image: Tensor) -> list[Tensor]:
+        return self.heads(self.decoder(self.encoder(image)))
+
+
+class DinoNestedUNet(DinoUNet):
+    """The same encoder under a nested dense decoder."""
+
+    def build_decoder(self, widths: Sequence[int]) -> nn.Module:
+        return NestedDecoder(widths)

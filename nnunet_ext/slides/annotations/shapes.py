@@ -1,0 +1,104 @@
+"""The geometry that every annotation format is read into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import shapely
+from numpy.typing import ArrayLike, NDArray
+from shapely.geometry.base import BaseGeometry
+
+UNCLASSIFIED = "unclassified"
+MOST_CROSSINGS = 20_000
+_FARTHEST_COORDINATE = 1e8
+# A hand-drawn island may stray a little over the outline of its exclusion.
+_ISLAND_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`geometry` is a valid polygon or multipolygon with area."""
+
+    name: str
+    geometry: BaseGeometry
+
+
+@dataclass
+class Annotations:
+    """`without_area` counts points, rulers and the like. Shapes `from_mask` are named by value and never overlap."""
+
+    shapes: list[Shape] = field(default_factory=list)
+    without_area: int = 0
+    mpp: float | None = None
+    from_mask: bool = False
+
+    def add(self, name: str, geometry: BaseGeometry) -> None:
+        if geometry.area > 0:
+            self.shapes.append(Shape(name.strip() or UNCLASSIFIED, geometry))
+        else:
+            self.without_area += 1
+
+    @property
+    def names(self) -> set[str]:
+        return {shape.name for shape in self.shapes}
+
+
+NO_AREA = shapely.Polygon()
+
+
+def outline(points: ArrayLike) -> BaseGeometry:
+    """Everything that a line of (x, y) points winds around, whether or not it is closed or crosses itself."""
+    vertices = np.asarray(points, dtype=float)
+    if len(vertices) < 3:
+        return NO_AREA
+    if vertices.ndim != 2 or vertices.shape[1] < 2 or not (np.abs(vertices) < _FARTHEST_COORDINATE).all():
+        raise ValueError("an outline has coordinates that are not pixel positions")
+    polygon = shapely.Polygon(np.vstack([vertices, vertices[:1]])[:, :2])
+    if polygon.is_valid:
+        return polygon
+    _refuse_tangle(vertices[:, :2])
+    return shapely.make_valid(polygon, method="structure", keep_collapsed=False)
+
+
+def _refuse_tangle(vertices: NDArray[np.float64]) -> None:
+    """Repair takes time with the number of crossings, which can be the square of the number of points."""
+    if len(vertices) ** 2 / 2 <= MOST_CROSSINGS:
+        return
+    edges = shapely.linestrings(np.stack([vertices[:-1], vertices[1:]], axis=1))
+    index, crossings = shapely.STRtree(edges), 0
+    for start in range(0, len(edges), 16):
+        crossings += index.query(edges[start : start + 16], predicate="crosses").shape[1]
+        if crossings > 2 * MOST_CROSSINGS:
+            raise ValueError(f"an outline crosses itself more than {MOST_CROSSINGS:,} times")
+
+
+def rectangle(points: Sequence[tuple[float, float]]) -> BaseGeometry:
+    """From two opposite corners. With more points it is an ordinary outline."""
+    if len(points) != 2:
+        return outline(points)
+    (left, top), (right, bottom) = points
+    return outline([(left, top), (right, top), (right, bottom), (left, bottom)])
+
+
+def ellipse(points: Sequence[tuple[float, float]]) -> BaseGeometry:
+    """From two opposite corners of its bounding box. With more points it is an ordinary outline."""
+    if len(points) != 2:
+        return outline(points)
+    first, second = np.array(points)
+    angles = np.linspace(0, 2 * np.pi, 360, endpoint=False)
+    return outline((first + second) / 2 + (second - first) / 2 * np.stack([np.cos(angles), np.sin(angles)], axis=1))
+
+
+def cut_out(geometries: Sequence[BaseGeometry], exclusions: Sequence[BaseGeometry]) -> list[BaseGeometry]:
+    """Each geometry without the exclusions, in whatever order they were drawn. An island inside one survives it."""
+    index = shapely.STRtree(exclusions)
+    results = []
+    for geometry in geometries:
+        touching = [exclusions[hit] for hit in index.query(geometry, predicate="intersects")]
+        cutting = [exclusion for exclusion in touching if not _is_island(geometry, exclusion)]
+        results.append(geometry.difference(shapely.union_all(cutting)) if cutting else geometry)
+    return results
+
+
+def _is_island(geometry: BaseGeometry, exclusion: BaseGeometry) -> bool:
+    return exclusion.area > geometry.area and geometry.intersection(exclusion).area >= _ISLAND_SHARE * geometry.area

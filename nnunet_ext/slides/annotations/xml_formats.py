@@ -1,0 +1,102 @@
+"""ASAP, ImageScope and HALO."""
+
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from defusedxml import ElementTree
+from shapely.geometry.base import BaseGeometry
+
+from nnunet_ext.slides.annotations.shapes import NO_AREA, Annotations, Shape, cut_out, ellipse, outline, rectangle
+
+DEEPEST_NESTING = 64
+_ANALYSIS_LAYER = "3"
+
+
+def read_xml(path: Path) -> Annotations:
+    root = _parse(path)
+    if root.tag == "asap_annotations":
+        return _read_asap(root)
+    if root.tag == "annotations":
+        return _read_layers(root)
+    raise ValueError(f"its root is <{root.tag}>, which is not that of ASAP, ImageScope or HALO")
+
+
+def _parse(path: Path) -> Element:
+    """With tags and attribute names in lower case, and without namespaces."""
+    depth = 0
+    with path.open("rb") as file:
+        events = ElementTree.iterparse(file, events=("start", "end"))
+        for event, element in events:
+            depth += 1 if event == "start" else -1
+            if depth > DEEPEST_NESTING:
+                raise ValueError(f"it nests deeper than {DEEPEST_NESTING} levels")
+            if event == "end":
+                element.tag = element.tag.rpartition("}")[2].lower()
+                element.attrib = {key.lower(): value.strip() for key, value in element.attrib.items()}
+    return element
+
+
+def _number(text: str) -> float:
+    # These programs write a decimal comma on machines set to such a language.
+    return float(text.replace(",", "."))
+
+
+def _points(vertices: list[Element]) -> list[tuple[float, float]]:
+    return [(_number(vertex.attrib["x"]), _number(vertex.attrib["y"])) for vertex in vertices]
+
+
+def _read_asap(root: Element) -> Annotations:
+    annotations = Annotations()
+    for element in root.iter("annotation"):
+        points = _points(sorted(element.iter("coordinate"), key=lambda vertex: int(vertex.get("order", 0))))
+        kind = element.get("type", "").lower()
+        geometry = rectangle(points) if kind == "rectangle" else outline(points)
+        annotations.add(
+            element.get("partofgroup", "None"), NO_AREA if kind in ("dot", "pointset", "measurement") else geometry
+        )
+    return annotations
+
+
+def _read_layers(root: Element) -> Annotations:
+    """ImageScope and HALO share one layout: layers of regions, of which the negative ones are holes."""
+    layers = [layer for layer in root.iter("annotation") if layer.get("type") != _ANALYSIS_LAYER]
+    if root.find(".//region") is not None and not any(layer.find(".//region") is not None for layer in layers):
+        raise ValueError("it holds only analysis layers, whose outlines have lost their holes")
+    drawn = Annotations(mpp=_number(root.get("micronsperpixel") or "0") or None)
+    layer_of_shape: list[int] = []
+    holes: dict[int, list[BaseGeometry]] = {}
+    for number, layer in enumerate(layers):
+        for region in layer.iter("region"):
+            if region.get("negativeroa", "0").lower() in ("1", "true"):
+                holes.setdefault(number, []).append(_region_geometry(region))
+            else:
+                drawn.add(
+                    layer.get("name") or region.get("text") or _unnamed_layer(layer, number), _region_geometry(region)
+                )
+                layer_of_shape += [number] * (len(drawn.shapes) - len(layer_of_shape))
+    for number, exclusions in holes.items():
+        # A layer of holes alone cuts the layers of its name or, if there are none, all others.
+        own = [index for index, layer in enumerate(layer_of_shape) if layer == number]
+        namesakes = [index for index, shape in enumerate(drawn.shapes) if shape.name == layers[number].get("name")]
+        cut = own or namesakes or range(len(drawn.shapes))
+        for index, geometry in zip(
+            cut, cut_out([drawn.shapes[each].geometry for each in cut], exclusions), strict=True
+        ):
+            drawn.shapes[index] = Shape(drawn.shapes[index].name, geometry)
+    drawn.shapes = [shape for shape in drawn.shapes if shape.geometry.area > 0]
+    return drawn
+
+
+def _unnamed_layer(layer: Element, number: int) -> str:
+    attribute = layer.find("attributes/attribute")
+    name = "" if attribute is None else attribute.get("name", "")
+    return name if name not in ("", "Description") else f"Layer {layer.get('id', number + 1)}"
+
+
+def _region_geometry(region: Element) -> BaseGeometry:
+    points = _points([*region.iter("vertex"), *region.iter("v")])
+    kind = region.get("type", "").lower()
+    is_line = region.get("hasendcaps") == "1" and points[:1] != points[-1:]
+    if is_line or kind in ("ruler", "pin") or region.get("geoshape", "").lower() == "points":
+        return NO_AREA
+    return {"1": rectangle, "rectangle": rectangle, "2": ellipse, "ellipse": ellipse}.get(kind, outline)(points)

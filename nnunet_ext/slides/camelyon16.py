@@ -1,0 +1,24 @@
+"""Facts about Camelyon16, from the cohort's own description."""
+
+import re
+
+from nnunet_ext.slides.labels import Meaning
+
+# Outline groups, then mask values. Nobody has defined the group "None", so it is neither taught nor scored.
+MEANINGS: dict[str, Meaning] = {
+    **dict.fromkeys(("tumor", "_0", "_1", "metastases", "2"), 1),
+    **dict.fromkeys(("exclusion", "_2", "normal", "1"), 0),
+    "None": "ignore",
+}
+_PARTLY_ANNOTATED_TRAINING = (10, 15, 18, 20, 25, 29, 33, 34, 44, 46, 51, 54, 55, 56, 67, 79, 85, 92, 95, 110)
+PARTLY_ANNOTATED = frozenset({*(f"tumor_{number:03d}" for number in _PARTLY_ANNOTATED_TRAINING), "test_114"})
+WITHDRAWN = {
+    "normal_086": "withdrawn by the organisers: it holds tumour, and is now tumor_111",
+    "test_049": "withdrawn by the organisers as a duplicate",
+}
+
+
+def official_name(stem: str) -> str | None:
+    """`tumor_001` for `Tumor_1`, and None for a name from outside the cohort."""
+    found = re.fullmatch(r"(normal|tumor|test)_(\d+)", stem.lower())
+    return f"{found[1]}_{int(found[2]):03d}" if found else None

@@ -1,0 +1,40 @@
+"""Between polygons in level-0 pixels and label arrays. A pixel belongs to the polygon that holds its centre."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import rasterio.features
+import shapely
+from numpy.typing import NDArray
+from rasterio.transform import Affine
+from shapely.geometry.base import BaseGeometry
+
+from nnunet_ext.slides.geometry import Box, Frame
+
+# Whole-number outlines often run exactly through pixel centres. This gives each such pixel to one side.
+_NUDGE = 1e-4
+
+
+def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Affine:
+    extent = frame.extent(box)
+    return Affine(frame.scale_x, 0, extent.left + nudge, 0, frame.scale_y, extent.top + nudge)
+
+
+def burn(canvas: NDArray[np.uint8], shapes: Sequence[tuple[BaseGeometry, int]], frame: Frame, box: Box) -> None:
+    """Paints the shapes in order onto `canvas`, which holds `box`."""
+    around = frame.extent(Box(box.left - 1, box.top - 1, box.width + 2, box.height + 2))
+    clipped = [(shapely.clip_by_rect(geometry, *around), value) for geometry, value in shapes]
+    # Clipping can leave lines and points, which would be painted too.
+    parts = [(part, value) for geometry, value in clipped for part in shapely.get_parts(geometry) if part.area > 0]
+    if parts:
+        rasterio.features.rasterize(parts, out=canvas, transform=_to_level0(frame, box, _NUDGE))
+
+
+def trace(mask: NDArray[np.bool_], frame: Frame, box: Box) -> Iterator[BaseGeometry]:
+    """A valid polygon along pixel edges for each 4-connected part of `mask`, which holds `box`."""
+    if mask.all():
+        yield shapely.box(*frame.extent(box))
+        return
+    for outline, _ in rasterio.features.shapes(mask.view(np.uint8), mask=mask, transform=_to_level0(frame, box)):
+        polygon = shapely.geometry.shape(outline)
+        yield polygon if polygon.is_valid else shapely.make_valid(polygon, method="structure", keep_collapsed=False)

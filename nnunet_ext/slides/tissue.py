@@ -1,0 +1,78 @@
+"""Finds tissue on a thumbnail. It errs towards tissue, since what is missed is never segmented."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
+from nnunet_ext.slides.reader import Slide
+
+_THUMBNAIL_MPP = 8.0
+_THUMBNAIL_SIDE = 2048
+# In grey levels. Fat, averaged over a thumbnail's pixel, differs from glass by little more.
+_LEAST_TINT = 6
+_BLACK = 35
+# In micrometres: a gap that is closed, the side of a hole that is filled, and of a speck that is dropped.
+_GAP = 60
+_HOLE = 200
+_SPECK = 20
+
+
+@dataclass(frozen=True)
+class Tissue:
+    frame: Frame
+    thumbnail: NDArray[np.uint8]
+    mask: NDArray[np.bool_]
+
+    def share_of(self, extent: Extent) -> float:
+        box = self.frame.covering(extent)
+        return 0.0 if box.is_empty else float(self.mask[box.within(self.frame.box)].mean())
+
+
+def find_tissue(slide: Slide, level0: Resolution) -> Tissue:
+    frame = slide.thumbnail_frame(_THUMBNAIL_SIDE, finest_scale=_THUMBNAIL_MPP / max(level0))
+    thumbnail = slide.read(frame, frame.box)
+    return Tissue(frame, thumbnail, tissue_mask(thumbnail, max(frame.resolution(level0))))
+
+
+def tissue_mask(thumbnail: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:
+    """Stained pixels, and the fat and lumina that they enclose."""
+    glass = _glass_colour(thumbnail[::3, ::3].reshape(-1, 3).astype(np.int16))
+    whole = Box(0, 0, thumbnail.shape[1], thumbnail.shape[0])
+    mask = np.empty(thumbnail.shape[:2], bool)
+    for part in whole.tiles(512):
+        around = Box(part.left - 8, part.top - 8, part.width + 16, part.height + 16).overlap(whole)
+        mask[part.within(whole)] = stained(thumbnail[around.within(whole)], glass)[part.within(around)]
+    reach = 2 * round(_GAP / mpp / 2) + 1
+    mask = ndimage.minimum_filter(ndimage.maximum_filter(mask, reach), reach)
+    mask = ~_without_small_parts(~mask, min((_HOLE / mpp) ** 2, mask.size / 2))
+    return _without_small_parts(mask, min((_SPECK / mpp) ** 2, mask.size / 2))
+
+
+def stained(pixels: NDArray[np.uint8], glass: NDArray[np.int16]) -> NDArray[np.bool_]:
+    red, green, blue = (pixels[..., channel].astype(np.int16) for channel in range(3))
+    brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
+    red, green, blue = red - glass[0], green - glass[1], blue - glass[2]
+    tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+    # Pure white and black margins differ from tinted glass too, but have no colour of their own.
+    coloured = (np.minimum(tint, brightest - darkest) >= _LEAST_TINT) & (brightest > _BLACK)
+    # Tissue without colour is dark and uneven. The edge of a margin is that too, but only as a thin line.
+    uneven = ndimage.maximum_filter(green, 3) - ndimage.minimum_filter(green, 3) >= _LEAST_TINT
+    return coloured | ndimage.binary_opening((green < -25) & (brightest > _BLACK) & uneven, np.ones((5, 5)))
+
+
+def _glass_colour(pixels: NDArray[np.int16]) -> NDArray[np.int16]:
+    """Glass may be tinted, but not magenta as H&E is. Pure white is where the scanner did not look."""
+    darkest, spread = pixels.min(axis=1), np.ptp(pixels, axis=1)
+    magenta = (pixels[:, 0] + pixels[:, 2]) // 2 - pixels[:, 1]
+    candidates = pixels[(darkest > 180) & (darkest < 254) & (spread <= 20) & (magenta < _LEAST_TINT)]
+    return np.median(candidates, axis=0).astype(np.int16) if len(candidates) else np.full(3, 255, np.int16)
+
+
+def _without_small_parts(mask: NDArray[np.bool_], least_area: float) -> NDArray[np.bool_]:
+    parts, count = ndimage.label(mask)
+    # Row by row, since counting and indexing would each copy the whole array at 64 bits.
+    kept = sum(np.bincount(rows.ravel(), minlength=count + 1) for rows in np.array_split(parts, 16)) >= least_area
+    return mask & np.concatenate([np.asarray(kept)[rows] for rows in np.array_split(parts, 16)])

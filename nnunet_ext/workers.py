@@ -1,0 +1,80 @@
+"""Runs jobs in worker processes, so that one job's failure or crash leaves the others running."""
+
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
+
+from nnunet_ext.errors import UserError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+class WorkerCrashed(UserError):
+    pass
+
+
+def usable_cores() -> int:
+    """Those given to this process, which on a cluster are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_each(
+    work: Callable[[Job], Result], jobs: Sequence[Job], environments: Sequence[dict[str, str]]
+) -> Iterator[tuple[Job, Result | UserError]]:
+    """Yields each job with its result or its error, as it ends. Each of `environments` is a worker's variables."""
+    if len(jobs) <= 1:
+        yield from ((job, _result_or_error(work, job)) for job in jobs)
+        return
+    idle: queue.SimpleQueue[tuple[dict[str, str], ProcessPoolExecutor]] = queue.SimpleQueue()
+    for environment in environments:
+        idle.put((environment, _new_worker(environment)))
+
+    def run(job: Job) -> tuple[Job, Result | UserError]:
+        environment, worker = idle.get()
+        try:
+            return job, worker.submit(_result_or_error, work, job).result()
+        except BrokenProcessPool:
+            worker = _new_worker(environment)
+            return job, WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.")
+        finally:
+            idle.put((environment, worker))
+
+    threads = ThreadPoolExecutor(len(environments))
+    try:
+        for finished in as_completed([threads.submit(run, job) for job in jobs]):
+            yield finished.result()
+    finally:
+        threads.shutdown(cancel_futures=True)
+        while not idle.empty():
+            idle.get()[1].shutdown()
+
+
+def _result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserError:
+    try:
+        return work(job)
+    except UserError as error:
+        return error
+
+
+def _new_worker(environment: dict[str, str]) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker, (environment,))
+
+
+def _start_worker(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A worker that outlived a killed run would write into the run that resumes it."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from nnunet_ext.networks.blocks import ClassHeads
+from nnunet_ext.trainers.loss_choice import DiceAndEntropy
+
+
+def test_on_one_logit_it_is_dice_plus_bce_over_the_counted_pixels():
+    torch.manual_seed(0)
+    (logits,) = ClassHeads([4], 2, single_logit=True)(torch.randn(2, 4, 8, 8))
+    target = torch.randint(-1, 2, (2, 1, 8, 8), dtype=torch.int16)
+    z, truth = logits[:, 1:][target >= 0], target[target >= 0].float()
+    dice = 2 * (z.sigmoid() * truth).sum() / (z.sigmoid().sum() + truth.sum())
+    expected = functional.binary_cross_entropy_with_logits(z, truth) - dice
+    assert torch.allclose(logits.softmax(1)[:, 1], logits[:, 1].sigmoid())
+    assert DiceAndEntropy(True, False)([logits], target).item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_ignored_pixels_get_no_gradient_at_any_scale():
+    outputs = [torch.randn(1, 3, side, side, requires_grad=True) for side in (16, 8, 4)]
+    target = torch.randint(3, (1, 1, 16, 16))
+    target[..., 8:] = -1
+    DiceAndEntropy(True, False)(outputs, target).backward()
+    for output in outputs:
+        counted, ignored = output.grad.chunk(2, dim=3)
+        assert counted.any() and not ignored.any()
