@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
 from nnunet_ext.errors import FileError
 
@@ -21,7 +21,7 @@ def decode(path: Path) -> tuple[Pixels, Pixels | None]:
         with Image.open(path) as image:
             _refuse_ambiguous_layout(path, image)
             # Pillow would keep only the high byte of 16-bit colour, which is zero where 8-bit values were widened.
-            if ";16" in str(image.tile[0][3]) and image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF"):
+            if image.mode in ("RGB", "RGBA") and _has_16_bits(image):
                 return _decode_deep_colour(path, str(image.format)), None
             if image.mode == "P":
                 indices, colours = np.asarray(image), np.asarray(image.convert("RGBA"))
@@ -41,6 +41,12 @@ def _refuse_ambiguous_layout(path: Path, image: Image.Image) -> None:
         with tifffile.TiffFile(path) as tiff:
             if sum(page.shape == tiff.pages[0].shape for page in tiff.pages) > 1:
                 raise FileError(path, "is a stack of several images. Save one RGB image a file.")
+
+
+def _has_16_bits(image: ImageFile.ImageFile) -> bool:
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
+    return image.format == "PNG" and ";16" in str(image.tile[0].args)
 
 
 def _decode_deep_colour(path: Path, kind: str) -> Pixels:

@@ -46,7 +46,9 @@ class DeformableAttention(nn.Module):
         sampled = functional.grid_sample(values.float(), grid.transpose(1, 2), align_corners=False)
         weights = self.weights(queries).float().view(by_head).permute(0, 2, 3, 1).softmax(2).flatten(0, 1)
         attended = (sampled * weights[:, None]).sum(2)
-        return self.output(attended.reshape(batch, -1, count).transpose(1, 2))
+        # A product with the channels first keeps the gradient in the layout of `sampled`, which is far faster.
+        projected = torch.baddbmm(self.output.bias[:, None], self.output.weight.expand(batch, -1, -1), attended.reshape(batch, -1, count))
+        return projected.transpose(1, 2)
 
 
 def cell_centres(rows: int, columns: int, device: torch.device) -> Tensor:

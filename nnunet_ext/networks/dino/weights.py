@@ -5,6 +5,7 @@ import io
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import timm.models
 from torch import Tensor
 
@@ -16,13 +17,13 @@ _USE_A_FILE = "give a downloaded file with `nnunet-ext plan --set network.encode
 
 def load_pretrained(vit: FrozenViT, file: Path | None) -> None:
     """From `file`, in timm's or Meta's layout, or else from the Hugging Face hub or its cache."""
-    source = file or f"the published weights of {vit.name}"
-    state = _read(file) if file else _download(vit)
+    file = file or _fetch(vit)
+    state = _read(file)
     try:
         vit.model.load_state_dict(_in_timm_layout(vit, state))
     except (ValueError, KeyError, RuntimeError, AttributeError) as error:
         raise FileError(
-            source, f"does not fit {vit.name}: {error}. Download it again, or set network.encoder to its architecture."
+            file, f"does not fit {vit.name}: {error}. Download it again, or set network.encoder to its architecture."
         ) from error
     vit.is_pretrained.fill_(True)
 
@@ -40,14 +41,18 @@ def _read(file: Path) -> dict[str, Tensor]:
         ) from error
 
 
-def _download(vit: FrozenViT) -> dict[str, Tensor]:
+def _fetch(vit: FrozenViT) -> Path:
     published = vit.model.pretrained_cfg
     repository = published.get("hf_hub_id")
     if not repository:
         raise UserError(f"timm has no published weights for {vit.name}. Choose another encoder, or {_USE_A_FILE}.")
+    filename = published.get("hf_hub_filename", "model.safetensors")
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, filename), str):
+        return Path(cached)
     try:
-        filename = published.get("hf_hub_filename", "pytorch_model.bin")
-        return timm.models.load_state_dict_from_hf(repository, filename, weights_only=True)
+        # This fails at once where the download itself would retry for a minute.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, filename), timeout=30)
+        return Path(huggingface_hub.hf_hub_download(repository, filename))
     except Exception as error:  # The hub's and its HTTP library's errors share no base class.
         raise UserError(
             f"The weights of {vit.name} could not be fetched ({type(error).__name__}). If the model is gated, accept "
