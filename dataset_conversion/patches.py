@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dataset_conversion import mask_values
+from nnunet_ext import mask_legend
 from dataset_conversion.cases import Case, write_case
 from dataset_conversion.cohort import Cohort
 from dataset_conversion.patients import find_patients
@@ -80,8 +80,8 @@ def _pair(source: Path, masks: Path | None) -> tuple[Pairing, list[tuple[str, st
     return pair_by_stem(images, partners), [(path.name, "not a PNG, TIFF, BMP or JPEG file") for path in others]
 
 
-def _check_files(pairing: Pairing, labels: Sequence[str]) -> mask_values.Legend:
-    names = mask_values.parse_labels(labels)
+def _check_files(pairing: Pairing, labels: Sequence[str]) -> mask_legend.Legend:
+    names = mask_legend.parse_labels(labels)
     problems = [
         *pairing.problems,
         *(FileError(mask, "has no image of its name. Add it or remove the mask.") for mask in pairing.orphans),
@@ -98,12 +98,12 @@ def _check_files(pairing: Pairing, labels: Sequence[str]) -> mask_values.Legend:
             problems.append(FileError(image, f"has no mask. Add {stem}.png or {stem}_mask.png to the masks."))
             continue
         try:
-            surveys[mask], shapes[mask] = mask_values.survey(mask)
+            surveys[mask], shapes[mask] = mask_legend.survey(mask)
         except FileError as problem:
             problems.append(problem)
         if len(set(shapes.values())) > 1:
             image_size, mask_size = (f"{width} x {height}" for height, width in shapes.values())
             problems.append(FileError(mask, f"is {mask_size}, but its image is {image_size}. Export both at one size."))
-    legend, unclear = mask_values.make_legend(surveys, names)
+    legend, unclear = mask_legend.make_legend(surveys, names)
     refuse_all("Nothing was converted. Put these files right and run again:", [*problems, *unclear])
     return legend

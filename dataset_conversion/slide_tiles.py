@@ -31,7 +31,7 @@ from nnunet_ext.slides.tissue import find_tissue
 
 TILE_COLOURS = {"grid": (0, 114, 178), "sampled": (213, 94, 0)}
 _TISSUE_COLOUR = (30, 30, 30)
-_PICTURE_SIDE = 480
+_PICTURE_SIDE = 520
 _SIZE_SAMPLES = 4
 
 
@@ -154,7 +154,7 @@ def _convert(job: SlideJob, slide: Slide, level0: Resolution, key: str) -> Slide
     if len(sampled) > job.rules.sampled_limit:
         result.notes.append("the limit on sampled tiles was passed to keep every lesion")
     if job.dataset:
-        result.picture = _picture(tiler, job.classes, kept)
+        result.picture = _picture(slide, tiler, job.classes, kept)
     elif kept:
         samples = [slide.read(frame, box) for _, box in kept[:: -(-len(kept) // _SIZE_SAMPLES)]]
         result.png_bytes = 3 * sum(len(encode_png(each)) for each in samples) / sum(each.size for each in samples)
@@ -193,13 +193,13 @@ def _read_labels(job: SlideJob, slide: Slide, frame: Frame, result: SlideResult)
     return labels
 
 
-def _picture(tiler: Tiler, classes: ClassMap, tiles: list[tuple[Case, Box]]) -> str:
-    tissue = tiler.tissue
-    labels: NDArray[np.uint8] = tiler.labels.rasterize(tissue.frame, tissue.frame.box)
-    picture = overlay(tissue.thumbnail, labels, label_colours(classes.labels(with_ignore=True)), _PICTURE_SIDE)
-    outline_onto(picture, tissue.mask, _TISSUE_COLOUR)
+def _picture(slide: Slide, tiler: Tiler, classes: ClassMap, tiles: list[tuple[Case, Box]]) -> str:
+    frame, thumbnail = tiler.tissue.sharp_view(slide, _PICTURE_SIDE)
+    labels = tiler.labels.rasterize(frame, frame.box)
+    picture = overlay(thumbnail, labels, label_colours(classes.labels(with_ignore=True)), _PICTURE_SIDE)
+    outline_onto(picture, tiler.tissue.mask, _TISSUE_COLOUR)
     whole, draw = tiler.frame.extent(tiler.frame.box), ImageDraw.Draw(picture)
     for case, box in tiles:
         corners = Extent(*(side * picture.width / whole.right for side in tiler.frame.extent(box)))
-        draw.rectangle(corners, outline=TILE_COLOURS[case.role])
+        draw.rectangle(corners, outline=TILE_COLOURS[case.role], width=2)
     return data_url(picture)

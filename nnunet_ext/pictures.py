@@ -12,9 +12,9 @@ from scipy import ndimage
 
 Colour = tuple[int, int, int]
 # Okabe and Ito's palette, with the colours that stand out best from H&E first.
-_CLASS_COLOURS = [(0, 158, 115), (230, 159, 0), (0, 114, 178), (240, 228, 66), (86, 180, 233), (213, 94, 0)]
+_CLASS_COLOURS = [(240, 228, 66), (86, 180, 233), (0, 158, 115), (230, 159, 0), (0, 114, 178), (213, 94, 0)]
 IGNORED_COLOUR = (110, 110, 110)
-_TINT = 80
+_TINT = 60
 
 
 def class_colour(label: int) -> Colour:
@@ -45,7 +45,12 @@ def overlay(
 def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
     """`mask` covers the whole picture, at any size."""
     inside = _fitted(mask, picture) > 0
-    picture.paste(colour, mask=Image.fromarray(inside & ~ndimage.binary_erosion(inside, border_value=1)))
+    picture.paste(
+        colour,
+        mask=Image.fromarray(
+            inside & ~ndimage.binary_erosion(inside, iterations=2 if max(picture.size) > 380 else 1, border_value=1)
+        ),
+    )
 
 
 def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:

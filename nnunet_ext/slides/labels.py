@@ -84,7 +84,7 @@ class ClassMap:
         resolved = {name: meanings.get(match_key(name), fallback) for name in found}
         if unmapped := [name for name in found if resolved[name] is None]:
             raise UserError(
-                f"no --label for {', '.join(map(repr, unmapped))}. The classes found are {', '.join(map(repr, found))}. "
+                f"no --label for {', '.join(map(repr, unmapped))}. Classes found: {', '.join(map(repr, found))}. "
                 "Give each --label NAME=VALUE, with a label from 1 on, 0 for background, ignore, roi or skip."
             )
         return {name: meaning for name, meaning in resolved.items() if meaning is not None}
@@ -108,7 +108,7 @@ class SlideLabels:
                 regions.append(shape.geometry)
             elif meaning == "ignore":
                 drawn.append((shape.geometry, self.ignore_label))
-            # A mask's "normal" is whatever was not outlined, so it says nothing that the outlines did not.
+            # A mask's "normal" is only what was not outlined, which a partly annotated slide must not trust.
             elif isinstance(meaning, int) and not (annotations.from_mask and meaning == 0):
                 drawn.append((shape.geometry, meaning))
         self.region: BaseGeometry | None = shapely.union_all(regions) if regions else None

@@ -26,6 +26,13 @@ class Tissue:
     thumbnail: NDArray[np.uint8]
     mask: NDArray[np.bool_]
 
+    def sharp_view(self, slide: Slide, longest_side: int) -> tuple[Frame, NDArray[np.uint8]]:
+        """The thumbnail or, where that of a small slide would be blurred at `longest_side`, a finer one."""
+        if max(self.frame.width, self.frame.height) >= longest_side:
+            return self.frame, self.thumbnail
+        frame = slide.thumbnail_frame(longest_side)
+        return frame, slide.read(frame, frame.box)
+
     def share_of(self, extent: Extent) -> float:
         box = self.frame.covering(extent)
         return 0.0 if box.is_empty else float(self.mask[box.within(self.frame.box)].mean())

@@ -138,6 +138,9 @@ def test_best_configuration_ensemble_and_model_zip(prepared, encoder):
     prepared.run("nnUNetv2_find_best_configuration", 1, "-c", "2d", "-p", "tiny", "-tr", *names, "-f", 0, "-np", 1)
     assert len(load(validations[0].parents[2] / "inference_information.json")["all_results"]) == 3
 
+    # nnUNetv2_predict leaves these two files beside its output, and validation does not.
+    for name in ("plans.json", "dataset.json"):
+        shutil.copy(validations[0].parents[1] / name, validations[0])
     prepared.run("nnUNetv2_ensemble", "-i", *validations, "-o", "both", "-np", 1)
     case = prepared.folds()[0]["val"][0]
     summed = sum(np.load(folder / f"{case}.npz")["probabilities"] for folder in validations)

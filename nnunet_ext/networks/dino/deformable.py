@@ -47,7 +47,9 @@ class DeformableAttention(nn.Module):
         weights = self.weights(queries).float().view(by_head).permute(0, 2, 3, 1).softmax(2).flatten(0, 1)
         attended = (sampled * weights[:, None]).sum(2)
         # A product with the channels first keeps the gradient in the layout of `sampled`, which is far faster.
-        projected = torch.baddbmm(self.output.bias[:, None], self.output.weight.expand(batch, -1, -1), attended.reshape(batch, -1, count))
+        projected = torch.baddbmm(
+            self.output.bias[:, None], self.output.weight.expand(batch, -1, -1), attended.reshape(batch, -1, count)
+        )
         return projected.transpose(1, 2)
 
 
