@@ -1,14 +1,13 @@
 """`convert camelyon16`: lymph node metastases, in either of the cohort's folder layouts."""
 
-import re
 from pathlib import Path
 
 from dataset_conversion.slide_cohort import Estimate, Inventory, SlideOptions, convert_cohort
 from dataset_conversion.slide_tiles import SlideEntry
 from dataset_conversion.writer import Converted, Destination
 from nnunet_ext.errors import FileError
-from nnunet_ext.files import read_text, visible_files
-from nnunet_ext.slides.camelyon16 import MEANINGS, PARTLY_ANNOTATED, WITHDRAWN, official_name
+from nnunet_ext.files import visible_files
+from nnunet_ext.slides.camelyon16 import MEANINGS, PARTLY_ANNOTATED, WITHDRAWN, normal_test_slides, official_name
 
 _DEFAULT_MPP = 0.97
 _SCAN_MPP = 0.243
@@ -22,7 +21,9 @@ def convert_camelyon16(source: Path, destination: Destination, options: SlideOpt
         raise FileError(source, "holds no slide such as tumor_001.tif. Give the folder of the download.")
     annotations = options.annotations or source
     partners = _by_name(annotations, _TIFF, ending="_mask") | _by_name(annotations, frozenset({".xml"}))
-    negatives = {name for name in slides if name.startswith("normal")} | _normal_test_slides(source)
+    negatives = {name for name in slides if name.startswith("normal")} | normal_test_slides(
+        visible_files(source, frozenset({".csv"}), recursive=True)
+    )
     is_dino = options.protocol == "dino"
     inventory = Inventory("camelyon16", [], MEANINGS, _SCAN_MPP if is_dino else _DEFAULT_MPP, negatives, _CREDIT)
     for name, path in slides.items():
@@ -46,12 +47,3 @@ def _by_name(folder: Path, suffixes: frozenset[str], ending: str = "") -> dict[s
         if name and found.setdefault(name, path) != path:
             raise FileError(path, f"is a second copy of {found[name]}. Remove one.")
     return found
-
-
-def _normal_test_slides(source: Path) -> set[str]:
-    """From `reference.csv`. With or without its header, a row starts with the slide and its diagnosis."""
-    tables = [
-        path for path in visible_files(source, frozenset({".csv"}), recursive=True) if path.stem.lower() == "reference"
-    ]
-    row = re.compile(r"(test_\d+)(?:\.tiff?)?[\"\s,;|]+(normal|negative)\b", re.IGNORECASE)
-    return {official_name(found[1]) or "" for table in tables for found in row.finditer(read_text(table))}

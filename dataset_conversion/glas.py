@@ -6,10 +6,12 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from dataset_conversion.cases import Case, Split, split_folder, write_case
 from dataset_conversion.cohort import Cohort
 from dataset_conversion.writer import Converted, Destination, drafting
+from nnunet_ext.dataset_format import BORDER_NAME
 from nnunet_ext.errors import FileError, UserError, refuse_all
 from nnunet_ext.files import visible_files
 from nnunet_ext.images import IMAGE_SUFFIXES, decode, read_rgb, resized, write_png
@@ -20,6 +22,7 @@ from nnunet_ext.tables import read_user_table
 
 _MPP = 0.62
 _PAPER_SIZE = 256
+_BORDER_MICROMETRES = 3.5
 _PARTS = {"train": "train", "testa": "testA", "testb": "testB"}
 _NAME = re.compile(r"(train|testa|testb)_(\d+)(_anno)?", re.IGNORECASE)
 _CREDIT = "GlaS: images and labels by Sirinukunwattana et al., University of Warwick; for research use only."
@@ -31,6 +34,7 @@ def convert_glas(
     *,
     size: int | None = None,
     protocol: Literal["htnet"] | None = None,
+    borders: bool = False,
     seed: int = 0,
 ) -> Converted:
     """`size` makes every image a square of that many pixels. The HT-Net protocol does so and folds by image."""
@@ -59,15 +63,17 @@ def convert_glas(
                 part = _PARTS[ours[path][1].lower()]
                 name = f"{part}_{ours[path][2]}"
                 cases.append(
-                    _write(draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size)
+                    _write(
+                        draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size, borders
+                    )
                 )
             except FileError as problem:
                 problems.append(problem)
         refuse_all("Nothing was converted. Put these files right and run again:", problems)
         cohort = Cohort(
-            labels={"background": 0, "gland": 1},
+            labels={"background": 0, "gland": 1} | ({BORDER_NAME: 2} if borders else {}),
             cases=cases,
-            settings={"converter": "glas", "size": size, "protocol": protocol, "seed": seed},
+            settings={"converter": "glas", "size": size, "protocol": protocol, "borders": borders, "seed": seed},
             grouped_by="case" if protocol else "patient",
             credit=_CREDIT,
             skipped=[(path.name, "not named like a GlaS image") for path in files if path not in ours],
@@ -93,6 +99,7 @@ def _write(
     mask_path: Path,
     grade: dict[str, str],
     size: int | None,
+    borders: bool,
 ) -> Case:
     image, instances = read_rgb(image_path), _read_instances(mask_path)
     height, width = instances.shape
@@ -102,9 +109,12 @@ def _write(
     # Touching glands differ only by value, so object metrics need these masks, at their own size.
     split_folder(dataset, "instances", split).mkdir(exist_ok=True)
     write_png(split_folder(dataset, "instances", split) / f"{name}.png", instances)
-    labels = (instances > 0).astype(np.uint8)
     if size:
-        image, labels = resized(image, labels, size)
+        image, instances = resized(image, instances, size)
+    labels = (instances > 0).astype(np.uint8)
+    if borders:
+        reach = 2 * max(1, round(_BORDER_MICROMETRES / (_MPP * width / labels.shape[1]))) + 1
+        labels += labels * (ndimage.maximum_filter(instances, reach) != ndimage.minimum_filter(instances, reach))
     return Case(
         name,
         write_case(dataset, name, image, labels),

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_ext import mask_legend
 from dataset_conversion.cases import Case, write_case
 from dataset_conversion.cohort import Cohort
 from dataset_conversion.patients import find_patients
 from dataset_conversion.writer import Converted, Destination, Draft, drafting
+from nnunet_ext import mask_legend
 from nnunet_ext.errors import FileError, refuse_all
 from nnunet_ext.files import visible_files
 from nnunet_ext.images import IMAGE_SUFFIXES, read_rgb, resized

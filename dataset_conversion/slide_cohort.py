@@ -1,6 +1,5 @@
 """Converts a cohort of annotated slides, in parallel. Every slide converter ends here."""
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -14,7 +13,7 @@ from dataset_conversion.slide_tiles import SlideEntry, SlideJob, SlideResult, co
 from dataset_conversion.tiling import TileRules
 from dataset_conversion.writer import Converted, Destination, drafting
 from nnunet_ext.errors import FileError, UserError, refuse_all
-from nnunet_ext.names import match_key, safe_names
+from nnunet_ext.names import matches_any, safe_names
 from nnunet_ext.progress import track
 from nnunet_ext.slides.annotations.reading import holds_outlines, read_outlines
 from nnunet_ext.slides.geometry import checked_mpp
@@ -115,10 +114,7 @@ def convert_cohort(inventory: Inventory, destination: Destination, options: Slid
 
 
 def _matches(entry: SlideEntry, patterns: Sequence[str]) -> bool:
-    names = (match_key(entry.name), match_key(entry.path.name))
-    return any(
-        name == match_key(each) or fnmatch.fnmatchcase(name, match_key(each)) for each in patterns for name in names
-    )
+    return matches_any([entry.name, entry.path.name], patterns)
 
 
 def _chosen_entries(inventory: Inventory, options: SlideOptions) -> tuple[list[SlideEntry], Grouping]:

@@ -11,7 +11,6 @@ from typing import Literal
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
 from PIL import ImageDraw
 from pydantic import TypeAdapter, ValidationError
 

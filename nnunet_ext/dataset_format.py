@@ -12,6 +12,7 @@ SPLITS_FILE = "splits_final.json"
 MANIFEST_FILE = "manifest.csv"
 IGNORE_NAME = "ignore"
 BACKGROUND_NAME = "background"
+BORDER_NAME = "border"
 # With background and the ignore label, as many as nnU-Net keeps in a signed byte.
 MOST_CLASSES = 126
 

@@ -1,8 +1,11 @@
 """Which device to compute on, and in which precision."""
 
+import os
+
 import torch
 
 from nnunet_ext.errors import UserError
+from nnunet_ext.workers import usable_cores
 
 
 def pick_device(requested: str | None = None) -> torch.device:
@@ -24,3 +27,12 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     if device.type == "cuda":
         return torch.autocast("cuda", torch.float16)
     return torch.autocast("cpu", torch.bfloat16, enabled=device.type == "cpu" and cpu_has_bf16())
+
+
+def worker_environments(device: torch.device, workers: int | None = None) -> list[dict[str, str]]:
+    """The variables of each worker process: by default one for each visible GPU, or one with all cores."""
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+        return [{"CUDA_VISIBLE_DEVICES": visible[worker % count].strip()} for worker in range(workers or count)]
+    return [{"OMP_NUM_THREADS": str(max(1, usable_cores() // workers))}] * workers if workers else [{}]

@@ -59,3 +59,11 @@ def visible_files(folder: Path, suffixes: frozenset[str], *, recursive: bool = F
         elif path.suffix.lower() in suffixes:
             found.append(path)
     return found
+
+
+def flattened(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings as one level, with dots in the keys."""
+    flat = {}
+    for key, value in keys.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -72,9 +72,7 @@ def on_white(colour: Pixels, opacity: Pixels) -> NDArray[np.uint8]:
     return np.rint(colour * opacity[..., None] + 255 * (1 - opacity[..., None])).astype(np.uint8)
 
 
-def resized(
-    image: NDArray[np.uint8], labels: NDArray[np.uint8], side: int
-) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+def resized(image: NDArray[np.uint8], labels: Pixels, side: int) -> tuple[NDArray[np.uint8], Pixels]:
     return (
         np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR)),
         np.asarray(Image.fromarray(labels).resize((side, side), Image.Resampling.NEAREST)),

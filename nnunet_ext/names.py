@@ -1,10 +1,12 @@
 """Compares users' names as people do, and makes them fit for files."""
 
+import fnmatch
 import hashlib
+import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _LONGEST_NAME = 100
 
@@ -32,3 +34,13 @@ def _plain(name: str) -> str:
 
 def _tag(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:8]
+
+
+def class_key(name: str) -> str:
+    return match_key(name).replace("tumour", "tumor")
+
+
+def matches_any(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Whether one of `names` is one of `patterns`, or fits one with * or ? in it."""
+    pairs = itertools.product(map(match_key, names), list(map(match_key, patterns)))
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name, pattern in pairs)

@@ -9,7 +9,7 @@ from pathlib import Path
 from nnunet_ext.errors import FileError
 from nnunet_ext.names import match_key
 
-MASK_SUFFIXES = "masks?|labels?|anno|annotations?|seg|segmentation|gt"
+MASK_SUFFIXES = "masks?|labels?|pred|prediction|anno|annotations?|seg|segmentation|gt"
 _MASK_SUFFIX = re.compile(rf"[-_. ]({MASK_SUFFIXES})$")
 
 
@@ -27,6 +27,10 @@ def has_mask_suffix(path: Path) -> bool:
     return bool(_MASK_SUFFIX.search(match_key(stem_of(path))))
 
 
+def bare_stem(path: Path) -> str:
+    return _MASK_SUFFIX.sub("", match_key(stem_of(path)))
+
+
 def stem_of(path: Path) -> str:
     return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
 
@@ -41,7 +45,7 @@ def pair_by_stem(images: Sequence[Path], partners: Sequence[Path]) -> Pairing:
     # QuPath names an export after the whole file, as in slide.svs.geojson.
     keys = {match_key(image.name): key for key, image in by_key.items()} | {key: key for key in by_key}
     for partner in partners:
-        exact, bare = match_key(stem_of(partner)), _MASK_SUFFIX.sub("", match_key(stem_of(partner)))
+        exact, bare = match_key(stem_of(partner)), bare_stem(partner)
         claims[keys.get(exact) or keys.get(bare) or exact].append(partner)
     for key, claimants in claims.items():
         if key in by_key and len(claimants) > 1:

@@ -14,7 +14,6 @@ Colour = tuple[int, int, int]
 # Okabe and Ito's palette, with the colours that stand out best from H&E first.
 _CLASS_COLOURS = [(240, 228, 66), (86, 180, 233), (0, 158, 115), (230, 159, 0), (0, 114, 178), (213, 94, 0)]
 IGNORED_COLOUR = (110, 110, 110)
-_TINT = 60
 
 
 def class_colour(label: int) -> Colour:
@@ -28,7 +27,11 @@ def label_colours(labels: Mapping[str, int]) -> dict[int, Colour]:
 
 
 def overlay(
-    image: NDArray[np.uint8], labels: NDArray[Any], colours: Mapping[int, Colour], longest_side: int
+    image: NDArray[np.uint8],
+    labels: NDArray[Any],
+    colours: Mapping[int, Colour],
+    longest_side: int,
+    opacity: float = 0.24,
 ) -> Image.Image:
     """Tints and outlines each coloured label, on a copy whose longest side is `longest_side`."""
     factor = longest_side / max(image.shape[:2])
@@ -37,7 +40,7 @@ def overlay(
     )
     small = _fitted(labels, picture)
     for value, colour in colours.items():
-        picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(_TINT)))
+        picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(255 * opacity)))
         outline_onto(picture, small == value, colour)
     return picture
 

@@ -30,7 +30,7 @@ def run_each(
 ) -> Iterator[tuple[Job, Result | UserError]]:
     """Yields each job with its result or its error, as it ends. Each of `environments` is a worker's variables."""
     if len(jobs) <= 1:
-        yield from ((job, _result_or_error(work, job)) for job in jobs)
+        yield from ((job, result_or_error(work, job)) for job in jobs)
         return
     idle: queue.SimpleQueue[tuple[dict[str, str], ProcessPoolExecutor]] = queue.SimpleQueue()
     for environment in environments:
@@ -39,7 +39,7 @@ def run_each(
     def run(job: Job) -> tuple[Job, Result | UserError]:
         environment, worker = idle.get()
         try:
-            return job, worker.submit(_result_or_error, work, job).result()
+            return job, worker.submit(result_or_error, work, job).result()
         except BrokenProcessPool:
             worker = _new_worker(environment)
             return job, WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.")
@@ -56,7 +56,7 @@ def run_each(
             idle.get()[1].shutdown()
 
 
-def _result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserError:
+def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserError:
     try:
         return work(job)
     except UserError as error:

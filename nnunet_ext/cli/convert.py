@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_ext.cli.options import DatasetId
+from nnunet_ext.cli.options import DatasetId, MaskLabels
 
 if TYPE_CHECKING:
     from dataset_conversion.writer import Converted
@@ -44,10 +44,7 @@ def patches(
     source: Source,
     dataset: DatasetId,
     masks: Annotated[Path | None, typer.Option(metavar="DIR", help="The masks, if not in SRC/masks.")] = None,
-    labels: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="What mask values mean, as in tumour=1,stroma=#00ff00,ignore=255."),
-    ] = None,
+    labels: MaskLabels = None,
     groups: Groups = None,
     patient_pattern: PatientPattern = None,
     mpp: Annotated[float | None, typer.Option(help="The images' resolution in micrometres per pixel.")] = None,
@@ -81,6 +78,9 @@ def glas(
         GlasProtocol | None,
         typer.Option(case_sensitive=False, help="The paper's: 256 pixels, and folds by image."),
     ] = None,
+    borders: Annotated[
+        bool, typer.Option("--borders", help="Teach each gland's rim as a class, to part touching glands.")
+    ] = False,
     name: Name = "GlaS",
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -90,4 +90,6 @@ def glas(
     from dataset_conversion.writer import Destination
 
     destination = Destination(dataset, name, overwrite)
-    print_outcome(convert_glas(source, destination, size=size, protocol="htnet" if protocol else None, seed=seed))
+    print_outcome(
+        convert_glas(source, destination, size=size, protocol="htnet" if protocol else None, borders=borders, seed=seed)
+    )

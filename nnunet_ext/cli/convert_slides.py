@@ -10,7 +10,7 @@ import typer
 from rich.filesize import decimal
 
 from nnunet_ext.cli.convert import Groups, Name, Overwrite, PatientPattern, Seed, Source, app, print_outcome
-from nnunet_ext.cli.options import DatasetId, Labels, SlideMpp, Workers
+from nnunet_ext.cli.options import DatasetId, Labels, Negative, SlideMpp, Workers
 from nnunet_ext.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,10 +62,7 @@ def _add_command(cohort: str, default_name: str, protocols: tuple[str, ...], sum
         sampled_tiles: Annotated[
             int | None, typer.Option(min=0, help="Most training-only tiles a slide. [100]")
         ] = None,
-        negative: Annotated[
-            list[str] | None,
-            typer.Option(metavar="NAME", help="A slide with nothing to annotate. Repeatable; takes *."),
-        ] = None,
+        negative: Negative = None,
         skip: Annotated[
             list[str] | None, typer.Option(metavar="NAME", help="A slide to leave out. Repeatable; takes *.")
         ] = None,

@@ -4,77 +4,61 @@ import os
 import shlex
 import shutil
 import subprocess
-import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageDraw
-
-from dataset_conversion.synthetic import write_synthetic_patches
+from dataset_conversion.synthetic import write_synthetic_patches, write_synthetic_slide
 from nnunet_ext import folders
 from nnunet_ext.devices import pick_device
 from nnunet_ext.errors import FileError
-from nnunet_ext.files import atomic_path
-from nnunet_ext.images import decode, read_rgb
-from nnunet_ext.pictures import class_colour, overlay
+from nnunet_ext.experiments.folds import installed_program
+from nnunet_ext.files import read_json
 
 _MARKER = ".nnunet-ext-demo"
-_MADE = ("synthetic", "unseen", "predicted", *folders.VARIABLES)
-_SIZE = 128
-_BUDGET = (
-    "epochs=4",
-    "iterations_per_epoch=50",
-    "patch_size=64",
-    "network.width=8",
-    "validation_iterations=2",
-)
+_MADE = ("synthetic", "slide", "segmented", *folders.VARIABLES)
+_BUDGET = ("epochs=4", "iterations_per_epoch=40", "patch_size=64", "network.width=8", "validation_iterations=2")
+_DATASET = "Dataset001_Synthetic"
 
 
 @dataclass(frozen=True)
 class DemoOutcome:
     dice: float
+    report: Path
     overlay: Path
 
 
 def run_demo(folder: Path, device: str | None, announce: Callable[[str], None]) -> DemoOutcome:
-    on_device = ["-device", pick_device(device).type]
+    on_device = ["--device", pick_device(device).type]
     folder = _claim(folder.absolute())
-    announce(f"Generating synthetic images in {folder}")
-    write_synthetic_patches(folder / "synthetic", patients=10, images_each=3, size=_SIZE)
-    write_synthetic_patches(folder / "unseen", patients=4, images_each=1, size=_SIZE, seed=1)
-    for image in list((folder / "unseen" / "images").iterdir()):
-        image.rename(image.with_stem(f"{image.stem}_0000"))
-
-    model = ["-tr", "nnUNetTrainerHTNet", "-p", "htnet-cpu", *on_device]
-    source = ["synthetic", "-d", "1", "--name", "Synthetic", "--mpp", "1", "--patient-pattern", r"p\d+"]
-    for command in (
-        ["nnunet-ext", "convert", "patches", *source],
-        ["nnunet-ext", "plan", "-d", "1", "--recipe", "htnet-cpu", *(f"--set={key}" for key in _BUDGET)],
-        ["nnUNetv2_train", "1", "2d", "0", *model],
+    announce(f"Generating synthetic images and a synthetic slide in {folder}")
+    write_synthetic_patches(folder / "synthetic", patients=10, images_each=3, size=128)
+    write_synthetic_slide(folder / "slide", mpp=1)
+    results = Path(folders.RESULTS) / _DATASET
+    model = results / "nnUNetTrainerHTNet__htnet-cpu__2d"
+    for arguments in (
         [
-            "nnUNetv2_predict",
-            "-i",
-            "unseen/images",
-            "-o",
-            "predicted",
+            "convert",
+            "patches",
+            "synthetic",
             "-d",
             "1",
-            "-c",
-            "2d",
-            "-f",
-            "0",
-            *model,
-            "-npp",
-            "0",
-            "-nps",
-            "0",
+            "--name",
+            "Synthetic",
+            "--mpp",
+            "1",
+            "--patient-pattern",
+            r"p\d+",
         ],
+        ["run", "-d", "1", "--recipe", "htnet-cpu", "--folds", "0", *(f"--set={key}" for key in _BUDGET), *on_device],
+        ["segment", "slide", "-m", str(model), "-o", "segmented", "--annotations", "slide", *on_device],
     ):
-        announce(f"$ {shlex.join(command)}")
-        _run(command, folder)
-    return _score_and_draw(folder)
+        announce(f"$ nnunet-ext {shlex.join(arguments)}")
+        _run(arguments, folder)
+    dice = read_json(folder / "segmented" / "scores.json")["pooled_dice"]
+    return DemoOutcome(
+        dice, folder / results / "report" / "report.html", folder / "segmented" / "synthetic" / "preview.png"
+    )
 
 
 def _claim(folder: Path) -> Path:
@@ -88,31 +72,13 @@ def _claim(folder: Path) -> Path:
     return folder
 
 
-def _run(command: list[str], folder: Path) -> None:
+def _run(arguments: list[str], folder: Path) -> None:
     environment = os.environ | {name: str(folder / name) for name in folders.VARIABLES} | {"nnUNet_def_n_proc": "1"}
-    program = shutil.which(command[0], path=sysconfig.get_path("scripts")) or command[0]
     with (folder / "demo.log").open("a") as log:
-        finished = subprocess.run([program, *command[1:]], cwd=folder, env=environment, stdout=log, stderr=log)
+        finished = subprocess.run(
+            [installed_program("nnunet-ext"), *arguments], cwd=folder, env=environment, stdout=log, stderr=log
+        )
     if finished.returncode:
-        raise FileError(folder / "demo.log", f"{command[0]} failed. The cause is at the end of this file.")
-
-
-def _score_and_draw(folder: Path) -> DemoOutcome:
-    masks = sorted((folder / "unseen" / "masks").iterdir())
-    side, caption = 2 * _SIZE, 20
-    sheet = Image.new("RGB", (side * len(masks), 2 * (side + caption)), "white")
-    scores = []
-    for column, mask in enumerate(masks):
-        image = read_rgb(folder / "unseen" / "images" / f"{mask.stem}_0000.png")
-        truth, predicted = (decode(path)[0][..., 0] > 0 for path in (mask, folder / "predicted" / mask.name))
-        scores.append(2 * (truth & predicted).sum() / (truth.sum() + predicted.sum()))
-        for row, (title, labels) in enumerate(
-            (("Synthetic truth", truth), (f"Predicted, Dice {scores[-1]:.3f}", predicted))
-        ):
-            left, top = column * side, row * (side + caption)
-            picture = overlay(image, labels.astype(np.uint8), {1: class_colour(1)}, side - 4)
-            sheet.paste(picture, (left, top + caption))
-            ImageDraw.Draw(sheet).text((left + 2, top + 3), title, fill="black", font_size=13)
-    with atomic_path(folder / "overlay.png") as partial:
-        sheet.save(partial)
-    return DemoOutcome(float(np.mean(scores)), folder / "overlay.png")
+        raise FileError(
+            folder / "demo.log", f"`nnunet-ext {arguments[0]}` failed. The cause is at the end of this file."
+        )

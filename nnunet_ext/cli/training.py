@@ -29,9 +29,10 @@ def demo(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to work.")] = Path("nnunet-ext-demo"),
     device: Device = None,
 ) -> None:
-    """Convert, train and predict on small synthetic data."""
+    """Convert, train, report and segment a slide, on small synthetic data."""
     from nnunet_ext.cli.demo import run_demo
 
     outcome = run_demo(folder, device, announce=typer.echo)
-    typer.echo(f"Dice on unseen synthetic images: {outcome.dice:.3f}")
+    typer.echo(f"Dice on an unseen synthetic slide: {outcome.dice:.3f}")
+    typer.echo(f"Report: {outcome.report}")
     typer.echo(f"Overlay: {outcome.overlay}")

@@ -1,7 +1,10 @@
 """Facts about Camelyon16, from the cohort's own description."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
+from nnunet_ext.files import read_text
 from nnunet_ext.slides.labels import Meaning
 
 # Outline groups, then mask values. Nobody has defined the group "None", so it is neither taught nor scored.
@@ -22,3 +25,10 @@ def official_name(stem: str) -> str | None:
     """`tumor_001` for `Tumor_1`, and None for a name from outside the cohort."""
     found = re.fullmatch(r"(normal|tumor|test)_(\d+)", stem.lower())
     return f"{found[1]}_{int(found[2]):03d}" if found else None
+
+
+def normal_test_slides(files: Iterable[Path]) -> set[str]:
+    """From any `reference.csv` among `files`. With or without its header, a row starts with slide and diagnosis."""
+    row = re.compile(r"(test_\d+)(?:\.tiff?)?[\"\s,;|]+(normal|negative)\b", re.IGNORECASE)
+    tables = [path for path in files if path.name.lower() == "reference.csv"]
+    return {official_name(found[1]) or "" for table in tables for found in row.finditer(read_text(table))}

@@ -3,14 +3,19 @@
 Level-0 coordinates are continuous: pixel (0, 0) covers 0 to 1 and has its centre at 0.5.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from nnunet_ext.errors import UserError
 
 FINEST_MPP = 0.05
 COARSEST_MPP = 32.0
+# Within this much, pixels are used as they are, since resampling would only blur them.
+LEVEL_TOLERANCE = 0.01
 
 
 def checked_mpp(mpp: float, option: str) -> float:
@@ -27,6 +32,10 @@ class Resolution(NamedTuple):
 
     x: float
     y: float
+
+    @property
+    def pixel_mm2(self) -> float:
+        return self.x * self.y / 1e6
 
 
 class Extent(NamedTuple):
@@ -46,6 +55,11 @@ class Box:
     top: int
     width: int
     height: int
+
+    @classmethod
+    def around(cls, boxes: Sequence["Box"]) -> "Box":
+        left, top = min(box.left for box in boxes), min(box.top for box in boxes)
+        return cls(left, top, max(box.right for box in boxes) - left, max(box.bottom for box in boxes) - top)
 
     @property
     def right(self) -> int:
@@ -96,6 +110,10 @@ class Frame:
 
     def resolution(self, level0: Resolution) -> Resolution:
         return Resolution(level0.x * self.scale_x, level0.y * self.scale_y)
+
+    def to_level0(self, points: ArrayLike) -> NDArray[np.float64]:
+        """Of (x, y) positions in this frame."""
+        return np.multiply(points, (self.scale_x, self.scale_y))
 
     def extent(self, box: Box) -> Extent:
         return Extent(

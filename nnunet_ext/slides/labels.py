@@ -12,7 +12,7 @@ from shapely.geometry.base import BaseGeometry
 from nnunet_ext.dataset_format import BACKGROUND_NAME, IGNORE_NAME, MOST_CLASSES
 from nnunet_ext.errors import UserError
 from nnunet_ext.names import match_key
-from nnunet_ext.slides.annotations.shapes import Annotations, cut_out
+from nnunet_ext.slides.annotations.shapes import Annotations, area_of, cut_out
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.raster import burn
 
@@ -113,7 +113,7 @@ class SlideLabels:
                 drawn.append((shape.geometry, meaning))
         self.region: BaseGeometry | None = shapely.union_all(regions) if regions else None
 
-        drawn.sort(key=lambda shape: (-shape[0].area, shape[1]))
+        drawn.sort(key=lambda shape: (-area_of(shape[0]), shape[1]))
         exclusions = [geometry for geometry, label in drawn if not self._is_class(label) and not annotations.from_mask]
         remains = iter(cut_out([geometry for geometry, label in drawn if self._is_class(label)], exclusions))
         self._shapes = [(next(remains) if self._is_class(label) else geometry, label) for geometry, label in drawn]

@@ -30,11 +30,14 @@ def burn(canvas: NDArray[np.uint8], shapes: Sequence[tuple[BaseGeometry, int]], 
         rasterio.features.rasterize(parts, out=canvas, transform=_to_level0(frame, box, _NUDGE))
 
 
-def trace(mask: NDArray[np.bool_], frame: Frame, box: Box) -> Iterator[BaseGeometry]:
-    """A valid polygon along pixel edges for each 4-connected part of `mask`, which holds `box`."""
-    if mask.all():
-        yield shapely.box(*frame.extent(box))
+def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> Iterator[tuple[BaseGeometry, int]]:
+    """A valid polygon along pixel edges, with its value, for each 4-connected part of `values` that is not 0."""
+    if values.min() == values.max():
+        yield from [(shapely.box(*frame.extent(box)), int(values[0, 0]))] * bool(values[0, 0])
         return
-    for outline, _ in rasterio.features.shapes(mask.view(np.uint8), mask=mask, transform=_to_level0(frame, box)):
+    for outline, value in rasterio.features.shapes(values, mask=values != 0, transform=_to_level0(frame, box)):
         polygon = shapely.geometry.shape(outline)
-        yield polygon if polygon.is_valid else shapely.make_valid(polygon, method="structure", keep_collapsed=False)
+        yield (
+            polygon if polygon.is_valid else shapely.make_valid(polygon, method="structure", keep_collapsed=False),
+            int(value),
+        )

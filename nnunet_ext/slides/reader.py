@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nnunet_ext.errors import FileError, UserError
-from nnunet_ext.slides.geometry import FINEST_MPP, Box, Frame, Resolution
+from nnunet_ext.slides.geometry import FINEST_MPP, LEVEL_TOLERANCE, Box, Frame, Resolution
 from nnunet_ext.slides.sources import ImageSource, open_source
 
-# Within this much, a level is read as it is, since resampling would only blur it.
-_LEVEL_TOLERANCE = 0.01
 # Coarser values in a file are print settings such as 72 dpi, not measurements.
 _COARSEST_RECORDED_MPP = 10.0
 _LARGEST_READ = 2048
@@ -65,7 +63,7 @@ class Slide:
     def frame_at(self, wanted: Resolution, level0: Resolution) -> Frame:
         scales = (wanted.x / level0.x, wanted.y / level0.y)
         for downsample in self._source.downsamples:
-            if all(abs(scale / downsample - 1) <= _LEVEL_TOLERANCE for scale in scales):
+            if all(abs(scale / downsample - 1) <= LEVEL_TOLERANCE for scale in scales):
                 return Frame.over(self.box, downsample, downsample)
         return Frame.over(self.box, *scales)
 
@@ -75,7 +73,7 @@ class Slide:
 
     def read(self, frame: Frame, box: Box) -> NDArray[np.uint8]:
         """(height, width, 3). What is unscanned or outside the slide has the slide's background colour."""
-        finest = min(frame.scale_x, frame.scale_y) * (1 + _LEVEL_TOLERANCE)
+        finest = min(frame.scale_x, frame.scale_y) * (1 + LEVEL_TOLERANCE)
         level = max((index for index, each in enumerate(self._source.downsamples) if each <= finest), default=0)
         downsample = self._source.downsamples[level]
         step_x, step_y = frame.scale_x / downsample, frame.scale_y / downsample

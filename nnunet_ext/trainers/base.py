@@ -10,6 +10,7 @@ import torch.distributed as dist
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import Tensor, nn
 
+from nnunet_ext.checkpoints import BEST_CHECKPOINT, LATEST_CHECKPOINT
 from nnunet_ext.devices import cpu_has_bf16, mixed_precision
 from nnunet_ext.errors import UserError
 from nnunet_ext.losses.targets import IGNORED
@@ -17,7 +18,7 @@ from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.augmentation import histology_transforms
 from nnunet_ext.trainers.batches import Batch, Patches, Share, TrainingBatches, ValidationBatches, stream
-from nnunet_ext.trainers.guarded import BEST_CHECKPOINT, LATEST_CHECKPOINT, GuardedTrainer
+from nnunet_ext.trainers.guarded import GuardedTrainer
 from nnunet_ext.trainers.loss_choice import build_loss
 from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
 from nnunet_ext.trainers.plans import Json, Task, is_unit_rgb, network_entry

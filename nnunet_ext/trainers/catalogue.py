@@ -72,6 +72,27 @@ class nnUNetTrainerHistology(RecipeTrainer):
         self.bare_network().decoder.deep_supervision = enabled
 
 
+class nnUNetTrainerStock(GuardedTrainer):
+    """nnU-Net itself, as a contestant: a recipe sets its budget and nothing else."""
+
+    default_recipe = "stock"
+    _BUDGET = frozenset({"epochs", "iterations_per_epoch", "validation_iterations", "batch_size", "patch_size"})
+
+    @classmethod
+    def architecture(cls, recipe: Recipe, task: Task) -> Json:
+        changed = recipe.model_dump(exclude_defaults=True).keys() - cls._BUDGET - {"description", "trainer"}
+        if changed or recipe.iterations_per_epoch == "pass":
+            raise UserError(
+                f"{cls.__name__} takes only numbers for {', '.join(sorted(cls._BUDGET))}. Remove other keys."
+            )
+        return planned_unet(task)
+
+    def initialize(self) -> None:
+        self.num_iterations_per_epoch = self.recipe.iterations_per_epoch
+        self.num_val_iterations_per_epoch = self.recipe.validation_iterations
+        super().initialize()
+
+
 TRAINERS: dict[str, type[GuardedTrainer]] = {
     name: trainer for name, trainer in list(globals().items()) if name.startswith("nnUNetTrainer")
 }

@@ -11,6 +11,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ext import folders
+from nnunet_ext.checkpoints import BEST_CHECKPOINT, FINAL_CHECKPOINT, RECORD_FILE
 from nnunet_ext.dataset_format import SECTION, SPLITS_FILE
 from nnunet_ext.errors import UserError
 from nnunet_ext.files import atomic_path, read_json, write_json
@@ -28,10 +29,6 @@ from nnunet_ext.trainers.plans import (
     stored_recipe,
     with_recipe,
 )
-
-FINAL_CHECKPOINT = "checkpoint_final.pth"
-LATEST_CHECKPOINT = "checkpoint_latest.pth"
-BEST_CHECKPOINT = "checkpoint_best.pth"
 
 
 class TrainingRefused(SystemExit, UserError):
@@ -129,13 +126,17 @@ class GuardedTrainer(nnUNetTrainer):
     def fold_folder(self) -> Path:
         return Path(self.output_folder)
 
+    @contextmanager
+    def _fold_to_ourselves(self) -> Iterator[None]:
+        with _without_traceback(), model_folder.fold_lock(self.fold_folder) if self.local_rank == 0 else nullcontext():
+            yield
+
     def run_training(self) -> None:
         if self.loaded_checkpoint == FINAL_CHECKPOINT:
             self.print_to_log_file("This fold has finished training.")
             return
-        is_main = self.local_rank == 0
-        with _without_traceback(), model_folder.fold_lock(self.fold_folder) if is_main else nullcontext():
-            if is_main:
+        with self._fold_to_ourselves():
+            if self.local_rank == 0:
                 for leftover in self.fold_folder.glob(".partial-*"):
                     leftover.unlink()
                 archive = None if self.loaded_checkpoint else model_folder.set_earlier_run_aside(self.fold_folder)
@@ -161,9 +162,13 @@ class GuardedTrainer(nnUNetTrainer):
         return int(self.current_epoch) - 1
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        with self._fold_to_ourselves():
+            self._validate(save_probabilities)
+
+    def _validate(self, save_probabilities: bool) -> None:
         if self.local_rank == 0:
             # Until the new ones are written, these would vouch for a mix of old and new predictions.
-            (self.fold_folder / model_folder.RECORD_FILE).unlink(missing_ok=True)
+            (self.fold_folder / RECORD_FILE).unlink(missing_ok=True)
             (self.fold_folder / "validation" / "summary.json").unlink(missing_ok=True)
         super().perform_actual_validation(save_probabilities)
         if self.local_rank == 0:
@@ -173,7 +178,7 @@ class GuardedTrainer(nnUNetTrainer):
                 "chosen_on_validation": self.recipe.chooses_on_validation or self.loaded_checkpoint == BEST_CHECKPOINT,
                 "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
             }
-            write_json(self.fold_folder / model_folder.RECORD_FILE, record)
+            write_json(self.fold_folder / RECORD_FILE, record)
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -5,16 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from nnunet_ext.checkpoints import RECORD_FILE
 from nnunet_ext.errors import UserError
-from nnunet_ext.files import read_json
+from nnunet_ext.files import flattened, read_json
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.plans import Json, plans_section, stored_recipe
 
-RECORD_FILE = "training.json"
 _LOCK_FILE = ".training.lock"
 # The data workers of a killed run hold its lock for a few more seconds.
 _LOCK_PATIENCE_SECONDS = 10
@@ -50,7 +49,7 @@ def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None =
         return
     saved = read_json(model / "plans.json")
     saved_recipe = stored_recipe(saved, recipe.trainer)
-    before, now = _flat(saved_recipe.model_dump() if saved_recipe else {}), _flat(recipe.model_dump())
+    before, now = flattened(saved_recipe.model_dump() if saved_recipe else {}), flattened(recipe.model_dump())
     changes = [
         f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
         for key in sorted((before.keys() | now.keys()) - {"description"})
@@ -77,10 +76,3 @@ def set_earlier_run_aside(fold: Path) -> Path | None:
     for path in earlier:
         path.rename(archive / path.name)
     return archive
-
-
-def _flat(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in keys.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat

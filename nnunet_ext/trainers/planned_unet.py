@@ -21,7 +21,13 @@ def planned_unet(task: Task) -> Json:
     if (task.patch_size % step).any():
         fitting = [int(side) for side in task.patch_size + -np.array(task.patch_size) % step]
         raise UserError(f"nnU-Net's U-Net cannot take a patch of {list(task.patch_size)}. Set patch_size={fitting}.")
-    for key in ("features_per_stage", "kernel_sizes", "strides", "n_conv_per_stage"):
+    for key in arguments.keys() & {
+        "features_per_stage",
+        "kernel_sizes",
+        "strides",
+        "n_conv_per_stage",
+        "n_blocks_per_stage",
+    }:
         arguments[key] = arguments[key][:stages]
     arguments["n_conv_per_stage_decoder"] = arguments["n_conv_per_stage_decoder"][: stages - 1]
     arguments["n_stages"] = stages

@@ -68,7 +68,7 @@ def test_doctor_sees_lost_trainers(workspace, monkeypatch):
 
 def test_the_demo_learns_and_touches_only_its_folder(workspace):
     text = workspace.ext("demo", workspace.root / "my demo")
-    assert float(re.search(r"Dice on unseen synthetic images: ([\d.]+)", text)[1]) > 0.85
+    assert float(re.search(r"Dice on an unseen synthetic slide: ([\d.]+)", text)[1]) > 0.85
     assert Image.open(re.search(r"Overlay: (.*)", text)[1]).width > 500
     assert [path.name for path in workspace.root.iterdir()] == ["my demo"]
 

@@ -66,3 +66,11 @@ def test_the_papers_protocol_folds_by_image_and_says_so(workspace, real_data):
     assert "folds may leak" in workspace.ext("convert", "glas", real_data / "glas", "-d", 1, "--protocol", "htnet")
     assert [len(fold["val"]) for fold in workspace.folds()] == [17] * 5
     assert Image.open(workspace.raw() / "imagesTr" / "train_1_0000.png").size == (256, 256)
+
+
+def test_borders_part_touching_glands(workspace):
+    workspace.ext("convert", "glas", write_release(workspace.root / "glas", ["train"]), "-d", 1, "--borders")
+    labels = np.asarray(Image.open(workspace.raw() / "labelsTr" / "train_1.png"))
+    assert workspace.description()["labels"] == {"background": 0, "gland": 1, "border": 2}
+    # 3.5 micrometres are 6 pixels, and the image's edge is no border.
+    assert labels[12].tolist() == [1] * 24 + [2] * 16 + [0] * 20

@@ -4,6 +4,7 @@ import http.server
 import math
 import shutil
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,16 +33,27 @@ def encoder(tmp_path):
 def test_takes_a_step_on_stock_plans(prepared, name):
     trainer = prepared.trainer(name, "nnUNetPlans")
     trainer.initialize()
-    batch = {"data": torch.rand(2, 3, 64, 64), "target": torch.randint(2, (2, 1, 64, 64))}
+    target = torch.randint(2, (2, 1, 80, 80))
+    if name == "nnUNetTrainerStock":
+        target = [target[..., :: 2**scale, :: 2**scale] for scale in range(4)]
+    batch = {"data": torch.rand(2, 3, 80, 80), "target": target}
     assert math.isfinite(trainer.train_step(batch)["loss"])
 
 
+def stop_at_second_epoch(trainer):
+    if trainer.current_epoch:
+        raise KeyboardInterrupt
+    type(trainer).on_train_epoch_start(trainer)
+
+
 @pytest.mark.parametrize("name", TRAINERS)
-def test_trains_resumes_and_predicts(prepared, encoder, name):
+def test_trains_resumes_and_predicts(prepared, encoder, name, monkeypatch):
+    monkeypatch.setenv("nnUNet_n_proc_DA", "0")
     prepared.plan(f"{TRAINERS[name].default_recipe}-cpu", *(encoder[0] if "Dino" in name else ()))
     first = prepared.trainer(name)
-    first.num_epochs, first.on_train_end = 1, lambda: None
-    first.run_training()
+    first.on_train_epoch_start = partial(stop_at_second_epoch, first)
+    with pytest.raises(KeyboardInterrupt):
+        first.run_training()
     # Resuming and predicting need nothing but the checkpoint.
     (prepared.root / "encoder.pth").unlink()
     second = prepared.trainer(name, resume=True)

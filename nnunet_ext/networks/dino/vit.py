@@ -64,6 +64,9 @@ def _create(name: str, options: Mapping[str, bool | int | float]) -> Any:
             f"timm has no model '{name}'. Set encoder to a name such as vit_small_patch16_dinov3.lvd1689m, "
             "and encoder_weights to your file if you have one"
         )
+    # Plans can come from strangers, and timm would unpickle a file that an option names.
+    if not all(isinstance(value, int | float) for value in options.values()):
+        raise ValueError("encoder_options can hold only numbers, true and false")
     try:
         model: Any = timm.create_model(name, pretrained=False, num_classes=0, dynamic_img_size=True, **options)
     except (TypeError, RuntimeError) as error:

@@ -67,7 +67,7 @@ def _traced(path: Path, frame: Frame, read: Callable[[Box], Pixels], palette: Pi
                 f"has over {MOST_VALUES} values, as JPEG or resizing leave behind. Export it with one value a class.",
             )
         for value in filter(None, present):
-            for polygon in trace(values == value, frame, box):
+            for polygon, _ in trace((values == value).astype(np.int32), frame, box):
                 annotations.add(spell_value(int(value)), polygon)
     return annotations
 

@@ -101,4 +101,13 @@ def cut_out(geometries: Sequence[BaseGeometry], exclusions: Sequence[BaseGeometr
 
 
 def _is_island(geometry: BaseGeometry, exclusion: BaseGeometry) -> bool:
-    return exclusion.area > geometry.area and geometry.intersection(exclusion).area >= _ISLAND_SHARE * geometry.area
+    # An island can fill its exclusion exactly, as where one class lies in the hole of another.
+    return (
+        area_of(exclusion) >= area_of(geometry)
+        and geometry.intersection(exclusion).area >= _ISLAND_SHARE * geometry.area
+    )
+
+
+def area_of(geometry: BaseGeometry) -> float:
+    """The same to the last bit for the same outline, wherever it starts and whichever way it runs."""
+    return float(geometry.normalize().area)

@@ -1,0 +1,55 @@
+"""Reads nnU-Net's checkpoints as data, so that one from a stranger cannot run code."""
+
+import hashlib
+import pickle
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnunet_ext.errors import FileError
+
+FINAL_CHECKPOINT = "checkpoint_final.pth"
+LATEST_CHECKPOINT = "checkpoint_latest.pth"
+BEST_CHECKPOINT = "checkpoint_best.pth"
+# What our trainers leave in a fold's folder once it is validated.
+RECORD_FILE = "training.json"
+
+# nnU-Net's log holds numpy scalars. Checkpoints from before numpy 2 name another module for them.
+_SCALAR: Any = np.float64(0).__reduce__()[0]
+_HARMLESS: list[Any] = [
+    _SCALAR,
+    (_SCALAR, "numpy.core.multiarray.scalar"),
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in (np.float16, np.float32, np.float64, np.int32, np.int64, np.bool_)),
+]
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise FileError(path, "holds more than weights and numbers, and could run code. It was not opened.") from error
+    except (RuntimeError, EOFError) as error:
+        raise FileError(path, "is damaged or no checkpoint. Copy it again, or train the fold again.") from error
+    if not isinstance(checkpoint, dict) or "network_weights" not in checkpoint:
+        raise FileError(path, "is not one of nnU-Net's checkpoints.")
+    return checkpoint
+
+
+def final_checkpoints(model: Path) -> dict[str, Path]:
+    """By fold. `fold_all` counts only where there is no numbered fold."""
+    found = {path.parent.name.removeprefix("fold_"): path for path in model.glob(f"fold_*/{FINAL_CHECKPOINT}")}
+    numbered = {fold: found[fold] for fold in sorted(filter(str.isdecimal, found), key=int)}
+    return numbered or {fold: path for fold, path in found.items() if fold == "all"}
+
+
+def digest_of(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,0 +1,119 @@
+"""`nnunet-ext segment` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nnunet_ext.cli import options
+from nnunet_ext.errors import UserError, refuse_all
+from nnunet_ext.slides.geometry import Resolution, checked_mpp
+
+_MODEL = "An nnU-Net results folder, one fold's folder, or an exported model."
+
+
+def _resolution(text: str | None, option: str) -> Resolution | None:
+    if text is None:
+        return None
+    try:
+        x, _, y = text.lower().partition("x")
+        return Resolution(checked_mpp(float(x), option), checked_mpp(float(y or x), option))
+    except ValueError as error:
+        raise UserError(
+            f"{option} {text}: write micrometres per pixel with a point, as 0.5, or by axis, as 1.88x1.26."
+        ) from error
+
+
+def segment(
+    slides: Annotated[list[Path], typer.Argument(metavar="SLIDE...", help="Slides, images or folders of them.")],
+    model: Annotated[Path, typer.Option("-m", "--model", help=_MODEL)],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Gets a folder for each slide.")],
+    folds: options.Folds = None,
+    model_mpp: Annotated[
+        str | None, typer.Option(metavar="MPP", help="The model's resolution, as 0.5 or 1.88x1.26.")
+    ] = None,
+    slide_mpp: Annotated[
+        str | None, typer.Option(metavar="MPP", help="The resolution of slides that record none.")
+    ] = None,
+    at_model_mpp: Annotated[
+        bool, typer.Option("--at-model-mpp", help="Slides that record no resolution have the model's.")
+    ] = False,
+    overlap: Annotated[
+        float | None, typer.Option(min=0, max=0.9, help="Of neighbouring windows; nnU-Net's is 0.5. [0.25]")
+    ] = None,
+    mirror: Annotated[bool, typer.Option(help="Average over mirrored windows, as nnU-Net does.")] = False,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Write probabilities.ome.tif.")] = False,
+    disagreement: Annotated[
+        bool, typer.Option("--disagreement", help="Write disagreement.ome.tif, between folds.")
+    ] = False,
+    asap: Annotated[bool, typer.Option("--asap", help="Write outlines.xml for ASAP.")] = False,
+    annotations: Annotated[Path | None, typer.Option(metavar="DIR", help="Score against these annotations.")] = None,
+    label: options.Labels = None,
+    negative: options.Negative = None,
+    device: options.Device = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Windows at a time. The default suits the device.")
+    ] = None,
+    block_size: Annotated[
+        int, typer.Option(min=1, max=8192, help="The side of the part of a slide that is in memory.")
+    ] = 2048,
+    workers: options.Workers = None,
+    slurm: options.OnSlurm = False,
+    partition: options.Partition = None,
+    time: options.TimeLimit = None,
+    gpus: options.Gpus = None,
+    memory: options.Memory = None,
+    cpus: options.Cpus = None,
+) -> None:
+    """Segment whole slides into masks, QuPath outlines and areas. For research, not for diagnosis."""
+    from nnunet_ext.experiments import segmenting
+    from nnunet_ext.experiments.slide_truth import Truths
+    from nnunet_ext.files import flattened
+
+    if (label or negative) and not annotations:
+        raise UserError("--label and --negative describe annotations. Add --annotations DIR, or leave them out.")
+    chosen = segmenting.SegmentOptions(
+        folds=options.parse_folds(folds),
+        model_mpp=_resolution(model_mpp, "--model-mpp"),
+        slide_mpp=_resolution(slide_mpp, "--slide-mpp"),
+        at_model_mpp=at_model_mpp,
+        overlap=segmenting.DEFAULT_OVERLAP if overlap is None else overlap,
+        mirror=mirror,
+        probabilities=probabilities,
+        disagreement=disagreement,
+        asap=asap,
+        truths=Truths(annotations, label or (), negative or ()) if annotations else None,
+        device=device,
+        batch_size=batch_size,
+        block_size=block_size,
+        workers=workers,
+        slurm=options.slurm_request(slurm, device, partition, time, gpus, memory, cpus),
+    )
+    segmented = segmenting.segment(slides, model, output, chosen, announce=typer.echo)
+    for key, value in flattened(segmented.scores).items():
+        if (
+            key in ("pooled_dice", "dice_by_slide.mean", "camelyon16.froc", "camelyon16.slide_auc")
+            and value is not None
+        ):
+            typer.echo(f"{key}: {value:.3f}")
+    if segmented.summaries:
+        typer.echo(f"Index: {segmented.index}")
+    refuse_all("These failed. Put them right and run again; finished slides are passed over:", segmented.failures)
+
+
+def export(
+    model: Annotated[Path, typer.Argument(help=_MODEL)],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="PATH", help="A new folder.")],
+    folds: options.Folds = None,
+    model_mpp: Annotated[
+        str | None, typer.Option(metavar="MPP", help="The resolution to record, as 0.5 or 1.88x1.26.")
+    ] = None,
+) -> None:
+    """Write a self-contained model, as safetensors and ONNX, with no pickle in it."""
+    from nnunet_ext.inference.export import export_model
+    from nnunet_ext.inference.model import load_model
+
+    loaded = load_model(model, options.parse_folds(folds))
+    loaded.card.mpp = _resolution(model_mpp, "--model-mpp") or loaded.card.mpp
+    difference = export_model(loaded, output)
+    typer.echo(f"Wrote {output}. Its ONNX logits differ from torch's by at most {difference:.1e} of their range.")

@@ -1,0 +1,63 @@
+"""95% intervals from resampling patients, since the cases of one patient are not independent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnunet_ext.evaluation import overlap
+from nnunet_ext.evaluation.overlap import Counts, Floats
+from nnunet_ext.evaluation.scoring import Scores
+from nnunet_ext.evaluation.summary import Summary, number, pooled_by
+
+RESAMPLES = 2000
+STATISTICS = ("per_case_dice", "pooled_dice", "mdice")
+_AT_ONCE = 50
+
+
+def intervals(scores: Scores) -> Summary:
+    return _resampled([reference.patient for reference in scores.references], [scores.counts])
+
+
+def paired_differences(scores: Scores, baseline: Scores) -> Summary | None:
+    """The model minus the baseline, on the cases that both have and with the same patients drawn for both."""
+    shared = {each.name for each in scores.references} & {each.name for each in baseline.references}
+    if not shared:
+        return None
+    counts = [each.counts[[reference.name in shared for reference in each.references]] for each in (scores, baseline)]
+    patients = [reference.patient for reference in scores.references if reference.name in shared]
+    return _resampled(patients, counts) | {"cases": len(shared)}
+
+
+def _resampled(patients: Sequence[str], models: Sequence[Counts]) -> Summary:
+    """Of one model's statistics, or of the first model's minus the second's."""
+    sums = [pooled_by(patients, _summable(counts))[1] for counts in models]
+    count, generator = len(sums[0]), np.random.default_rng(0)
+
+    def statistics(weights: Floats) -> Floats:
+        first, *baseline = (_statistics(np.tensordot(weights, each, 1)) for each in sums)
+        return first - baseline[0] if baseline else first
+
+    def draw() -> Floats:
+        return np.bincount(generator.integers(count, size=count), minlength=count).astype(float)
+
+    draws = np.concatenate(
+        [statistics(np.stack([draw() for _ in range(_AT_ONCE)])) for _ in range(RESAMPLES // _AT_ONCE)]
+    )
+    result = {}
+    for name, value, drawn in zip(STATISTICS, statistics(np.ones((1, count)))[0], draws.T, strict=True):
+        drawn = drawn[~np.isnan(drawn)]
+        low, high = np.percentile(drawn, [2.5, 97.5]) if count > 1 and len(drawn) else (np.nan, np.nan)
+        result[name] = {"value": number(value), "low": number(low), "high": number(high)}
+    return result
+
+
+def _summable(counts: Counts) -> Floats:
+    """For each case and class: the three counts, the Dice, and whether there is one."""
+    dice = overlap.dice(counts)[..., None]
+    return np.concatenate([counts, np.nan_to_num(dice), ~np.isnan(dice)], axis=-1)
+
+
+def _statistics(sums: Floats) -> Floats:
+    counts = sums[..., :3]
+    per_case = overlap.mean_of_present(overlap.ratio(sums[:, 1:, 3], sums[:, 1:, 4]))
+    return np.stack([per_case, overlap.foreground_dice(counts), overlap.class_means(counts)["mdice"]], axis=1)

@@ -1,0 +1,165 @@
+"""Summaries as tables of text, and those tables in Markdown and LaTeX."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nnunet_ext.evaluation.summary import Summary
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "µ": r"$\mu$",
+    "\n": " ",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def markdown(self) -> str:
+        def text(cell: str) -> str:
+            return re.sub(r"([\\`*_<>|\[\]$&#~])", r"\\\1", cell).replace("\n", " ")
+
+        header, *rows = ("| " + " | ".join(map(text, row)) + " |" for row in (self.columns, *self.rows))
+        rule = "| --- |" + " ---: |" * (len(self.columns) - 1)
+        return "\n".join([f"### {text(self.title)}", "", header, rule, *rows, "", text(self.note), ""])
+
+    def latex(self) -> str:
+        """Needs the package booktabs."""
+
+        def text(cell: str) -> str:
+            return cell.translate(str.maketrans(_LATEX))
+
+        header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (self.columns, *self.rows))
+        caption = rf"\caption{{{text(self.title)}. {text(self.note)}}}"
+        opening = [
+            r"\begin{table}",
+            r"\centering\small",
+            caption,
+            rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}",
+        ]
+        return "\n".join(
+            [*opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+        )
+
+
+def figure(value: float | None, style: str = ".3f") -> str:
+    return "absent" if value is None else format(value, style)
+
+
+def _with_deviation(spread: Summary, style: str = ".3f") -> str:
+    return figure(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")
+
+
+def _with_interval(interval: Summary, style: str = ".3f") -> str:
+    bounds = "" if interval["low"] is None else f" ({interval['low']:{style}} to {interval['high']:{style}})"
+    return figure(interval["value"], style) + bounds
+
+
+def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list[Table]:
+    """A row for each named summary. Tables that would be empty are left out."""
+    first = next(iter(summaries.values()))
+    unit = "µm" if first["distance_unit"] == "um" else "px"
+    statistics = {"per_case_dice": "Dice by case", "pooled_dice": "Dice, pooled", "mdice": "mDice"}
+    means = {"mdice": "mDice", "miou": "mIoU", "mrecall": "mRecall", "mprecision": "mPrecision"}
+    by_case = ("dice", "recall", "precision", "accuracy")
+
+    def table(
+        title: str, note: str, columns: Sequence[str], rows: Callable[[Summary], Sequence[Sequence[str]]]
+    ) -> Table:
+        return Table(
+            title, note, ["Model", *columns], [[name, *row] for name, each in summaries.items() for row in rows(each)]
+        )
+
+    tables = [
+        table(
+            "Comparison",
+            "In brackets, 95% intervals from a bootstrap over patients. "
+            "Dice is of the foreground; mDice includes background.",
+            ["Cases", "Patients", *statistics.values()],
+            lambda s: [
+                [f"{s['cases']:,}", f"{s['patients']:,}", *(_with_interval(s["intervals"][key]) for key in statistics)]
+            ],
+        ),
+        table(
+            f"Paired differences against {baseline}",
+            "On the cases that both models predicted. An interval that holds 0 shows no clear difference.",
+            ["Cases", *statistics.values()],
+            lambda s: [
+                [f"{d['cases']:,}", *(_with_interval(d[key], "+.3f") for key in statistics)]
+                for d in [s.get("difference")]
+                if d
+            ],
+        ),
+        table(
+            "All classes, from pooled counts",
+            "As in the HT-Net paper" + (": mean ± deviation over folds." if "per_fold" in first else "."),
+            list(means.values()),
+            lambda s: [
+                [_with_deviation(s["per_fold"][key]) if "per_fold" in s else figure(s["pooled"][key]) for key in means]
+            ],
+        ),
+        table(
+            "Foreground, by case",
+            "As in the Dino-NestedUNet paper: mean ± deviation over the cases for which each figure is defined.",
+            [key.capitalize() for key in by_case],
+            lambda s: [[_with_deviation(s["per_case"][key]) for key in by_case]],
+        ),
+        table(
+            "Slides, patients and outlines",
+            f"Mean ± deviation. Surface Dice allows {first['surface_tolerance']:g} {unit}. "
+            "A case in which only one mask has an outline has no HD95, and a surface Dice of 0.",
+            ["Dice by slide", "Dice by patient", f"HD95 ({unit})", "Surface Dice", "Cases with one outline"],
+            lambda s: [
+                [
+                    *(_with_deviation(s[key]["dice"]) for key in ("per_slide", "per_patient")),
+                    _with_deviation(s["per_case"]["hd95"], ".1f"),
+                    _with_deviation(s["per_case"]["surface_dice"]),
+                    f"{s['cases_with_one_outline']:,}",
+                ]
+            ],
+        ),
+        table(
+            "Each class",
+            "From pooled counts. A class in neither mask is absent.",
+            ["Class", "Dice", "IoU", "Recall", "Precision"],
+            lambda s: [
+                [name, *map(figure, each["pooled"].values())]
+                for name, each in s["classes"].items()
+                if len(s["classes"]) > 2
+            ],
+        ),
+        table(
+            "Cases without foreground",
+            "Dice says nothing of such a case unless a model errs on it.",
+            ["Cases", "With false positives", "Share of their pixels"],
+            lambda s: [
+                [f"{f['cases']:,}", f"{f['cases_with_false_positives']:,}", f"{f['false_positive_share']:.3%}"]
+                for f in [s["foreground_free"]]
+                if f["cases"]
+            ],
+        ),
+        table(
+            "Objects",
+            "The GlaS challenge's metrics, against the native instance masks, with no small objects removed.",
+            ["Part", "Objects are", "F1", "Dice", "Hausdorff (native px)"],
+            lambda s: [
+                [o["part"], o["method"], figure(o["f1"]), figure(o["dice"]), figure(o["hausdorff"], ".1f")]
+                for o in s["objects"]
+            ],
+        ),
+    ]
+    return [each for each in tables if each.rows]

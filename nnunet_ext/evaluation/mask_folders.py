@@ -1,0 +1,88 @@
+"""`nnunet-ext evaluate`: metrics for any two folders of masks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nnunet_ext import mask_legend
+from nnunet_ext.dataset_format import DESCRIPTION_FILE
+from nnunet_ext.datasets import RawDataset, Reference
+from nnunet_ext.errors import FileError, refuse_all
+from nnunet_ext.evaluation import overlap
+from nnunet_ext.evaluation.bootstrap import intervals
+from nnunet_ext.evaluation.scoring import Rules, score_models
+from nnunet_ext.evaluation.summary import FORMAT_VERSION, Summary, dice_by, number, summarise
+from nnunet_ext.files import visible_files
+from nnunet_ext.images import IMAGE_SUFFIXES
+from nnunet_ext.mask_images import SMEARED_FROM
+from nnunet_ext.pairing import bare_stem
+from nnunet_ext.progress import track
+from nnunet_ext.slides.geometry import Resolution, checked_mpp
+
+_LABEL_FOLDERS = ("labelsTr", "labelsTs", "gt_segmentations")
+
+
+def evaluate_folders(
+    predicted: Path,
+    reference: Path,
+    labels: Sequence[str] = (),
+    mpp: float | None = None,
+    tolerance: float | None = None,
+) -> Summary:
+    """Where `reference` is a dataset's folder of labels, its classes, patients, resolutions and instances are used."""
+    truths, guesses = _masks_in(reference), _masks_in(predicted)
+    missing = [
+        FileError(path, f"has no prediction in {predicted}") for key, path in truths.items() if key not in guesses
+    ]
+    refuse_all("A score without these cases would mislead. Predict them, or give only their peers as REF:", missing)
+
+    parent = reference.resolve().parent
+    dataset = (
+        RawDataset(parent)
+        if reference.resolve().name in _LABEL_FOLDERS and (parent / DESCRIPTION_FILE).exists()
+        else None
+    )
+    known = {each.labels: each for each in dataset.references} if dataset and dataset.manifest else {}
+    references = [
+        known.get(reference.resolve() / path.name) or Reference(path.stem, path, path.stem, path.stem)
+        for path in truths.values()
+    ]
+    if mpp is not None:
+        references = [replace(each, resolution=Resolution(checked_mpp(mpp, "--mpp"), mpp)) for each in references]
+    files = {each.name: str(guesses[key]) for each, key in zip(references, truths, strict=True)}
+
+    described = dataset or (RawDataset(predicted) if (predicted / DESCRIPTION_FILE).exists() else None)
+    names = mask_legend.parse_labels(labels) or (
+        {value: name for name, value in described.labels.items()} if described else {}
+    )
+    legend = _legend([*truths.values(), *map(Path, files.values())], names)
+    rules = Rules.for_cases(legend.labels, references, tolerance, legend)
+    (scores,) = score_models(references, [files], rules)
+    by_case = zip(files, map(number, overlap.foreground_dice(scores.counts)), strict=True)
+    return {
+        "format_version": FORMAT_VERSION,
+        **summarise(scores, rules),
+        "intervals": intervals(scores),
+        "dice_by": {"case": dict(by_case), "slide": dice_by("slide", scores), "patient": dice_by("patient", scores)},
+        "predictions_without_reference": [path.name for key, path in guesses.items() if key not in truths],
+    }
+
+
+def _masks_in(folder: Path) -> dict[str, Path]:
+    masks: dict[str, Path] = {}
+    for path in visible_files(folder, IMAGE_SUFFIXES):
+        if (first := masks.setdefault(bare_stem(path), path)) != path:
+            raise FileError(path, f"is of the same case as {first.name}. Keep only one mask a case in the folder.")
+    if not masks:
+        raise FileError(folder, "holds no PNG, TIFF or BMP mask. Check the path.")
+    return masks
+
+
+def _legend(paths: Sequence[Path], names: dict[int, str]) -> mask_legend.Legend:
+    surveys = {path: mask_legend.survey(path)[0] for path in track(paths, "Checking masks")}
+    values = {value for survey in surveys.values() for value in survey.values}
+    if not names and 1 < max(values) < SMEARED_FROM:
+        names = {value: f"class_{value}" for value in range(1, max(values) + 1)}
+    legend, unclear = mask_legend.make_legend(surveys, names)
+    refuse_all("These masks cannot be scored:", unclear)
+    return legend

@@ -1,0 +1,73 @@
+"""Pixel counts, and the metrics made of them. NaN means absent. `docs/metrics.md` defines each metric."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+# The last axis holds true positives, false positives and false negatives; the one before it, the classes.
+Counts = NDArray[Any]
+
+
+def count_pixels(reference: NDArray[np.uint8], prediction: NDArray[np.uint8], classes: int) -> Counts:
+    """Reference pixels of the value `classes` are ignored. The prediction must have it there too."""
+    counts = np.zeros((classes, 3), np.int64)
+    for label in range(classes):
+        truth, guess = reference == label, prediction == label
+        hits = np.count_nonzero(truth & guess)
+        counts[label] = hits, np.count_nonzero(guess) - hits, np.count_nonzero(truth) - hits
+    return counts
+
+
+def ratio(numerator: Any, denominator: Any) -> Floats:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.where(denominator > 0, numerator / denominator, np.nan)
+
+
+def mean_of_present(values: Floats, axis: int = -1) -> Floats:
+    return ratio(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
+
+
+def deviation_of_present(values: Floats, axis: int = 0) -> Floats:
+    """The sample standard deviation."""
+    squares = (values - np.expand_dims(mean_of_present(values, axis), axis)) ** 2
+    return np.sqrt(ratio(np.nansum(squares, axis), (~np.isnan(values)).sum(axis) - 1))
+
+
+def dice(counts: Counts) -> Floats:
+    return ratio(2 * counts[..., 0], counts[..., 0] + counts.sum(-1))
+
+
+def iou(counts: Counts) -> Floats:
+    return ratio(counts[..., 0], counts.sum(-1))
+
+
+def recall(counts: Counts) -> Floats:
+    return ratio(counts[..., 0], counts[..., 0] + counts[..., 2])
+
+
+def precision(counts: Counts) -> Floats:
+    return ratio(counts[..., 0], counts[..., 0] + counts[..., 1])
+
+
+def counted_pixels(counts: Counts) -> Counts:
+    return (counts[..., 0] + counts[..., 2]).sum(-1)
+
+
+def accuracy(counts: Counts) -> Floats:
+    return ratio(counts[..., 0].sum(-1), counted_pixels(counts))
+
+
+def foreground_dice(counts: Counts) -> Floats:
+    return mean_of_present(dice(counts)[..., 1:])
+
+
+def class_means(counts: Counts) -> dict[str, Floats]:
+    """HT-Net's four, over all classes with background. A class in only one of the masks scores 0 in each."""
+    present = counts.sum(-1) > 0
+    metrics = {"mdice": dice, "miou": iou, "mrecall": recall, "mprecision": precision}
+    return {
+        name: mean_of_present(np.where(present, np.nan_to_num(metric(counts)), np.nan))
+        for name, metric in metrics.items()
+    }

@@ -1,0 +1,188 @@
+"""Scores the predictions of any number of models, reading each reference once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_ext.dataset_format import BORDER_NAME, IGNORE_NAME
+from nnunet_ext.datasets import Reference
+from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.evaluation.objects import ObjectSums, compare_objects, predicted_instances
+from nnunet_ext.evaluation.overlap import Counts, Floats, count_pixels
+from nnunet_ext.evaluation.surfaces import Outline, surface_scores
+from nnunet_ext.images import decode
+from nnunet_ext.mask_legend import Legend
+from nnunet_ext.progress import track
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.workers import run_each, usable_cores
+
+TOLERANCE_MICROMETRES = 5.0
+TOLERANCE_PIXELS = 2.0
+PLAIN, SPLIT_AT_BORDERS = "connected foreground", "split at borders"
+_PAIRS_PER_JOB = 2000
+# Object metrics take about this many times as long as the others.
+_OBJECT_COST = 40
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`labels` is nnU-Net's mapping. Without a `legend`, masks hold those numbers themselves."""
+
+    labels: Mapping[str, int]
+    tolerance: float
+    in_micrometres: bool
+    legend: Legend | None = None
+    # Reference labels that are scored as ignored.
+    unscored: tuple[int, ...] = ()
+
+    @classmethod
+    def for_cases(
+        cls,
+        labels: Mapping[str, int],
+        references: Sequence[Reference],
+        tolerance: float | None,
+        legend: Legend | None = None,
+    ) -> "Rules":
+        known = all(reference.resolution for reference in references)
+        default = TOLERANCE_MICROMETRES if known else TOLERANCE_PIXELS
+        return cls(labels, default if tolerance is None else tolerance, known, legend)
+
+    @property
+    def class_names(self) -> list[str]:
+        """With background, and without the ignore label, whose number is their count."""
+        return [name for name in self.labels if name != IGNORE_NAME]
+
+    def read(self, path: Path) -> NDArray[np.uint8]:
+        if self.legend:
+            return self.legend.apply(path)
+        try:
+            labels = imagecodecs.png_decode(path.read_bytes()) if path.suffix == ".png" else decode(path)[0][..., 0]
+        except FileNotFoundError as error:
+            raise FileError(
+                path, "is missing, and a score without it would mislead. Predict the case again."
+            ) from error
+        except (RuntimeError, ValueError) as error:
+            raise FileError(path, f"cannot be read ({error}). Predict the case again.") from error
+        labels = labels if labels.ndim == 2 else decode(path)[0][..., 0]
+        if labels.max() >= len(self.labels):
+            raise FileError(path, f"has the value {labels.max()}, which is none of the labels {dict(self.labels)}.")
+        return labels.astype(np.uint8, copy=False)
+
+    def read_reference(self, path: Path) -> NDArray[np.uint8]:
+        labels = self.read(path)
+        return (
+            np.where(np.isin(labels, self.unscored), np.uint8(len(self.class_names)), labels)
+            if self.unscored
+            else labels
+        )
+
+
+@dataclass
+class Scores:
+    """One model's scores, a row for each of `references`. The surface scores have a column a foreground class."""
+
+    references: list[Reference]
+    counts: Counts
+    hd95: Floats
+    surface_dice: Floats
+    # By the way that objects were told apart, then by case.
+    objects: dict[str, dict[str, ObjectSums]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    start: int
+    references: Sequence[Reference]
+    # For each model, a path or None for each reference.
+    predictions: Sequence[Sequence[str | None]]
+
+
+def score_models(
+    references: Sequence[Reference], predictions: Sequence[Mapping[str, str]], rules: Rules
+) -> list[Scores]:
+    """Each of `predictions` gives one model's mask file by case, and is scored on exactly those cases."""
+    cost = len(predictions) * (_OBJECT_COST if references[0].instances else 1)
+    size = max(1, _PAIRS_PER_JOB // cost)
+    chunks = [
+        _Chunk(
+            start,
+            part := references[start : start + size],
+            [[files.get(each.name) for each in part] for files in predictions],
+        )
+        for start in range(0, len(references), size)
+    ]
+    finished = {}
+    for chunk, outcome in track(
+        run_each(partial(_score_chunk, rules), chunks, [{}] * usable_cores()), "Scoring", len(chunks)
+    ):
+        if isinstance(outcome, UserError):
+            raise outcome
+        finished[chunk.start] = outcome
+    results = []
+    for files, parts in zip(
+        predictions, zip(*(finished[start] for start in sorted(finished)), strict=True), strict=True
+    ):
+        scores = Scores(
+            [reference for reference in references if reference.name in files],
+            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("counts", "hd95", "surface_dice")),
+        )
+        for part in parts:
+            for method, sums in part.objects.items():
+                scores.objects.setdefault(method, {}).update(sums)
+        results.append(scores)
+    return results
+
+
+def _score_chunk(rules: Rules, chunk: _Chunk) -> list[Scores]:
+    classes = len(rules.class_names)
+    results = []
+    for files in chunk.predictions:
+        rows = sum(file is not None for file in files)
+        results.append(Scores([], np.zeros((rows, classes, 3), np.int64), *np.full((2, rows, classes - 1), np.nan)))
+    filled = [0] * len(results)
+    for position, reference in enumerate(chunk.references):
+        case = None
+        for model, files in enumerate(chunk.predictions):
+            if (file := files[position]) is not None:
+                case = case or _Case(reference, rules)
+                case.score(Path(file), results[model], filled[model])
+                filled[model] += 1
+    return results
+
+
+class _Case:
+    def __init__(self, reference: Reference, rules: Rules) -> None:
+        self.reference, self.rules = reference, rules
+        self.ignored = len(rules.class_names)
+        self.resolution = (rules.in_micrometres and reference.resolution) or Resolution(1, 1)
+        self.truth = rules.read_reference(reference.labels)
+        self.is_ignored = self.truth == self.ignored if self.truth.max() == self.ignored else None
+        self.outlines: dict[int, Outline] = {}
+
+    def score(self, path: Path, scores: Scores, row: int) -> None:
+        predicted = self.rules.read(path)
+        if predicted.shape != self.truth.shape:
+            sizes = [f"{shape[1]} x {shape[0]}" for shape in (predicted.shape, self.truth.shape)]
+            raise FileError(path, f"is {sizes[0]}, but {self.reference.labels} is {sizes[1]}. Predict that case again.")
+        masked = predicted if self.is_ignored is None else np.where(self.is_ignored, np.uint8(self.ignored), predicted)
+        counts = scores.counts[row] = count_pixels(self.truth, masked, self.ignored)
+        if counts[:, 1].sum() != counts[:, 2].sum():
+            raise FileError(path, "predicts the ignore label, which is no class. Are the two folders swapped?")
+        for label in np.flatnonzero(counts[1:].any(axis=1)) + 1:
+            if label not in self.outlines:
+                self.outlines[label] = Outline(self.truth, label, self.ignored, self.resolution)
+            outline = Outline(masked, label, self.ignored, self.resolution)
+            scores.hd95[row, label - 1], scores.surface_dice[row, label - 1] = surface_scores(
+                self.outlines[label], outline, self.rules.tolerance
+            )
+        if self.reference.instances:
+            instances = decode(self.reference.instances)[0][..., 0]
+            border = self.rules.labels.get(BORDER_NAME)
+            for method, label in {PLAIN: None, **({SPLIT_AT_BORDERS: border} if border else {})}.items():
+                sums = compare_objects(instances, predicted_instances(predicted, instances.shape, label))
+                scores.objects.setdefault(method, {})[self.reference.name] = sums

@@ -1,0 +1,104 @@
+"""From the scores of single cases to the figures that a paper reports."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnunet_ext.evaluation import overlap
+from nnunet_ext.evaluation.objects import ObjectSums
+from nnunet_ext.evaluation.overlap import Counts, Floats
+from nnunet_ext.evaluation.scoring import Rules, Scores
+
+Summary = dict[str, Any]
+FORMAT_VERSION = 1
+
+
+def number(value: Any) -> float | None:
+    """None, which JSON can hold, for what is absent."""
+    return None if math.isnan(value) else float(value)
+
+
+def spread(values: Floats) -> Summary:
+    """Of (cases, classes): each class's mean and deviation over its cases, averaged over classes as nnU-Net does."""
+    return {
+        "mean": number(overlap.mean_of_present(overlap.mean_of_present(values, axis=0))),
+        "sd": number(overlap.mean_of_present(overlap.deviation_of_present(values))),
+        "n": int((~np.isnan(values)).any(axis=1).sum()),
+    }
+
+
+def pooled_by(keys: Sequence[Any], values: Any) -> tuple[list[Any], Any]:
+    """The distinct keys in order, and the sum of the rows of `values` for each."""
+    names, rows = np.unique(keys, return_inverse=True)
+    sums = np.zeros((len(names), *values.shape[1:]), values.dtype)
+    np.add.at(sums, rows, values)
+    return names.tolist(), sums
+
+
+def summarise(scores: Scores, rules: Rules, fold_of: Mapping[str, int] | None = None) -> Summary:
+    counts, total = scores.counts, scores.counts.sum(0)
+    by_class = {name: getattr(overlap, name)(counts)[:, 1:] for name in ("dice", "recall", "precision")}
+    by_class |= {"hd95": scores.hd95, "surface_dice": scores.surface_dice}
+    summary: Summary = {
+        "cases": len(counts),
+        "patients": len({reference.patient for reference in scores.references}),
+        "distance_unit": "um" if rules.in_micrometres else "px",
+        "surface_tolerance": rules.tolerance,
+        "pooled": {name: number(value) for name, value in overlap.class_means(total).items()}
+        | {"dice": number(overlap.foreground_dice(total)), "accuracy": number(overlap.accuracy(total))},
+        "per_case": {name: spread(values) for name, values in by_class.items()}
+        | {"accuracy": spread(overlap.accuracy(counts)[:, None])},
+        "classes": {
+            name: {
+                "absent": not total[label].any(),
+                "pooled": {
+                    each: number(getattr(overlap, each)(total)[label])
+                    for each in ("dice", "iou", "recall", "precision")
+                },
+                "per_case": {each: spread(values[:, label - 1 : label]) for each, values in by_class.items()}
+                if label
+                else {},
+            }
+            for label, name in enumerate(rules.class_names)
+        },
+        "cases_with_one_outline": int((np.isnan(scores.hd95) & ~np.isnan(scores.surface_dice)).any(axis=1).sum()),
+        "foreground_free": _false_positives(counts),
+        "objects": _objects(scores),
+    }
+    for unit in ("slide", "patient"):
+        _, pooled = pooled_by([getattr(reference, unit) for reference in scores.references], counts)
+        summary[f"per_{unit}"] = {"dice": spread(overlap.dice(pooled)[:, 1:])}
+    if fold_of is not None:
+        folds, pooled = pooled_by([fold_of[reference.name] for reference in scores.references], counts)
+        summary["folds"] = folds
+        summary["per_fold"] = {name: spread(values[:, None]) for name, values in overlap.class_means(pooled).items()}
+    return summary
+
+
+def dice_by(unit: str, scores: Scores) -> dict[str, float | None]:
+    """Foreground Dice from the pooled counts of each `slide` or `patient`."""
+    names, pooled = pooled_by([getattr(reference, unit) for reference in scores.references], scores.counts)
+    return dict(zip(names, map(number, overlap.foreground_dice(pooled)), strict=True))
+
+
+def _false_positives(counts: Counts) -> Summary:
+    free = counts[~counts[:, 1:, ::2].any(axis=(1, 2)) & (overlap.counted_pixels(counts) > 0)]
+    wrong = free[:, 0, 2]
+    return {
+        "cases": len(free),
+        "cases_with_false_positives": int(np.count_nonzero(wrong)),
+        "false_positive_share": number(overlap.ratio(wrong.sum(), overlap.counted_pixels(free).sum())),
+    }
+
+
+def _objects(scores: Scores) -> list[Summary]:
+    rows = []
+    for part in sorted({reference.part for reference in scores.references}):
+        for method, by_case in scores.objects.items():
+            total = sum((by_case[each.name] for each in scores.references if each.part == part), ObjectSums())
+            rows.append(
+                {"part": part, "method": method} | {name: number(value) for name, value in total.scores().items()}
+            )
+    return rows

@@ -1,0 +1,252 @@
+"""`nnunet-ext report`: compares every model trained on a dataset, on its own cases or on another dataset's."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nnunet_ext import folders
+from nnunet_ext.dataset_format import BORDER_NAME, IGNORE_NAME
+from nnunet_ext.datasets import RawDataset
+from nnunet_ext.devices import pick_device
+from nnunet_ext.errors import FileError, UserError, some_of
+from nnunet_ext.evaluation import cautions
+from nnunet_ext.evaluation.comparison import Comparison, Predictions, compare, validation_predictions
+from nnunet_ext.evaluation.report_files import Report, write_report
+from nnunet_ext.evaluation.scoring import Rules
+from nnunet_ext.evaluation.trained_models import TrainedModel, find_models
+from nnunet_ext.files import flattened
+from nnunet_ext.inference.cases import CasePredictions
+from nnunet_ext.inference.model import load_model
+from nnunet_ext.names import class_key
+from nnunet_ext.recipes.loading import load_recipe, shipped_recipes, validate_recipe
+from nnunet_ext.trainers.catalogue import TRAINERS
+
+_STOCK_TRAINERS = ("nnUNetTrainer", "nnUNetTrainerStock")
+
+
+@dataclass(frozen=True)
+class ReportRequest:
+    """`matches` are `OURS=THEIRS` texts for classes that the `external` dataset names differently."""
+
+    dataset_id: int
+    output: Path | None = None
+    baseline: str | None = None
+    tolerance: float | None = None
+    predict_test: bool = False
+    external: int | None = None
+    matches: Sequence[str] = ()
+    same_resolution: bool = False
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Reported:
+    page: Path
+    warnings: list[str]
+
+
+def make_report(request: ReportRequest) -> Reported:
+    dataset = RawDataset.with_id(request.dataset_id)
+    results = folders.root(folders.RESULTS) / dataset.folder.name
+    found = [(model, cautions.why_not_comparable(model, dataset)) for model in find_models(dataset.folder.name)]
+    models, warnings = [model for model, reason in found if not reason], [reason for _, reason in found if reason]
+    if not models:
+        raise FileError(results, " ".join(["has no finished model. Train one with `nnunet-ext run`.", *warnings]))
+    baseline = _baseline(models, request.baseline)
+    if request.external is None:
+        title, folder = dataset.folder.name, results / "report"
+        warnings += cautions.about_training(models, dataset) + cautions.about_patients(models, dataset)
+        comparisons = [
+            _cross_validation(models, dataset, request, baseline),
+            *_test_set(models, dataset, request, baseline, warnings),
+        ]
+    else:
+        other = RawDataset.with_id(request.external)
+        title, folder = f"{dataset.folder.name} on {other.folder.name}", results / f"report_on_{other.folder.name}"
+        comparisons = [_external(models, dataset, other, request, baseline, warnings)]
+    for comparison in comparisons:
+        warnings += cautions.about_intervals(
+            comparison.title, min(entry.summary["patients"] for entry in comparison.entries)
+        )
+    commands = [
+        *(line for model in models for line in _commands(model, request.dataset_id)),
+        _report_command(request, baseline),
+    ]
+    report = Report(title, models, comparisons, warnings, commands, dataset.section)
+    return Reported(write_report(report, request.output or folder), warnings)
+
+
+def _baseline(models: Sequence[TrainedModel], wanted: str | None) -> str:
+    """Stock nnU-Net where it took part, and else the first model."""
+    if wanted is None:
+        return next((model for model in models if model.trainer in _STOCK_TRAINERS), models[0]).name
+    for model in models:
+        if wanted.lower() in (model.name.lower(), model.folder.name.lower()):
+            return model.name
+    raise UserError(f"--baseline {wanted} is not one of the models: {', '.join(model.name for model in models)}.")
+
+
+def _cross_validation(
+    models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, baseline: str
+) -> Comparison:
+    cases = dataset.in_split("train")
+    predictions = {model.name: validation_predictions(model, dataset) for model in models}
+    note = "Each case is predicted by the fold that did not train on it."
+    rules = Rules.for_cases(dataset.labels, cases, request.tolerance)
+    return compare("cross_validation", "Cross-validation", note, cases, predictions, rules, baseline)
+
+
+def _test_set(
+    models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, baseline: str, warnings: list[str]
+) -> list[Comparison]:
+    cases, predictions, unpredicted = dataset.in_split("test"), {}, []
+    for model in models if cases else ():
+        try:
+            masks = CasePredictions(load_model(model.folder), dataset.folder.name, cases)
+            if request.predict_test:
+                masks.complete(pick_device(request.device))
+        except FileError as error:
+            warnings.append(f"{model.name} could not predict the test set: {error}")
+            continue
+        if masks.is_complete:
+            predictions[model.name] = Predictions(masks.files)
+        else:
+            unpredicted.append(model.name)
+    if unpredicted:
+        warnings.append(f"The test set is not scored for {some_of(unpredicted)}. Add --predict-test to predict it.")
+    if not predictions:
+        return []
+    note = "Each case is predicted by the ensemble of a model's finished folds."
+    return [
+        compare(
+            "test",
+            "Test set",
+            note,
+            cases,
+            predictions,
+            Rules.for_cases(dataset.labels, cases, request.tolerance),
+            baseline,
+        )
+    ]
+
+
+def _external(
+    models: Sequence[TrainedModel],
+    dataset: RawDataset,
+    other: RawDataset,
+    request: ReportRequest,
+    baseline: str,
+    warnings: list[str],
+) -> Comparison:
+    if other == dataset:
+        raise UserError("--external names the dataset that the models were trained on. Give another dataset's ID.")
+    cases = other.references
+    for each, is_known in ((dataset, dataset.section.get("mpp_x")), (other, all(case.resolution for case in cases))):
+        if not is_known and not request.same_resolution:
+            raise FileError(
+                each.folder, "records no resolution. Convert it with --mpp, or give --same-resolution if both agree."
+            )
+    relabel = _match_labels(dataset, other, request.matches, warnings)
+    if shared := {case.name for case in cases} & {case.name for case in dataset.in_split("train")}:
+        warnings.append(
+            f"The models trained on cases of the same names ({some_of(sorted(shared), 3)}), which may leak."
+        )
+    predictions = {}
+    for model in models:
+        masks = CasePredictions(
+            load_model(model.folder), other.folder.name, cases, not request.same_resolution, relabel
+        )
+        masks.complete(pick_device(request.device))
+        predictions[model.name] = Predictions(masks.files)
+    if len({tuple(fold.number for fold in model.folds) for model in models}) > 1:
+        warnings.append("The models are ensembles of different folds.")
+    unscored = tuple(
+        label for name, label in other.labels.items() if label not in (0, *relabel.values()) and name != IGNORE_NAME
+    )
+    rules = replace(Rules.for_cases(other.labels, cases, request.tolerance), unscored=unscored)
+    note = f"Every scored case of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
+    return compare("external", "External test", note, cases, predictions, rules, baseline)
+
+
+def _match_labels(
+    dataset: RawDataset, other: RawDataset, matches: Sequence[str], warnings: list[str]
+) -> dict[int, int]:
+    """The other dataset's label for each of ours that it has."""
+    ours, theirs = (
+        {class_key(name): label for name, label in each.labels.items() if label and name != IGNORE_NAME}
+        for each in (dataset, other)
+    )
+    renamed = {class_key(own): class_key(their) for own, _, their in (match.partition("=") for match in matches)}
+    if BORDER_NAME in ours and BORDER_NAME not in theirs:
+        renamed.setdefault(BORDER_NAME, renamed.get(next(iter(ours)), next(iter(ours))))
+    relabel = {
+        label: theirs[renamed.get(name, name)] for name, label in ours.items() if renamed.get(name, name) in theirs
+    }
+    if not relabel or not renamed.keys() <= ours.keys() or not set(renamed.values()) <= theirs.keys():
+        raise UserError(
+            f"The models know {some_of(ours)}, and {other.folder.name} has {some_of(theirs)}. "
+            "Say which are the same with --match OURS=THEIRS."
+        )
+    if lost := [name for name, label in ours.items() if label not in relabel]:
+        warnings.append(f"{other.folder.name} has no {some_of(lost)}, so those predictions count as background.")
+    if unknown := [name for name, label in theirs.items() if label not in relabel.values()]:
+        warnings.append(f"The models do not know {some_of(unknown)}, so those pixels are not scored.")
+    return relabel
+
+
+def _commands(model: TrainedModel, dataset_id: int) -> list[str]:
+    folds = [str(fold.number) for fold in model.folds]
+    if model.recipe is None or model.trainer not in TRAINERS or model.plans_name == "nnUNetPlans":
+        return [
+            shlex.join(
+                [
+                    "nnUNetv2_train",
+                    str(dataset_id),
+                    model.configuration,
+                    fold,
+                    "-tr",
+                    model.trainer,
+                    "-p",
+                    model.plans_name,
+                ]
+            )
+            for fold in folds
+        ]
+    used = flattened(validate_recipe(model.recipe, model.folder).model_dump(mode="json", exclude={"description"}))
+    shipped = {
+        name: flattened(load_recipe(name).model_dump(mode="json", exclude={"description"}))
+        for name in shipped_recipes()
+    }
+    # The shipped recipe that needs the fewest changes. --set cannot remove a key.
+    changes = {
+        name: [f"--set={key}={json.dumps(value)}" for key, value in used.items() if keys.get(key) != value]
+        for name, keys in shipped.items()
+        if keys["trainer"] == model.trainer and keys.keys() <= used.keys()
+    }
+    recipe = min(changes, key=lambda name: len(changes[name]), default=TRAINERS[model.trainer].default_recipe)
+    naming = ["--name", model.plans_name] if model.plans_name != recipe else []
+    return [
+        shlex.join(
+            [
+                "nnunet-ext",
+                "run",
+                "-d",
+                str(dataset_id),
+                "--recipe",
+                recipe,
+                *naming,
+                *changes.get(recipe, []),
+                "--folds",
+                ",".join(folds),
+            ]
+        )
+    ]
+
+
+def _report_command(request: ReportRequest, baseline: str) -> str:
+    options = ["--predict-test"] if request.external is None else ["--external", str(request.external)]
+    options += [f"--match={match}" for match in request.matches] + ["--same-resolution"] * request.same_resolution
+    options += [] if request.tolerance is None else ["--tolerance", f"{request.tolerance:g}"]
+    return shlex.join(["nnunet-ext", "report", "-d", str(request.dataset_id), "--baseline", baseline, *options])

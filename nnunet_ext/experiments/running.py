@@ -1,0 +1,118 @@
+"""`nnunet-ext run`: from a dataset and recipes to a report."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnunet_ext import folders
+from nnunet_ext.datasets import RawDataset
+from nnunet_ext.devices import pick_device, worker_environments
+from nnunet_ext.errors import UserError, refuse_all, some_of
+from nnunet_ext.experiments import cluster
+from nnunet_ext.experiments.folds import FoldJob, train_fold
+from nnunet_ext.experiments.reporting import Reported, ReportRequest, make_report
+from nnunet_ext.progress import bars
+from nnunet_ext.recipes.loading import load_recipe, recipe_path
+from nnunet_ext.splits import FOLD_COUNT
+from nnunet_ext.trainers import freshness, model_folder
+from nnunet_ext.trainers.planning import Planned, plan
+from nnunet_ext.workers import result_or_error, run_each
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """`report` is None if it could not be written, and `failures` then says why."""
+
+    report: Reported | None
+    failures: list[str]
+
+
+def run(
+    dataset_id: int,
+    recipes: Sequence[str],
+    *,
+    folds: Sequence[int] = (),
+    settings: Sequence[str] = (),
+    name: str | None = None,
+    baseline: str | None = None,
+    device: str | None = None,
+    slurm: cluster.Slurm | None = None,
+    announce: Callable[[str], None] = lambda message: None,
+) -> RunOutcome:
+    """No `folds` means all of the split's. `settings` apply to every recipe."""
+    dataset = RawDataset.with_id(dataset_id)
+    _refuse_unclear_request(recipes, settings, name)
+    environments = [] if slurm else worker_environments(pick_device(device))
+    plans = [plan(dataset_id, recipe, settings, name) for recipe in recipes]
+    chosen = _chosen_folds(dataset, folds)
+    for planned in plans:
+        _refuse_old_folds(planned, dataset)
+    jobs = [FoldJob(planned, fold, device, max(1, slurm.gpus) if slurm else 1) for planned in plans for fold in chosen]
+    waiting = [job for job in jobs if not job.is_finished]
+    announce(f"{len(waiting)} folds to train, {len(jobs) - len(waiting)} finished already.")
+
+    request = ReportRequest(dataset_id, baseline=baseline, predict_test=True, device=device)
+    if slurm:
+        logs = folders.root(folders.RESULTS) / dataset.folder.name / "slurm_logs"
+        training = cluster.submit(train_fold, waiting, slurm, logs)
+        reporting = cluster.submit(make_report, [request], slurm, logs, after=training)
+        announce(f"Submitted to Slurm, with logs in {logs}. The jobs go on and write the report if you stop waiting.")
+        outcomes = cluster.outcomes(training, waiting)
+    else:
+        outcomes = run_each(train_fold, waiting, environments)
+    failures = []
+    with _showing_epochs(waiting):
+        for job, error in outcomes:
+            announce(f"{job}: {'failed' if error else 'finished'}")
+            failures += [f"{job}: {error}"] * bool(error)
+    announce("Predicting the test set and writing the report.")
+    report = next(cluster.outcomes(reporting, [request]))[1] if slurm else result_or_error(make_report, request)
+    if isinstance(report, UserError):
+        return RunOutcome(None, [*failures, f"the report: {report}"])
+    return RunOutcome(report, failures)
+
+
+def _refuse_unclear_request(recipes: Sequence[str], settings: Sequence[str], name: str | None) -> None:
+    """Before any preprocessing, which can take hours."""
+    models = [(load_recipe(recipe, settings).trainer, name or recipe_path(recipe).stem) for recipe in recipes]
+    twice = {model for model in models if models.count(model) > 1}
+    refuse_all(
+        "Give each recipe once, and run recipes of one trainer under different names:", map(" as ".join, sorted(twice))
+    )
+
+
+def _chosen_folds(dataset: RawDataset, folds: Sequence[int]) -> list[int]:
+    # Without a split file, nnU-Net makes five folds when the first one starts.
+    available = range(len(dataset.folds) or FOLD_COUNT)
+    if unknown := [fold for fold in folds if fold not in available]:
+        raise UserError(f"{dataset.folder.name} has no fold {some_of(unknown)}. Its folds are {some_of(available)}.")
+    return sorted(set(folds or available))
+
+
+def _refuse_old_folds(planned: Planned, dataset: RawDataset) -> None:
+    """A finished fold is passed over, so its trainer never gets to check that the data is still the same."""
+    if dataset.folds:
+        preprocessed: Path = folders.root(folders.PREPROCESSED) / planned.dataset_name
+        model_folder.refuse_other_settings(
+            planned.model_folder, planned.recipe, freshness.identity(preprocessed, dataset.description)
+        )
+
+
+@contextmanager
+def _showing_epochs(jobs: Sequence[FoldJob]) -> Iterator[None]:
+    ended = threading.Event()
+    with bars() as progress:
+        tasks = [progress.add_task(str(job), total=job.planned.recipe.epochs) for job in jobs]
+
+        def follow() -> None:
+            while not progress.disable and not ended.wait(2):
+                for task, job in zip(tasks, jobs, strict=True):
+                    progress.update(task, completed=job.planned.recipe.epochs if job.is_finished else job.epochs_done())
+
+        threading.Thread(target=follow, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()

@@ -1,0 +1,1 @@
+"""Loading models, and predicting images and whole slides."""

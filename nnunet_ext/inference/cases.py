@@ -1,0 +1,92 @@
+"""Predicts a dataset's cases with nnU-Net's default settings, at the model's resolution if need be."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.nn import functional
+
+from nnunet_ext.datasets import Reference, images_stamp
+from nnunet_ext.files import atomic_path, read_json, write_json
+from nnunet_ext.images import read_rgb, write_png
+from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.model import Model
+from nnunet_ext.inference.windows import Blender, labels_of
+from nnunet_ext.progress import track
+from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame
+
+NNUNET_OVERLAP = 0.5
+_RECORD = "prediction.json"
+
+
+class CasePredictions:
+    """A folder of masks, which is reused only for the same weights, images and settings.
+
+    With `resample`, images go to the model's resolution and logits come back. `relabel` maps the model's labels.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        dataset_name: str,
+        cases: Sequence[Reference],
+        resample: bool = False,
+        relabel: Mapping[int, int] | None = None,
+    ) -> None:
+        self.model, self.cases, self.resample = model, cases, resample
+        self.folder = model.folder / "predictions" / dataset_name
+        self._relabel = [relabel.get(label, 0) if relabel is not None else label for label in range(256)]
+        self._record = {
+            "format_version": 1,
+            "model": model.digest(),
+            "folds": model.card.folds,
+            "images": images_stamp(cases),
+            "resample": resample,
+            "labels": self._relabel[: len(model.card.labels)],
+        }
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {case.name: str(self.folder / f"{case.name}.png") for case in self.cases}
+
+    @property
+    def _is_ours(self) -> bool:
+        return (self.folder / _RECORD).exists() and read_json(self.folder / _RECORD) == self._record
+
+    @property
+    def is_complete(self) -> bool:
+        return self._is_ours and all(Path(file).exists() for file in self.files.values())
+
+    def complete(self, device: torch.device) -> None:
+        if not self._is_ours:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir(parents=True)
+            write_json(self.folder / _RECORD, self._record)
+        files = self.files
+        if waiting := [case for case in self.cases if not Path(files[case.name]).exists()]:
+            card = self.model.card
+            blender = Blender(card, Backend(self.model.networks(), device, card.patch_size), mirror=True)
+            for case in track(waiting, f"Predicting with {card.name}"):
+                with atomic_path(Path(files[case.name])) as partial:
+                    write_png(partial, self._predict(blender, case))
+
+    def _predict(self, blender: Blender, case: Reference) -> NDArray[np.uint8]:
+        channels = [read_rgb(path) for path in case.images]
+        pixels = channels[0] if len(channels) == 1 else np.dstack([channel[..., 0] for channel in channels])
+        height, width = pixels.shape[:2]
+        wanted = self.model.card.resolution
+        if self.resample and wanted and case.resolution:
+            scales = (wanted.x / case.resolution.x, wanted.y / case.resolution.y)
+            if any(abs(scale - 1) > LEVEL_TOLERANCE for scale in scales):
+                frame = Frame.over(Box(0, 0, width, height), *scales)
+                pixels = np.asarray(
+                    Image.fromarray(pixels).resize((frame.width, frame.height), Image.Resampling.BILINEAR)
+                )
+        logits = blender.image_logits(pixels, NNUNET_OVERLAP)
+        if logits.shape[1:] != (height, width):
+            logits = functional.interpolate(logits[None].cpu(), (height, width), mode="bilinear", antialias=True)[0]
+        return np.array(self._relabel, np.uint8)[labels_of(logits, self.model.card)[0].cpu().numpy()]

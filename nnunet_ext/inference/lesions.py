@@ -1,0 +1,88 @@
+"""Traces a stored mask into polygons, holding in memory only those that are not yet complete."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from nnunet_ext.inference.streaming import LOG_ODDS_STEP, Planes
+from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.slides.raster import trace
+
+_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Lesion:
+    """A 4-connected part of one label, along pixel edges, in the mask's pixels. `peak` is its surest point."""
+
+    label: int
+    polygon: shapely.Polygon
+    probability: float
+    peak: tuple[float, float]
+
+    def long_axis(self, resolution: Resolution) -> float:
+        """The greatest distance between two of its points, in micrometres."""
+        corners = shapely.get_coordinates(self.polygon.convex_hull) * resolution
+        return max(float(np.hypot(*(corners - corner).T).max()) for corner in corners)
+
+
+def find_lesions(planes: Planes, labels: Sequence[int]) -> Iterator[Lesion]:
+    whole = planes.labels.box
+    unfinished: list[Lesion] = []
+    for _, row in itertools.groupby(whole.tiles(_BLOCK), key=lambda block: block.top):
+        for block in row:
+            for piece in _pieces(planes, block, labels):
+                left, top, right, bottom = piece.polygon.bounds
+                if left > block.left and top > block.top and right < block.right and bottom < block.bottom:
+                    yield piece
+                else:
+                    unfinished.append(piece)
+        joined = [
+            lesion for label in labels for lesion in _joined([each for each in unfinished if each.label == label])
+        ]
+        unfinished = [lesion for lesion in joined if lesion.polygon.bounds[3] == block.bottom < whole.bottom]
+        yield from (lesion for lesion in joined if not lesion.polygon.bounds[3] == block.bottom < whole.bottom)
+
+
+def _pieces(planes: Planes, block: Box, labels: Sequence[int]) -> Iterator[Lesion]:
+    mask, confidence = planes.labels.read(block), planes.confidence.read(block)
+    if mask is None or confidence is None:
+        return
+    for label in labels:
+        parts, count = ndimage.label(mask == label)
+        if count:
+            levels, positions = _peaks(parts, count, confidence)
+            for polygon, part in trace(parts, Frame(block.right, block.bottom, 1, 1), block):
+                row, column = divmod(int(positions[part]), block.width)
+                probability = 1 / (1 + math.exp((128 - int(levels[part])) * LOG_ODDS_STEP))
+                yield Lesion(label, polygon, probability, (block.left + column + 0.5, block.top + row + 0.5))
+
+
+def _peaks(
+    parts: NDArray[np.int32], count: int, confidence: NDArray[np.uint8]
+) -> tuple[NDArray[np.uint8], NDArray[np.intp]]:
+    """Each part's highest confidence, and the flat position of a pixel that has it."""
+    inside = np.flatnonzero(parts)
+    owners, values = parts.ravel()[inside], confidence.ravel()[inside]
+    levels, positions = np.zeros(count + 1, np.uint8), np.zeros(count + 1, np.intp)
+    np.maximum.at(levels, owners, values)
+    is_peak = values == levels[owners]
+    positions[owners[is_peak]] = inside[is_peak]
+    return levels, positions
+
+
+def _joined(pieces: Sequence[Lesion]) -> Iterator[Lesion]:
+    if not pieces:
+        return
+    peaks = shapely.STRtree(shapely.points([piece.peak for piece in pieces]))
+    for polygon in shapely.get_parts(shapely.union_all([piece.polygon for piece in pieces])):
+        members = (pieces[index] for index in sorted(peaks.query(polygon, predicate="contains")))
+        surest = max(members, key=lambda piece: piece.probability)
+        # Simplifying by nothing drops the corners that the blocks' edges left in straight lines.
+        yield Lesion(surest.label, polygon.simplify(0, preserve_topology=False), surest.probability, surest.peak)

@@ -1,0 +1,174 @@
+"""Predicts a slide block by block, in bounded memory, so that a killed run can go on where it was.
+
+A block runs the windows that start in it. What they predict beyond its right and lower edge waits on disk for
+the neighbouring blocks, so no window runs twice and the result does not depend on the size of the blocks.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnunet_ext.files import read_json, write_json
+from nnunet_ext.inference.tile_store import TILE, TileStore
+from nnunet_ext.inference.windows import (
+    Blender,
+    Floats,
+    WholeImage,
+    WindowGrid,
+    labels_of,
+    normalized,
+    probabilities_of,
+)
+from nnunet_ext.progress import track
+from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.tissue import Tissue
+
+# Confidence is stored as log-odds, in steps of an eighth around 128, since probabilities crowd at 1.
+LOG_ODDS_STEP = 1 / 8
+PROGRESS_FILE = "progress.json"
+_LARGEST_WHOLE_IMAGE = 2**26
+Cut = Callable[[Box], Floats]
+
+
+@dataclass
+class Progress:
+    blocks: int = 0
+    windows: int = 0
+    seconds: float = 0.0
+    peak_probability: float = 0.0
+
+
+@dataclass(frozen=True)
+class Planes:
+    """What is kept of a prediction. `probabilities` has a store for each output, or none."""
+
+    labels: TileStore
+    confidence: TileStore
+    probabilities: list[TileStore]
+    disagreement: TileStore | None
+
+    @classmethod
+    def inside(cls, folder: Path, box: Box, probabilities: int, disagreement: bool) -> "Planes":
+        return cls(
+            TileStore(folder / "labels", box),
+            TileStore(folder / "confidence", box),
+            [TileStore(folder / f"probability{output}", box) for output in range(probabilities)],
+            TileStore(folder / "disagreement", box) if disagreement else None,
+        )
+
+
+class SlideStream:
+    def __init__(
+        self,
+        slide: Slide,
+        frame: Frame,
+        tissue: Tissue,
+        blender: Blender,
+        planes: Planes,
+        work: Path,
+        overlap: float,
+        block_size: int,
+    ) -> None:
+        self.slide, self.frame, self.tissue, self.blender, self.planes, self.work = (
+            slide,
+            frame,
+            tissue,
+            blender,
+            planes,
+            work,
+        )
+        card = blender.card
+        # A block must be whole tiles, and so large that its windows reach only its direct neighbours.
+        self.side = -(-max(block_size, *card.patch_size) // TILE) * TILE
+        is_whole = slide.is_plain_image and frame.width * frame.height <= _LARGEST_WHOLE_IMAGE
+        self.image = WholeImage(slide.read(frame, frame.box), card) if is_whole else None
+        self.grid = WindowGrid.over(self.image.region if self.image else frame.box, card.patch_size, overlap)
+
+    def run(self, show_progress: bool) -> Progress:
+        record = self.work / PROGRESS_FILE
+        progress = Progress(**read_json(record)) if record.exists() else Progress()
+        blocks = list(self.frame.box.tiles(self.side))[progress.blocks :] if self.tissue.mask.any() else []
+        prepared = self._reading_ahead(blocks)
+        started = time.perf_counter() - progress.seconds
+        for block, windows, cut in track(prepared, self.slide.path.name, len(blocks)) if show_progress else prepared:
+            progress.blocks += 1
+            if windows or any(file.exists() for file in self._overhangs_into(block)):
+                progress.peak_probability = max(
+                    progress.peak_probability, self._keep(block, self._sums(block, windows, cut))
+                )
+                progress.windows += len(windows)
+                progress.seconds = time.perf_counter() - started
+                write_json(record, asdict(progress))
+                # This block was the last to need it.
+                self._overhangs_into(block)[0].unlink(missing_ok=True)
+        return progress
+
+    def _reading_ahead(self, blocks: list[Box]) -> Iterator[tuple[Box, list[Box], Cut]]:
+        with ThreadPoolExecutor(1) as reader:
+            upcoming = [reader.submit(self._prepare, block) for block in blocks[:1]]
+            for index in range(len(blocks)):
+                upcoming += [reader.submit(self._prepare, block) for block in blocks[index + 1 : index + 2]]
+                yield upcoming.pop(0).result()
+
+    def _prepare(self, block: Box) -> tuple[Box, list[Box], Cut]:
+        windows = self.grid.starting_in(block)
+        if self.image:
+            return block, windows, self.image.cut
+        windows = [window for window in windows if self.tissue.share_of(self.frame.extent(window)) > 0]
+        area = Box.around(windows).overlap(self.frame.box) if windows else Box(0, 0, 0, 0)
+        pixels = self.slide.read(self.frame, area)
+        return block, windows, lambda box: normalized(pixels[box.within(area)], self.blender.card)
+
+    def _overhang_file(self, left: int, top: int) -> Path:
+        return self.work / f"overhang_{left}_{top}.npz"
+
+    def _overhangs_into(self, block: Box) -> list[Path]:
+        return [
+            self._overhang_file(block.left - x * self.side, block.top - y * self.side)
+            for x, y in ((1, 1), (0, 1), (1, 0))
+        ]
+
+    @torch.inference_mode()
+    def _sums(self, block: Box, windows: list[Box], cut: Cut) -> Tensor:
+        canvas = Box.around([block, *windows]).overlap(self.frame.box)
+        sums = self.blender.sums(canvas, self.grid, windows, cut)
+        if canvas != block:
+            beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)
+            below = Box(block.left, block.bottom, block.width, canvas.bottom - block.bottom)
+            strips = [sums[:, *strip.within(canvas)].cpu().numpy() for strip in (beside, below)]
+            np.savez(self._overhang_file(block.left, block.top), *strips, boxes=[astuple(beside), astuple(below)])
+        for file in filter(Path.exists, self._overhangs_into(block)):
+            with np.load(file) as overhang:
+                for number, strip in enumerate(Box(*box) for box in overhang["boxes"].tolist()):
+                    if not (shared := strip.overlap(block)).is_empty:
+                        arriving = overhang[f"arr_{number}"][:, *shared.within(strip)]
+                        sums[:, *shared.within(canvas)] += torch.from_numpy(arriving).to(sums.device)
+        return sums[:, *block.within(canvas)]
+
+    @torch.inference_mode()
+    def _keep(self, block: Box, sums: Tensor) -> float:
+        """Returns the block's highest probability of a foreground class."""
+        card, planes, peak = self.blender.card, self.planes, 0.0
+        foreground = [output for output, label in enumerate(card.output_labels) if label]
+        # Tile by tile, which keeps the many temporary arrays small.
+        for tile in block.tiles(TILE):
+            by_fold = self.blender.logits(sums[:, *tile.within(block)])
+            logits = by_fold.mean(0)
+            probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card)
+            log_odds = probabilities.gather(0, outputs[None])[0].logit(eps=1e-7)
+            kept = [(planes.labels, labels), (planes.confidence, (log_odds / LOG_ODDS_STEP + 128) * (labels > 0))]
+            kept += [(store, 255 * probabilities[output]) for output, store in enumerate(planes.probabilities)]
+            if planes.disagreement:
+                dissent = torch.stack([labels_of(fold, card)[0] != labels for fold in by_fold])
+                kept.append((planes.disagreement, 255 * dissent.float().mean(0)))
+            for store, values in kept:
+                store.write(tile, values.float().round().clamp(0, 255).to(torch.uint8).cpu().numpy())
+            peak = max(peak, probabilities[foreground].max().item())
+        return peak

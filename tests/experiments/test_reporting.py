@@ -1,0 +1,185 @@
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.pyramids import TUMOUR, painted_slide
+from tests.stand_ins import write_model
+from tests.workspace import load
+
+HOSTILE = "=<b>a&b_$x$"
+
+
+def convert_squares(workspace, dataset_id, mpp, name="tumor", scale=1, prefix="c"):
+    """Ten cases of five patients, each with a tumour of 40 x 40 pixels at `scale` 1."""
+    source = workspace.root / f"source{dataset_id}"
+    for kind in ("images", "masks"):
+        (source / kind).mkdir(parents=True)
+    for number in range(10):
+        image = painted_slide([(20 * scale, 20 * scale, 40 * scale)], (96 * scale, 96 * scale), 0, number)
+        Image.fromarray(image).save(source / "images" / f"{prefix}{number}.png")
+        Image.fromarray(image[..., 0] == TUMOUR[0]).save(source / "masks" / f"{prefix}{number}.png")
+    (source / "groups.csv").write_text(
+        "case,patient\n" + "".join(f"{prefix}{n},{HOSTILE}{n // 2}\n" for n in range(10))
+    )
+    workspace.ext(
+        "convert",
+        "patches",
+        source,
+        "-d",
+        dataset_id,
+        "--mpp",
+        mpp,
+        "--groups",
+        source / "groups.csv",
+        "--labels",
+        f"{name}=1",
+    )
+
+
+def add_model(workspace, trainer, plans, shift, folds=range(5), split=None):
+    """Its validation masks are the truth, moved right by `shift`."""
+    folder = write_model(workspace.model(trainer, plans), folds, description=workspace.description())
+    for fold in folds:
+        validation, cases = folder / f"fold_{fold}" / "validation", (split or workspace.folds())[fold]["val"]
+        validation.mkdir()
+        for case in cases:
+            truth = np.asarray(Image.open(workspace.raw() / "labelsTr" / f"{case}.png"))
+            Image.fromarray(np.roll(truth, shift, axis=1)).save(validation / f"{case}.png")
+        listed = [{"prediction_file": f"/another/machine/{case}.png"} for case in cases]
+        (validation / "summary.json").write_text(json.dumps({"metric_per_case": listed}))
+    return folder
+
+
+@pytest.fixture
+def trained(workspace):
+    convert_squares(workspace, 1, mpp=1)
+    add_model(workspace, "nnUNetTrainer", "nnUNetPlans", shift=8)
+    add_model(workspace, "nnUNetTrainerOther", HOSTILE, shift=4)
+    return workspace
+
+
+def report(workspace, *options):
+    workspace.ext("report", "-d", 1, "-o", workspace.root / "report", *options)
+    return load(workspace.root / "report" / "report.json")
+
+
+def test_figures_differences_and_side_files(trained):
+    result = report(trained)
+    stock, other = (result["sets"]["cross_validation"][name] for name in ("nnUNetTrainer", HOSTILE))
+    assert (stock["per_case"]["dice"]["mean"], stock["per_case"]["hd95"]["mean"]) == pytest.approx((0.8, 8))
+    assert other["per_fold"]["miou"]["mean"] == pytest.approx((36 / 44 + 7456 / 7776) / 2)
+    assert other["difference"]["pooled_dice"] == pytest.approx({"value": 0.1, "low": 0.1, "high": 0.1})
+    # Two 3 x 3 convolutions in the encoder, then a transposed one, another 3 x 3 and the head.
+    assert (result["models"][HOSTILE]["parameters"], result["models"][HOSTILE]["seconds"]) == (
+        112 + 148 + 68 + 292 + 10,
+        120,
+    )
+    assert [warning for warning in result["warnings"] if "intervals are rough" not in warning] == []
+
+    folder = trained.root / "report"
+    for name, rows in (("comparison.csv", 2), ("cases.csv", 20), ("patients.csv", 10), ("slides.csv", 20)):
+        table = list(csv.reader((folder / name).read_text().splitlines()))
+        assert len(table) == 1 + rows and not any(cell.startswith("=") for row in table for cell in row)
+    assert (
+        r"=\textless{}b\textgreater{}a\&b\_\$x\$ & 10 & 5 & 0.900 (0.900 to 0.900)"
+        in (folder / "tables.tex").read_text()
+    )
+    assert r"| =\<b\>a\&b\_\$x\$ | 10 |" in (folder / "tables.md").read_text()
+    assert (
+        report(trained, "--baseline", HOSTILE)["sets"]["cross_validation"]["nnUNetTrainer"]["difference"]["mdice"][
+            "value"
+        ]
+        < 0
+    )
+
+
+def test_the_page_opens_offline_in_a_browser(trained):
+    if not shutil.which("chromium"):
+        pytest.skip("Chromium is not installed")
+    report(trained)
+    quiet = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    quiet += [
+        "--disable-component-update",
+        "--disable-sync",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    shot = trained.root / "shot.png"
+    options = [
+        f"--user-data-dir={trained.root / 'profile'}",
+        "--window-size=1200,4000",
+        f"--screenshot={shot}",
+        "--dump-dom",
+    ]
+    page = subprocess.run(
+        ["chromium", *quiet, *options, (trained.root / "report" / "report.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    ).stdout
+    assert "<td>=&lt;b&gt;a&amp;b_$x$</td>" in page and "<b>" not in page
+    sources = re.findall(r'(?:src|href)="([^"]{5})', page)
+    assert sources == ["data:"] * (2 + 3 * 3)
+    red, _, blue = np.moveaxis(np.asarray(Image.open(shot).convert("RGB"), dtype=int), 2, 0)
+    # The pictures of false positives and negatives were drawn.
+    assert (red - blue > 120).sum() > 10_000 and (blue - red > 100).sum() > 10_000
+
+
+def test_warnings(trained):
+    leaky = [{"val": [f"c{fold}", f"c{fold + 5}"]} for fold in range(5)]
+    folder = add_model(trained, "nnUNetTrainerOther", "leaky", 0, folds=[0, 2], split=leaky)
+    (folder / "fold_0" / "training.json").write_text('{"chosen_on_validation": true}')
+    old = add_model(trained, "nnUNetTrainerOther", "old", 0)
+    (old / "dataset.json").write_text(json.dumps(trained.description() | {"nnunet_ext": {"hash": "another"}}))
+    result = report(trained)
+    text = "\n".join(result["warnings"])
+    for expected in (
+        "leaky is missing folds 1, 3, 4",
+        "leaky used a different split",
+        "leaky: the epoch was chosen on the scored fold",
+        "The models used different folds",
+        "4 patients are on both sides",
+        "old is left out: it was trained on different data",
+    ):
+        assert expected in text
+    assert result["sets"]["cross_validation"]["leaky"]["difference"]["cases"] == 4
+
+
+def test_a_missing_prediction_is_an_error(trained):
+    next(trained.model("nnUNetTrainer", "nnUNetPlans").glob("fold_3/validation/*.png")).unlink()
+    assert "is missing" in trained.refusal("report", "-d", 1)
+
+
+def test_an_external_set_is_resampled_and_matched_by_name(trained):
+    convert_squares(trained, 2, mpp=0.5, name="TUMOUR", scale=2, prefix="e")
+    scores = report(trained, "--external", 2)["sets"]["external"]["nnUNetTrainer"]
+    # Resampling rounds the square's corners, which shows that it happened.
+    assert scores["cases"] == 10 and 0.98 < scores["pooled"]["dice"] < 1
+    assert (
+        report(trained, "--external", 2, "--same-resolution")["sets"]["external"]["nnUNetTrainer"]["pooled"]["dice"]
+        == 1
+    )
+    convert_squares(trained, 3, mpp=1, name="lesion", prefix="e")
+    assert "--match" in trained.refusal("report", "-d", 1, "--external", 3)
+    assert (
+        report(trained, "--external", 3, "--match", "tumor=Lesion")["sets"]["external"]["nnUNetTrainer"]["pooled"][
+            "dice"
+        ]
+        == 1
+    )
+
+
+def test_test_predictions_of_other_weights_are_not_scored(trained):
+    for kind, suffix in (("images", "_0000"), ("labels", "")):
+        shutil.copy(trained.raw() / f"{kind}Tr" / f"c0{suffix}.png", trained.raw() / f"{kind}Ts" / f"t{suffix}.png")
+    assert "test" not in report(trained)["sets"]
+    assert report(trained, "--predict-test")["sets"]["test"]["nnUNetTrainer"]["pooled"]["dice"] == 1
+    write_model(trained.model("nnUNetTrainer", "nnUNetPlans"), range(5), random=True, description=trained.description())
+    assert list(report(trained)["sets"]["test"]) == [HOSTILE]

@@ -1,0 +1,131 @@
+import getpass
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+import tifffile
+
+from nnunet_ext.experiments.cluster import Slurm
+from tests.encoders import TINY_DINOV3
+from tests.pyramids import painted_slide, write_pyramid
+from tests.workspace import TINY, checkpoint, load
+
+BUDGET = [f"--set={setting}" for setting in TINY]
+
+
+def test_a_failed_fold_stops_no_other_and_finished_ones_are_passed_over(prepared):
+    lost = prepared.root / "broken.toml"
+    settings = "\n".join(
+        setting.replace("encoder=", 'encoder="') + '"' * ("encoder=" in setting) for setting in TINY_DINOV3
+    )
+    lost.write_text(f'extends = "dino-unet-cpu"\n{settings}\nnetwork.encoder_weights = "lost.pth"')
+    text = prepared.refusal("run", "-d", 1, "--recipe", lost, "stock-cpu", "--folds", 1, *BUDGET)
+    assert "broken fold 1: nnU-Net failed" in text and "lost.pth: there is no such weights file" in text
+
+    fold = prepared.model("nnUNetTrainerStock", "stock-cpu") / "fold_1"
+    result = load(fold.parents[1] / "report" / "report.json")
+    expected = load(fold / "validation" / "summary.json")["foreground_mean"]["Dice"]
+    assert result["sets"]["cross_validation"]["stock-cpu"]["per_case"]["dice"]["mean"] == pytest.approx(
+        expected, abs=1e-12
+    )
+    assert checkpoint(fold / "checkpoint_final.pth")["optimizer_state"]["param_groups"][0]["momentum"] == 0.99
+
+    # The report's own command names the same settings, so nothing is left to train.
+    assert "0 folds to train, 1 finished" in prepared.ext(*shlex.split(result["commands"][0])[1:])
+    assert "no fold 5" in prepared.refusal("run", "-d", 1, "--recipe", "stock-cpu", "--folds", "0,5", *BUDGET)
+    assert "takes only numbers" in prepared.refusal("run", "-d", 1, "--recipe", "stock", "--set", "optimizer.name=adam")
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"), [("90", 90), ("2:30", 3), ("4:30:00", 270), ("2-12", 3600), ("1-0:05", 1445)]
+)
+def test_time_limits_read_as_in_sbatch(text, minutes):
+    assert Slurm(time=text).minutes == minutes
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None, process.stdout.read()
+        time.sleep(0.1)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    """A real one-node cluster on the loopback address."""
+    host = socket.gethostname().split(".")[0]
+    if os.geteuid() or not all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch"))):
+        pytest.skip("Slurm is not installed, or this is not root")
+    if not socket.gethostbyname(host).startswith("127."):
+        pytest.skip("Slurm binds to the host's name, which is not on loopback here")
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "key").write_bytes(os.urandom(64))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    settings = {
+        "ClusterName": "test",
+        "SlurmctldHost": f"{host}(127.0.0.1)",
+        "SlurmctldPort": free_port(),
+        "SlurmdPort": free_port(),
+        "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+        # A requeued job waits until its old credential has expired.
+        "AuthInfo": f"socket={folder}/munge,cred_expire=5",
+        "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+        "ProctrackType": "proctrack/linuxproc",
+        "SlurmUser": getpass.getuser(),
+        "StateSaveLocation": folder / "state",
+        "SlurmdSpoolDir": folder / "spool",
+        "SlurmctldPidFile": folder / "controller.pid",
+        "SlurmdPidFile": folder / "node.pid",
+        "SelectType": "select/cons_tres",
+        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2",
+        "PartitionName": "test Nodes=ALL Default=YES",
+    }
+    (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    files = [f"--{name}-file={folder / name}" for name in ("key", "pid", "seed")]
+    with (folder / "log").open("w") as log:
+        daemons = [subprocess.Popen(["munged", "-F", "--force", f"--socket={folder}/munge", *files], stderr=log)]
+        try:
+            wait_for((folder / "munge").exists)
+            daemons += [subprocess.Popen([name, "-D"], stdout=log, stderr=log) for name in ("slurmctld", "slurmd")]
+            wait_for(lambda: "idle" in subprocess.getoutput("sinfo -h"))
+            yield
+        finally:
+            subprocess.run(["scancel", "--partition=test"], timeout=60)
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait()
+
+
+def test_slurm_resumes_a_pre_empted_fold_then_reports_and_segments(prepared, slurm):
+    on_slurm = ("--slurm", "--partition", "test", "--gpus", 0, "--time", 30)
+    small = ("--set=network.width=4", "--set=epochs=6")
+    process = prepared.start(
+        "nnunet-ext", "run", "-d", 1, "--recipe", "htnet-cpu", "--folds", 0, *BUDGET, *small, *on_slurm
+    )
+    fold = prepared.model("nnUNetTrainerHTNet", "htnet-cpu") / "fold_0"
+    wait_for((fold / "checkpoint_latest.pth").exists, process)
+    # What Slurm sends before a time limit or a pre-emption.
+    subprocess.run(["scancel", "--signal=USR2", "--state=RUNNING"], check=True)
+    text, _ = process.communicate(timeout=400)
+    assert process.returncode == 0, text
+    log = (fold / "run.log").read_text()
+    assert (log.count("Using device"), log.count(": Epoch 0"), log.count("Training done")) == (2, 1, 1)
+    assert (fold.parents[1] / "report" / "report.html").exists()
+
+    slide = write_pyramid(prepared.root / "s.tif", painted_slide(size=(200, 200)), mpp=1)
+    prepared.ext("segment", slide, "-m", fold.parent, "-o", prepared.root / "out", *on_slurm)
+    assert tifffile.imread(prepared.root / "out" / "s" / "mask.ome.tif").shape == (200, 200)
+    assert "Slurm refused" in prepared.refusal(
+        "segment", slide, "-m", fold.parent, "-o", prepared.root / "out", "--slurm", "--partition", "none"
+    )
