@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dataset_conversion.cases import Split
 from dataset_conversion.slide_cohort import Estimate, Inventory, SlideOptions, convert_cohort
 from dataset_conversion.slide_tiles import SlideEntry
 from dataset_conversion.writer import Converted, Destination
@@ -33,7 +34,7 @@ def convert_camelyon16(source: Path, destination: Destination, options: SlideOpt
             inventory.skipped.append((name, "--protocol dino uses only the training set's tumour slides"))
         else:
             annotation = None if name in negatives else partners.get(name)
-            split = "test" if name.startswith("test") else "train"
+            split: Split = "test" if name.startswith("test") else "train"
             inventory.entries.append(
                 SlideEntry(name, path, annotation, split, name not in PARTLY_ANNOTATED, patient=name)
             )

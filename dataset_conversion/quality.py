@@ -23,7 +23,7 @@ def quality_fault(image: NDArray[np.uint8]) -> str | None:
         return "mostly background"
     if ndimage.laplace(grey, mode="mirror").var() < 80:
         return "blurred"
-    if np.mean(picture.convert("HSV").getchannel("S")) < 10:
+    if np.asarray(picture.convert("HSV").getchannel("S")).mean() < 10:
         return "faded"
     if (grey < _BLACK).mean() > 0.15:
         return "black regions"

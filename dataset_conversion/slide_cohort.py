@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from dataset_conversion.cases import Case, Content
+from dataset_conversion.cases import Case, Content, Split
 from dataset_conversion.cohort import Cohort, Figure, Grouping
 from dataset_conversion.patients import find_patients
 from dataset_conversion.slide_tiles import SlideEntry, SlideJob, SlideResult, convert_slide
@@ -137,7 +137,7 @@ def _chosen_entries(inventory: Inventory, options: SlideOptions) -> tuple[list[S
     patients = find_patients({each.name: each.path for each in entries}, options.groups, options.patient_pattern) or {}
     slide_mpp = None if options.slide_mpp is None else checked_mpp(options.slide_mpp, "--slide-mpp")
     # The protocols make a test set of their own.
-    split = "test" if options.test_only else "train" if options.protocol else None
+    split: Split | None = "test" if options.test_only else "train" if options.protocol else None
     entries = [
         replace(
             each, patient=patients.get(each.name, each.patient), mpp=each.mpp or slide_mpp, split=split or each.split
@@ -163,7 +163,7 @@ def _refuse_unmapped_classes(entries: Sequence[SlideEntry], classes: ClassMap) -
 
 def _tile_rules(options: SlideOptions) -> TileRules:
     chosen = {"side": options.tile, "grid_limit": options.grid_tiles, "sampled_limit": options.sampled_tiles}
-    given = {key: value for key, value in chosen.items() if value is not None}
+    given: dict[str, Any] = {key: value for key, value in chosen.items() if value is not None}
     if options.protocol == "htnet" and (given or options.mpp):
         raise UserError(
             "--protocol htnet fixes the resolution and the tiles. Leave out those options, or the protocol."

@@ -63,7 +63,7 @@ def visible_files(folder: Path, suffixes: frozenset[str], *, recursive: bool = F
 
 def flattened(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings as one level, with dots in the keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in keys.items():
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

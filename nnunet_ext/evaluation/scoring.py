@@ -129,7 +129,9 @@ def score_models(
     ):
         scores = Scores(
             [reference for reference in references if reference.name in files],
-            *(np.concatenate([getattr(part, name) for part in parts]) for name in ("counts", "hd95", "surface_dice")),
+            np.concatenate([part.counts for part in parts]),
+            np.concatenate([part.hd95 for part in parts]),
+            np.concatenate([part.surface_dice for part in parts]),
         )
         for part in parts:
             for method, sums in part.objects.items():
@@ -173,7 +175,7 @@ class _Case:
         counts = scores.counts[row] = count_pixels(self.truth, masked, self.ignored)
         if counts[:, 1].sum() != counts[:, 2].sum():
             raise FileError(path, "predicts the ignore label, which is no class. Are the two folders swapped?")
-        for label in np.flatnonzero(counts[1:].any(axis=1)) + 1:
+        for label in (np.flatnonzero(counts[1:].any(axis=1)) + 1).tolist():
             if label not in self.outlines:
                 self.outlines[label] = Outline(self.truth, label, self.ignored, self.resolution)
             outline = Outline(masked, label, self.ignored, self.resolution)
@@ -183,6 +185,6 @@ class _Case:
         if self.reference.instances:
             instances = decode(self.reference.instances)[0][..., 0]
             border = self.rules.labels.get(BORDER_NAME)
-            for method, label in {PLAIN: None, **({SPLIT_AT_BORDERS: border} if border else {})}.items():
-                sums = compare_objects(instances, predicted_instances(predicted, instances.shape, label))
+            for method, parting in {PLAIN: None, **({SPLIT_AT_BORDERS: border} if border else {})}.items():
+                sums = compare_objects(instances, predicted_instances(predicted, instances.shape, parting))
                 scores.objects.setdefault(method, {})[self.reference.name] = sums

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import shapely
@@ -17,19 +17,36 @@ from nnunet_ext.slides.raster import trace
 _BLOCK = 1024
 
 
+Ring = NDArray[np.float64]
+
+
 @dataclass(frozen=True)
 class Lesion:
-    """A 4-connected part of one label, along pixel edges, in the mask's pixels. `peak` is its surest point."""
+    """A 4-connected part of one label, along pixel edges, in the mask's pixels. `peak` is its surest point.
+
+    The holes are kept apart from the `filled` outline, so that joining pieces need not go over them again.
+    """
 
     label: int
-    polygon: shapely.Polygon
+    filled: shapely.Polygon
+    holes: list[Ring]
+    area: float
     probability: float
     peak: tuple[float, float]
 
+    @property
+    def rings(self) -> list[Ring]:
+        return [shapely.get_coordinates(self.filled), *self.holes]
+
     def long_axis(self, resolution: Resolution) -> float:
         """The greatest distance between two of its points, in micrometres."""
-        corners = shapely.get_coordinates(self.polygon.convex_hull) * resolution
+        corners = shapely.get_coordinates(self.filled.convex_hull) * resolution
         return max(float(np.hypot(*(corners - corner).T).max()) for corner in corners)
+
+
+def _apart(polygon: shapely.Polygon) -> tuple[shapely.Polygon, list[Ring]]:
+    outer, *holes = shapely.get_rings(polygon)
+    return shapely.polygons(outer) if holes else polygon, [shapely.get_coordinates(hole) for hole in holes]
 
 
 def find_lesions(planes: Planes, labels: Sequence[int]) -> Iterator[Lesion]:
@@ -38,7 +55,7 @@ def find_lesions(planes: Planes, labels: Sequence[int]) -> Iterator[Lesion]:
     for _, row in itertools.groupby(whole.tiles(_BLOCK), key=lambda block: block.top):
         for block in row:
             for piece in _pieces(planes, block, labels):
-                left, top, right, bottom = piece.polygon.bounds
+                left, top, right, bottom = piece.filled.bounds
                 if left > block.left and top > block.top and right < block.right and bottom < block.bottom:
                     yield piece
                 else:
@@ -46,8 +63,8 @@ def find_lesions(planes: Planes, labels: Sequence[int]) -> Iterator[Lesion]:
         joined = [
             lesion for label in labels for lesion in _joined([each for each in unfinished if each.label == label])
         ]
-        unfinished = [lesion for lesion in joined if lesion.polygon.bounds[3] == block.bottom < whole.bottom]
-        yield from (lesion for lesion in joined if not lesion.polygon.bounds[3] == block.bottom < whole.bottom)
+        unfinished = [lesion for lesion in joined if lesion.filled.bounds[3] == block.bottom < whole.bottom]
+        yield from (lesion for lesion in joined if not lesion.filled.bounds[3] == block.bottom < whole.bottom)
 
 
 def _pieces(planes: Planes, block: Box, labels: Sequence[int]) -> Iterator[Lesion]:
@@ -61,7 +78,13 @@ def _pieces(planes: Planes, block: Box, labels: Sequence[int]) -> Iterator[Lesio
             for polygon, part in trace(parts, Frame(block.right, block.bottom, 1, 1), block):
                 row, column = divmod(int(positions[part]), block.width)
                 probability = 1 / (1 + math.exp((128 - int(levels[part])) * LOG_ODDS_STEP))
-                yield Lesion(label, polygon, probability, (block.left + column + 0.5, block.top + row + 0.5))
+                yield Lesion(
+                    label,
+                    *_apart(polygon),
+                    polygon.area,
+                    probability,
+                    (block.left + column + 0.5, block.top + row + 0.5),
+                )
 
 
 def _peaks(
@@ -81,8 +104,10 @@ def _joined(pieces: Sequence[Lesion]) -> Iterator[Lesion]:
     if not pieces:
         return
     peaks = shapely.STRtree(shapely.points([piece.peak for piece in pieces]))
-    for polygon in shapely.get_parts(shapely.union_all([piece.polygon for piece in pieces])):
-        members = (pieces[index] for index in sorted(peaks.query(polygon, predicate="contains")))
-        surest = max(members, key=lambda piece: piece.probability)
+    for polygon in shapely.get_parts(shapely.union_all([piece.filled for piece in pieces])):
+        members = [pieces[index] for index in sorted(peaks.query(polygon, predicate="contains"))]
         # Simplifying by nothing drops the corners that the blocks' edges left in straight lines.
-        yield Lesion(surest.label, polygon.simplify(0, preserve_topology=False), surest.probability, surest.peak)
+        filled, holes = _apart(polygon.simplify(0, preserve_topology=False))
+        holes += itertools.chain.from_iterable(piece.holes for piece in members)
+        surest = max(members, key=lambda piece: piece.probability)
+        yield replace(surest, filled=filled, holes=holes, area=sum(piece.area for piece in members))

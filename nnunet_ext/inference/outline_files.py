@@ -7,9 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from xml.sax.saxutils import quoteattr
 
-import numpy as np
-import shapely
-
 from nnunet_ext.inference.lesions import Lesion
 from nnunet_ext.pictures import class_colour
 from nnunet_ext.slides.geometry import Frame
@@ -21,8 +18,7 @@ Write = Callable[[Lesion], None]
 
 def _rings(lesion: Lesion, frame: Frame, origin: tuple[int, int] = (0, 0)) -> list[list[list[float]]]:
     """The outline and then the holes, in level-0 pixels from `origin`."""
-    rings = (lesion.polygon.exterior, *lesion.polygon.interiors)
-    return [np.round(frame.to_level0(shapely.get_coordinates(ring)) - origin, 3).tolist() for ring in rings]
+    return [(frame.to_level0(ring) - origin).round(3).tolist() for ring in lesion.rings]
 
 
 @contextmanager

@@ -202,8 +202,8 @@ def _outline_and_measure(
             for write in writes:
                 write(lesion)
             counts[lesion.label] += 1
-            pixels[lesion.label] += lesion.polygon.area
-            largest[lesion.label] = max(largest.get(lesion.label, lesion), lesion, key=lambda each: each.polygon.area)
+            pixels[lesion.label] += lesion.area
+            largest[lesion.label] = max(largest.get(lesion.label, lesion), lesion, key=lambda each: each.area)
     return {
         name: {
             "area_mm2": pixels[label] * resolution.pixel_mm2,

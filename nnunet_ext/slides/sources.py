@@ -19,7 +19,7 @@ from nnunet_ext.slides.levels import Size, true_downsamples
 
 SLIDE_SUFFIXES = IMAGE_SUFFIXES | {".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".btf", ".dcm"}
 _MICROMETRES = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "centimeter": 1e4, "inch": 25400}
-WHITE = (255, 255, 255)
+WHITE: tuple[int, ...] = (255, 255, 255)
 
 
 class Source(Protocol):

@@ -162,8 +162,9 @@ class ValidationBatches(Dataset[Batch]):
         windows = [self.windows[position] for position in self.share.of(step) if position < len(self.windows)]
         # DDP needs every process to take every step, so one that has run out takes a window that counts nowhere.
         windows = windows or [Window(self.windows[0].case, 0, 0, 0, seen_rows=self.patches.size[0])]
+        loaded = [self.patches.cases.load_case(window.case) for window in windows]
         return self.patches.collate(
-            self.patches.cut(*self.patches.cases.load_case(window.case)[:2], window) for window in windows
+            self.patches.cut(case[0], case[1], window) for case, window in zip(loaded, windows, strict=True)
         )
 
 

@@ -23,8 +23,11 @@ def convert_squares(workspace, dataset_id, mpp, name="tumor", scale=1, prefix="c
         (source / kind).mkdir(parents=True)
     for number in range(10):
         image = painted_slide([(20 * scale, 20 * scale, 40 * scale)], (96 * scale, 96 * scale), 0, number)
-        Image.fromarray(image).save(source / "images" / f"{prefix}{number}.png")
         Image.fromarray(image[..., 0] == TUMOUR[0]).save(source / "masks" / f"{prefix}{number}.png")
+        if scale > 1:
+            # A hairline of the tumour's colour, which vanishes at half the resolution.
+            image[150, :80] = TUMOUR
+        Image.fromarray(image).save(source / "images" / f"{prefix}{number}.png")
     (source / "groups.csv").write_text(
         "case,patient\n" + "".join(f"{prefix}{n},{HOSTILE}{n // 2}\n" for n in range(10))
     )
@@ -160,12 +163,9 @@ def test_a_missing_prediction_is_an_error(trained):
 def test_an_external_set_is_resampled_and_matched_by_name(trained):
     convert_squares(trained, 2, mpp=0.5, name="TUMOUR", scale=2, prefix="e")
     scores = report(trained, "--external", 2)["sets"]["external"]["nnUNetTrainer"]
-    # Resampling rounds the square's corners, which shows that it happened.
-    assert scores["cases"] == 10 and 0.98 < scores["pooled"]["dice"] < 1
-    assert (
-        report(trained, "--external", 2, "--same-resolution")["sets"]["external"]["nnUNetTrainer"]["pooled"]["dice"]
-        == 1
-    )
+    assert (scores["cases"], scores["pooled"]["dice"]) == (10, 1)
+    scores = report(trained, "--external", 2, "--same-resolution")["sets"]["external"]["nnUNetTrainer"]
+    assert scores["pooled"]["dice"] == pytest.approx(2 * 6400 / (2 * 6400 + 80))
     convert_squares(trained, 3, mpp=1, name="lesion", prefix="e")
     assert "--match" in trained.refusal("report", "-d", 1, "--external", 3)
     assert (

@@ -57,7 +57,7 @@ class FrozenViT(nn.Module):
             return self.model.forward_intermediates(image, indices=self.layers, norm=True, intermediates_only=True)
 
 
-def _create(name: str, options: Mapping[str, bool | int | float]) -> Any:
+def _create(name: str, options: Mapping[str, Any]) -> Any:
     # timm downloads a configuration for names such as "hf-hub:...".
     if ":" in name or not timm.is_model(name):
         raise ValueError(
