@@ -35,8 +35,11 @@ def convert_camelyon16(source: Path, destination: Destination, options: SlideOpt
         else:
             annotation = None if name in negatives else partners.get(name)
             split: Split = "test" if name.startswith("test") else "train"
+            exhaustive = name not in PARTLY_ANNOTATED
             inventory.entries.append(
-                SlideEntry(name, path, annotation, split, name not in PARTLY_ANNOTATED, patient=name)
+                SlideEntry(
+                    name, path, annotation, split, exhaustive, patient=name, known_positive=annotation is not None
+                )
             )
     return convert_cohort(inventory, destination, options)
 

@@ -45,6 +45,7 @@ class SlideEntry:
     exhaustive: bool = True
     patient: str | None = None
     mpp: float | None = None
+    known_positive: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,12 @@ def _read_labels(job: SlideJob, slide: Slide, frame: Frame, result: SlideResult)
     if annotations.without_area:
         result.notes.append(f"{annotations.without_area} shapes without area")
     lesions = [lesion for lesion, _ in labels.lesions()]
+    if not lesions and (entry.known_positive or (annotations.without_area and not annotations.shapes)):
+        found = ", ".join(sorted(annotations.names)) or "no shape with an area"
+        raise FileError(
+            entry.annotation,
+            f"outlines no foreground: it has {found}. Check --label and the file, or remove it and give --negative.",
+        )
     if not lesions:
         result.warnings.append(f"{entry.annotation.name} outlines no foreground, so {entry.name} counts as negative.")
         return labels

@@ -30,18 +30,20 @@ def evaluate_folders(
     tolerance: float | None = None,
 ) -> Summary:
     """Where `reference` is a dataset's folder of labels, its classes, patients, resolutions and instances are used."""
-    truths, guesses = _masks_in(reference), _masks_in(predicted)
-    missing = [
-        FileError(path, f"has no prediction in {predicted}") for key, path in truths.items() if key not in guesses
-    ]
-    refuse_all("A score without these cases would mislead. Predict them, or give only their peers as REF:", missing)
-
     parent = reference.resolve().parent
     dataset = (
         RawDataset(parent)
         if reference.resolve().name in _LABEL_FOLDERS and (parent / DESCRIPTION_FILE).exists()
         else None
     )
+    sampled = {case for case, row in dataset.manifest.items() if row["role"] != "grid"} if dataset else set()
+    truths = {key: path for key, path in _masks_in(reference).items() if path.stem not in sampled}
+    guesses = _masks_in(predicted)
+    missing = [
+        FileError(path, f"has no prediction in {predicted}") for key, path in truths.items() if key not in guesses
+    ]
+    refuse_all("A score without these cases would mislead. Predict them, or take them out of REF:", missing)
+
     known = {each.labels: each for each in dataset.references} if dataset and dataset.manifest else {}
     references = [
         known.get(reference.resolve() / path.name) or Reference(path.stem, path, path.stem, path.stem)

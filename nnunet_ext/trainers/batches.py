@@ -159,9 +159,11 @@ class ValidationBatches(Dataset[Batch]):
         return math.ceil(len(self.windows) / self.share.batch_size)
 
     def __getitem__(self, step: int) -> Batch:
-        windows = [self.windows[position] for position in self.share.of(step) if position < len(self.windows)]
-        # DDP needs every process to take every step, so one that has run out takes a window that counts nowhere.
-        windows = windows or [Window(self.windows[0].case, 0, 0, 0, seen_rows=self.patches.size[0])]
+        # DDP needs batches of one size in every process, so the last is filled with windows that count nowhere.
+        filler = Window(self.windows[0].case, 0, 0, 0, seen_rows=self.patches.size[0])
+        windows = [
+            self.windows[position] if position < len(self.windows) else filler for position in self.share.of(step)
+        ]
         loaded = [self.patches.cases.load_case(window.case) for window in windows]
         return self.patches.collate(
             self.patches.cut(case[0], case[1], window) for case, window in zip(loaded, windows, strict=True)

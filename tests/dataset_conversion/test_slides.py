@@ -66,6 +66,12 @@ def test_only_blind_tiles_are_scored_and_no_small_lesion_is_lost(workspace, coho
         assert 3 <= len(sampled) <= 5
         assert any(0 <= 500 - int(row["x"]) <= 120 and 0 <= 400 - int(row["y"]) <= 120 for row in sampled)
 
+    scored = workspace.root / "scored"
+    scored.mkdir()
+    for case in (case for fold in workspace.folds() for case in fold["val"]):
+        shutil.copy(workspace.raw() / "labelsTr" / f"{case}.png", scored)
+    assert re.search(r"Cases +30\n +Patients +5", workspace.ext("evaluate", scored, workspace.raw() / "labelsTr"))
+
     write_asap(cohort / "s0.xml", [("Tumor", square(400, 100, 50))])
     workspace.ext(*convert(cohort, 2), "--grid-tiles", 6, "--sampled-tiles", 5)
     assert sorted(case for fold in workspace.folds(2) for case in fold["val"]) == sorted(
@@ -118,9 +124,11 @@ def test_what_is_unknown_is_asked_for(workspace, cohort):
     assert "=blank &lt;é&gt;" in page and "no tissue was found" in page and "1 shapes without area" in page
 
 
-def test_outlines_of_another_slide_are_refused(workspace, cohort):
+def test_outlines_of_another_slide_and_mere_points_are_not_taken_for_a_negative_slide(workspace, cohort):
     write_asap(cohort / "s0.xml", [("Tumor", square(9000, 9000, 50))])
-    assert "s0.xml: lies outside s0.tif" in workspace.refusal(*convert(cohort))
+    write_asap(cohort / "s1.xml", [("Tumor", [(100, 100)])])
+    text = workspace.refusal(*convert(cohort))
+    assert "s0.xml: lies outside s0.tif" in text and "s1.xml: outlines no foreground" in text
 
 
 def test_outside_the_region_of_interest_is_ignored(workspace, cohort):

@@ -2,6 +2,7 @@ import math
 import time
 
 import numpy as np
+import openslide
 import pytest
 import shapely
 import tifffile
@@ -12,9 +13,10 @@ from scipy import ndimage
 
 from dataset_conversion.synthetic import synthetic_tissue
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.slides.annotations.reading import read_outlines
+from nnunet_ext.slides.annotations.reading import read_annotations, read_outlines
 from nnunet_ext.slides.geometry import Frame
 from nnunet_ext.slides.labels import ClassMap, SlideLabels
+from nnunet_ext.slides.reader import Slide
 from nnunet_ext.tables import read_table
 from tests.pyramids import GLASS, NORMAL, TUMOUR, painted_slide, square, write_asap, write_pyramid
 from tests.stand_ins import STROMA, write_model
@@ -247,3 +249,15 @@ def test_the_real_slides(workspace, real_data, name):
     summary = load(segment(workspace, real_data / "slides" / f"{name}.svs", model, "--slide-mpp", 0.5) / "summary.json")
     assert summary["mask"]["width"] == pytest.approx(summary["slide"]["width"] / 4, rel=0.01)
     assert 0 < summary["classes"]["tumor"]["area_mm2"] < summary["tissue_area_mm2"]
+
+
+def test_geojson_counts_from_the_scanned_area_and_asap_from_the_slide(workspace, model, monkeypatch):
+    properties = openslide.OpenSlide.properties
+    bounds = {"openslide.bounds-x": "30", "openslide.bounds-y": "50"}
+    monkeypatch.setattr(openslide.OpenSlide, "properties", property(lambda slide: {**properties.fget(slide), **bounds}))
+    path = write_pyramid(workspace.root / "s.tif", painted_slide([(100, 100, 80)]))
+    folder = segment(workspace, path, model, "--asap")
+    assert read_outlines(folder / "outlines.geojson").shapes[0].geometry.bounds == (70, 50, 150, 130)
+    with Slide(path) as slide:
+        for name in ("outlines.geojson", "outlines.xml"):
+            assert read_annotations(folder / name, slide).shapes[0].geometry.bounds == (100, 100, 180, 180)

@@ -78,6 +78,7 @@ def test_validation_counts_each_pixel_once(seed):
     for rank in range(3):
         batches = ValidationBatches(Patches(Cases(shapes), (32, 48), None), Share(4, rank, 3), limit=None)
         for batch in (batches[step] for step in range(len(batches))):
+            assert len(batch["data"]) == (2 if rank == 0 else 1)
             counted.update(batch["data"][batch["target"] >= 0].tolist())
     assert set(counted.values()) == {1}
     assert len(counted) == sum(height * width for height, width in shapes)
