@@ -32,6 +32,8 @@ def convert_camelyon16(source: Path, destination: Destination, options: SlideOpt
             inventory.skipped.append((name, WITHDRAWN[name]))
         elif is_dino and not name.startswith("tumor"):
             inventory.skipped.append((name, "--protocol dino uses only the training set's tumour slides"))
+        elif name in negatives and name in partners and partners[name].suffix.lower() == ".xml":
+            raise FileError(partners[name], "outlines a slide that its name or reference.csv calls normal. Check both.")
         else:
             annotation = None if name in negatives else partners.get(name)
             split: Split = "test" if name.startswith("test") else "train"

@@ -98,11 +98,10 @@ def _eight_bit(path: Path, pixels: Pixels) -> Pixels:
 
 
 def encode_png(pixels: Pixels) -> bytes:
-    """Several times as fast as Pillow's defaults, for files about a tenth larger."""
+    """Several times as fast as Pillow's defaults, for somewhat larger files. Masks have runs; tissue has none."""
     png = imagecodecs.PNG
-    return bytes(
-        imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, strategy=png.STRATEGY.RLE, filter=png.FILTER.SUB)
-    )
+    strategy = png.STRATEGY.RLE if pixels.ndim == 2 else png.STRATEGY.HUFFMAN_ONLY
+    return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, strategy=strategy, filter=png.FILTER.UP))
 
 
 def write_png(path: Path, pixels: Pixels) -> None:

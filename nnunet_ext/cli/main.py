@@ -1,6 +1,7 @@
 """The `nnunet-ext` command. Each command imports its work when it runs, so that `--help` needs no torch."""
 
 import sys
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
@@ -34,6 +35,8 @@ def _options(
 
 
 def main() -> None:
+    # Libraries tell each other of coming changes, about which a user can do nothing.
+    warnings.simplefilter("ignore", FutureWarning)
     try:
         app()
     except UserError as error:

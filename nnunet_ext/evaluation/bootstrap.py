@@ -10,6 +10,8 @@ from nnunet_ext.evaluation.scoring import Scores
 from nnunet_ext.evaluation.summary import Summary, number, pooled_by
 
 RESAMPLES = 2000
+# Two or three patients who happen to score alike would give an interval of almost no width.
+FEWEST_PATIENTS = 5
 STATISTICS = ("per_case_dice", "pooled_dice", "mdice")
 _AT_ONCE = 50
 
@@ -46,7 +48,7 @@ def _resampled(patients: Sequence[str], models: Sequence[Counts]) -> Summary:
     result = {}
     for name, value, drawn in zip(STATISTICS, statistics(np.ones((1, count)))[0], draws.T, strict=True):
         drawn = drawn[~np.isnan(drawn)]
-        low, high = np.percentile(drawn, [2.5, 97.5]) if count > 1 and len(drawn) else (np.nan, np.nan)
+        low, high = np.percentile(drawn, [2.5, 97.5]) if count >= FEWEST_PATIENTS and len(drawn) else (np.nan, np.nan)
         result[name] = {"value": number(value), "low": number(low), "high": number(high)}
     return result
 

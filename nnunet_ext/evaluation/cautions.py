@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nnunet_ext.datasets import RawDataset
 from nnunet_ext.errors import some_of
+from nnunet_ext.evaluation.bootstrap import FEWEST_PATIENTS
 from nnunet_ext.evaluation.trained_models import TrainedModel
 
 _FEW_PATIENTS = 10
@@ -21,11 +22,16 @@ def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
 
 def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
     warnings, folds = [], dataset.folds
+    lacking: dict[tuple[int, ...], list[str]] = {}
     for model in models:
-        if missing := sorted(set(range(len(folds))) - {fold.number for fold in model.folds}):
-            warnings.append(
-                f"{model.name} is missing folds {some_of(missing)} of {len(folds)}, and is scored on the rest."
-            )
+        lacking.setdefault(tuple(sorted(set(range(len(folds))) - {fold.number for fold in model.folds})), []).append(
+            model.name
+        )
+    for missing, names in lacking.items():
+        if missing:
+            who = "every model" if len(names) == len(models) > 1 else ", ".join(names)
+            warnings.append(f"Missing folds for {who}: {some_of(missing)}. The figures are of the finished folds.")
+    for model in models:
         others = [
             fold.number
             for fold in model.folds
@@ -75,6 +81,8 @@ def about_patients(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
 
 
 def about_intervals(title: str, patients: int) -> list[str]:
+    if patients < FEWEST_PATIENTS:
+        return [f"{title}: an interval needs at least {FEWEST_PATIENTS} patients, and there are {patients}."]
     return [f"{title}: with {patients} patients, the intervals are rough and tend to be too narrow."] * (
         patients < _FEW_PATIENTS
     )

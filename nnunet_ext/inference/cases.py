@@ -15,11 +15,10 @@ from nnunet_ext.files import atomic_path, read_json, write_json
 from nnunet_ext.images import read_rgb, write_png
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.model import Model
-from nnunet_ext.inference.windows import Blender, labels_of
+from nnunet_ext.inference.windows import NNUNET_OVERLAP, Blender, labels_of
 from nnunet_ext.progress import track
 from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame
 
-NNUNET_OVERLAP = 0.5
 _RECORD = "prediction.json"
 
 

@@ -23,7 +23,10 @@ def draw_preview(
     level = next(each for each in pyramid if max(each.box.width, each.box.height) <= 2 * _SIDE)
     mask = level.read(level.box)
     colours = label_colours(labels)
-    picture = overlay(tissue.sharp_view(slide, _SIDE)[1], np.zeros((1, 1)) if mask is None else mask, colours, _SIDE)
+    view = Image.fromarray(tissue.sharp_view(slide, _SIDE)[1])
+    # True to scale in both directions, also where pixels are not square.
+    view = view.resize((view.width, max(1, round(view.height * level0.y / level0.x))))
+    picture = overlay(np.asarray(view), np.zeros((1, 1)) if mask is None else mask, colours, _SIDE)
     sheet = Image.new("RGB", (max(picture.width, 700), picture.height + _LINE * (2 + (len(colours) - 1) // 4)), "white")
     sheet.paste(picture)
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(17)

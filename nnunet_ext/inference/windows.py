@@ -1,8 +1,10 @@
-"""One grid of windows over a whole image, blended with nnU-Net's Gaussian."""
+"""One grid of windows over a whole image, blended with Gaussian weights."""
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.model import ModelCard
 from nnunet_ext.slides.geometry import Box
 
+NNUNET_OVERLAP = 0.5
 Floats = NDArray[np.float32]
 
 
@@ -29,6 +32,7 @@ class WindowGrid:
     lefts: list[int]
     height: int
     width: int
+    overlap: float
 
     @classmethod
     def over(cls, region: Box, patch_size: tuple[int, int], overlap: float) -> "WindowGrid":
@@ -40,7 +44,19 @@ class WindowGrid:
                 (region.top, region.left), (region.height, region.width), patch_size, strict=True
             )
         ]
-        return cls(region, starts[0], starts[1], *patch_size)
+        return cls(region, starts[0], starts[1], *patch_size, overlap)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """nnU-Net's Gaussian from its own overlap upwards.
+
+        With less overlap that one hands over to the next window within a few pixels, which shows as a seam where
+        they disagree. One of twice the width, lowered to reach zero at the rim, fades over the whole overlap.
+        """
+        if self.overlap >= NNUNET_OVERLAP:
+            return compute_gaussian((self.height, self.width), 1 / 8, dtype=torch.float32, device=torch.device("cpu"))
+        offsets = ((torch.arange(side) + 0.5) / side - 0.5 for side in (self.height, self.width))
+        return torch.outer(*((-8 * each**2).exp() - math.exp(-2) for each in offsets))
 
     def starting_in(self, block: Box) -> list[Box]:
         """Each window starts in exactly one block of any tiling from (0, 0). Padding counts for the first."""
@@ -105,9 +121,7 @@ class Blender:
     def sums(self, canvas: Box, grid: WindowGrid, windows: Sequence[Box], cut: Callable[[Box], Floats]) -> Tensor:
         """`cut` gives the normalised pixels of a box inside the grid's region."""
         device = self.backend.device
-        weights = compute_gaussian(
-            self.card.patch_size, sigma_scale=1 / 8, dtype=torch.float32, device=torch.device("cpu")
-        ).to(device)
+        weights = grid.weights.to(device)
         sums = torch.zeros((self.planes + 1, canvas.height, canvas.width), device=device)
         done = 0
         while done < len(windows):

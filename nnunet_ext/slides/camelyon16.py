@@ -28,7 +28,7 @@ def official_name(stem: str) -> str | None:
 
 
 def normal_test_slides(files: Iterable[Path]) -> set[str]:
-    """From any `reference.csv` among `files`. With or without its header, a row starts with slide and diagnosis."""
-    row = re.compile(r"(test_\d+)(?:\.tiff?)?[\"\s,;|]+(normal|negative)\b", re.IGNORECASE)
-    tables = [path for path in files if path.name.lower() == "reference.csv"]
-    return {official_name(found[1]) or "" for table in tables for found in row.finditer(read_text(table))}
+    """From any `reference.csv` among `files`, with or without a header and in any order of columns."""
+    lines = [line for path in files if path.name.lower() == "reference.csv" for line in read_text(path).splitlines()]
+    rows = [set(re.findall(r"\w+", line.lower())) for line in lines]
+    return {name for row in rows if "normal" in row and "tumor" not in row for name in map(official_name, row) if name}

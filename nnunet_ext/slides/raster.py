@@ -1,5 +1,6 @@
 """Between polygons in level-0 pixels and label arrays. A pixel belongs to the polygon that holds its centre."""
 
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from nnunet_ext.slides.geometry import Box, Frame
 
 # Whole-number outlines often run exactly through pixel centres. This gives each such pixel to one side.
 _NUDGE = 1e-4
+# rasterio changes the warning filters, which all threads share, while it rasterises.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Affine:
@@ -27,7 +30,8 @@ def burn(canvas: NDArray[np.uint8], shapes: Sequence[tuple[BaseGeometry, int]], 
     # Clipping can leave lines and points, which would be painted too.
     parts = [(part, value) for geometry, value in clipped for part in shapely.get_parts(geometry) if part.area > 0]
     if parts:
-        rasterio.features.rasterize(parts, out=canvas, transform=_to_level0(frame, box, _NUDGE))
+        with _ONE_AT_A_TIME:
+            rasterio.features.rasterize(parts, out=canvas, transform=_to_level0(frame, box, _NUDGE))
 
 
 def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> Iterator[tuple[BaseGeometry, int]]:

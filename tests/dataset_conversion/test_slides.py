@@ -172,7 +172,7 @@ def write_camelyon(folder, flat, pixels=None):
                 folder / ("annotations" if flat else "training/lesion_annotations") / f"{name.lower()}.xml", outlines
             )
     rows = (
-        "image,type\ntest_001.tif,tumor\ntest_002.tif,normal"
+        "type;image\ntumor;test_001.tif\nnormal;test_002.tif"
         if flat
         else "test_001,Tumor,IDC,Macro\r\ntest_002,Normal,None,None"
     )

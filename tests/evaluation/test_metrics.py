@@ -147,7 +147,7 @@ def test_intervals_come_from_patients_and_differences_are_paired():
     assert intervals(scores_with(np.tile(dice, 5), list(range(200)) * 5))["per_case_dice"] == pytest.approx(once)
     difference = paired_differences(scores_with(dice + 0.01, range(200)), scores_with(dice[:150], range(150)))
     assert difference["per_case_dice"] == pytest.approx({"value": 0.01, "low": 0.01, "high": 0.01})
-    assert intervals(scores_with(dice, [0] * 200))["mdice"]["low"] is None
+    assert intervals(scores_with(dice, [0, 1, 2, 3] * 50))["mdice"]["low"] is None
 
 
 def test_the_challenges_lesion_rules():

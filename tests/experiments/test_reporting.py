@@ -144,7 +144,7 @@ def test_warnings(trained):
     result = report(trained)
     text = "\n".join(result["warnings"])
     for expected in (
-        "leaky is missing folds 1, 3, 4",
+        "Missing folds for leaky: 1, 3, 4",
         "leaky used a different split",
         "leaky: the epoch was chosen on the scored fold",
         "The models used different folds",

@@ -13,8 +13,9 @@ from scipy import ndimage
 
 from dataset_conversion.synthetic import synthetic_tissue
 from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.windows import WindowGrid
 from nnunet_ext.slides.annotations.reading import read_annotations, read_outlines
-from nnunet_ext.slides.geometry import Frame
+from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.labels import ClassMap, SlideLabels
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.tables import read_table
@@ -261,3 +262,11 @@ def test_geojson_counts_from_the_scanned_area_and_asap_from_the_slide(workspace,
     with Slide(path) as slide:
         for name in ("outlines.geojson", "outlines.xml"):
             assert read_annotations(folder / name, slide).shapes[0].geometry.bounds == (100, 100, 180, 180)
+
+
+def test_windows_that_disagree_fade_into_each_other():
+    grid = WindowGrid.over(Box(0, 0, 224, 128), (128, 128), overlap=0.25)
+    assert grid.lefts == [0, 96]
+    leaving, arriving = grid.weights[64, 96:], grid.weights[64, :32]
+    share = (arriving / (leaving + arriving)).numpy()
+    assert np.abs(np.diff([0, *share, 1])).max() < 0.05

@@ -1,8 +1,10 @@
 """nnU-Net's own commands, as subprocesses, with only its folder variables set."""
 
+import os
 import time
 
 import numpy as np
+import torch
 from PIL import Image
 
 from tests.workspace import checkpoint, load, same_weights
@@ -24,6 +26,8 @@ def test_train_kill_resume_and_predict(prepared):
 
     log = prepared.run("nnUNetv2_train", 1, "2d", 0, *MODEL, "--c")
     assert "Epoch 0" not in log and "Epoch 3" in log
+    # As the stock command does. Another number of threads would round differently.
+    torch.set_num_threads(os.cpu_count())
     unbroken = prepared.trainer(plans="unbroken")
     unbroken.run_training()
     resumed = checkpoint(fold / "checkpoint_final.pth")
