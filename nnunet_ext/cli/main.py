@@ -1,5 +1,6 @@
 """The `nnunet-ext` command. Each command imports its work when it runs, so that `--help` needs no torch."""
 
+import errno
 import sys
 import warnings
 from importlib.metadata import version
@@ -42,6 +43,8 @@ def main() -> None:
     except UserError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            sys.exit("Error: the disk is full. Free some space and run again; finished work is kept.")
         if error.filename is None:
             raise
-        sys.exit(f"Error: {error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+        sys.exit(f"Error: {error.filename}: {error.strerror}. Check the path and its permissions.")

@@ -5,8 +5,9 @@ the neighbouring blocks, so no window runs twice and the result does not depend 
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
@@ -95,22 +96,25 @@ class SlideStream:
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
         blocks = list(self.frame.box.tiles(self.side))[progress.blocks :] if self.tissue.mask.any() else []
-        prepared = self._reading_ahead(blocks)
         started = time.perf_counter() - progress.seconds
-        for block, windows, cut in track(prepared, self.slide.path.name, len(blocks)) if show_progress else prepared:
-            progress.blocks += 1
-            if windows or any(file.exists() for file in self._overhangs_into(block)):
-                progress.peak_probability = max(
-                    progress.peak_probability, self._keep(block, self._sums(block, windows, cut))
-                )
-                progress.windows += len(windows)
-                progress.seconds = time.perf_counter() - started
-                write_json(record, asdict(progress))
-                # This block was the last to need it.
-                self._overhangs_into(block)[0].unlink(missing_ok=True)
+        # Closing waits for the read that is under way, which must end before the slide is closed.
+        with closing(self._reading_ahead(blocks)) as prepared:
+            for block, windows, cut in (
+                track(prepared, self.slide.path.name, len(blocks)) if show_progress else prepared
+            ):
+                progress.blocks += 1
+                if windows or any(file.exists() for file in self._overhangs_into(block)):
+                    progress.peak_probability = max(
+                        progress.peak_probability, self._keep(block, self._sums(block, windows, cut))
+                    )
+                    progress.windows += len(windows)
+                    progress.seconds = time.perf_counter() - started
+                    write_json(record, asdict(progress))
+                    # This block was the last to need it.
+                    self._overhangs_into(block)[0].unlink(missing_ok=True)
         return progress
 
-    def _reading_ahead(self, blocks: list[Box]) -> Iterator[tuple[Box, list[Box], Cut]]:
+    def _reading_ahead(self, blocks: list[Box]) -> Generator[tuple[Box, list[Box], Cut], None, None]:
         with ThreadPoolExecutor(1) as reader:
             upcoming = [reader.submit(self._prepare, block) for block in blocks[:1]]
             for index in range(len(blocks)):
