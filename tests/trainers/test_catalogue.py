@@ -142,6 +142,8 @@ def test_best_configuration_ensemble_and_model_zip(prepared, encoder):
     names = (DINO, "nnUNetTrainerWNet")
     for name in names:
         trainer = prepared.trainer(name)
+        # The model zip includes the plot.
+        del trainer.logger.plot_progress_png
         trainer.run_training()
         with prepared.activated():
             trainer.perform_actual_validation(save_probabilities=True)
