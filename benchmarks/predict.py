@@ -25,6 +25,7 @@ from dataset_conversion.synthetic import synthetic_tissue
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import DEFAULT_OVERLAP
 from nnunet_ext.models.model import load_model
+from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.results.result_folders import MASK_FILE
 from nnunet_ext.results.slide_result import SlideSettings, SlideTask, segment_slide
@@ -100,7 +101,16 @@ def race(folder: Path, recipe: str, windows_a_side: int, rounds: int, peers: Pat
         output = Path(tempfile.mkdtemp(dir=folder)) / "result"
         mpp = Resolution(1, 1)
         summary = segment_slide(
-            SlideTask(SlideFile.at(slide), mpp, output, model.card, "", mpp, SlideSettings()), backend
+            SlideTask(
+                SlideFile.at(slide),
+                mpp,
+                output,
+                model.card,
+                "",
+                mpp,
+                SlideSettings(cleanup=Cleanup.off(model.card.class_names)),
+            ),
+            backend,
         )
         assert summary["timings"]["windows"] == windows
         masks[OURS] = lambda: tifffile.imread(output / MASK_FILE)

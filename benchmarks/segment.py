@@ -44,7 +44,15 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
     )
     backend = Backend([TorchEngine(StandIn(), torch.device("cpu"))], torch.device("cpu"), batch_size=2)
     segment_slide(
-        SlideTask(SlideFile.at(slide), Resolution(MPP, MPP), output, card, "", Resolution(mpp, mpp), SlideSettings()),
+        SlideTask(
+            SlideFile.at(slide),
+            Resolution(MPP, MPP),
+            output,
+            card,
+            "",
+            Resolution(mpp, mpp),
+            SlideSettings(cleanup=card.shipped_cleanup),
+        ),
         backend,
     )
 

@@ -21,7 +21,9 @@ _CREDIT = "EBHI-Seg: images and labels by Shi, Hu, Li et al.; CC BY 4.0."
 _CASE_NUMBER = re.compile(r"[A-Za-z]*(\d+)-")
 
 
-def convert_ebhi(source: Path, destination: Destination, *, mpp: float | None = None, seed: int = 0) -> Converted:
+def convert_ebhi(
+    source: Path, destination: Destination, *, mpp: float | None = None, borders: bool = False, seed: int = 0
+) -> Converted:
     """Folds are by case. The release gives no resolution, so the dataset records only an `mpp` that the user knows."""
     mpp = None if mpp is None else checked_mpp(mpp, "--mpp")
     with drafting(destination, source) as draft:
@@ -33,7 +35,7 @@ def convert_ebhi(source: Path, destination: Destination, *, mpp: float | None = 
             content = write_case(draft.folder, name, read_rgb(image), masks.read(pairing.partners[key]))
             number, extra = _case_number(image), {"diagnosis": image.parents[1].name}
             cases.append(Case(name, content, patient=number, slide=number, mpp_x=mpp, mpp_y=mpp, extra=extra))
-        settings: dict[str, object] = {"converter": "ebhi", "mpp": mpp, "seed": seed}
+        settings: dict[str, object] = {"converter": "ebhi", "mpp": mpp, "borders": borders, "seed": seed}
         cohort = Cohort(masks.labels, cases, settings, "patient", _CREDIT, warnings=masks.warnings, skipped=skipped)
         cohort.cross_validate(seed)
         return draft.publish(cohort)

@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from dataset_conversion.pipeline.cases import Case, Split, write_case, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
@@ -13,15 +12,12 @@ from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from nnunet_ext.datasets.glas import CREDIT, FILE_NAME, MPP, read_grades
 from nnunet_ext.errors import FileError, UserError, refuse_all
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, decode, read_rgb, resized
-from nnunet_ext.imaging.label_names import BORDER_NAME
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.storage.files import visible_files
 from nnunet_ext.storage.names import match_key
 from nnunet_ext.storage.pairing import pair_by_stem
 
 _PAPER_SIZE = 256
-_BORDER_MICROMETRES = 3.5
-_BORDER_LABEL = 2
 _PARTS = {"train": "train", "testa": "testA", "testb": "testB"}
 
 
@@ -62,15 +58,13 @@ def convert_glas(
                 part = _PARTS[ours[path]["part"].lower()]
                 name = f"{part}_{ours[path]['number']}"
                 cases.append(
-                    _write(
-                        draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size, borders
-                    )
+                    _write(draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size)
                 )
             except FileError as problem:
                 problems.append(problem)
         refuse_all("Nothing was converted. Put these files right and run again:", problems)
         cohort = Cohort(
-            labels={"background": 0, "gland": 1} | ({BORDER_NAME: _BORDER_LABEL} if borders else {}),
+            labels={"background": 0, "gland": 1},
             cases=cases,
             settings={"converter": "glas", "size": size, "protocol": protocol, "borders": borders, "seed": seed},
             grouped_by="case" if protocol else "patient",
@@ -89,7 +83,6 @@ def _write(
     mask_path: Path,
     grade: dict[str, str],
     size: int | None,
-    borders: bool,
 ) -> Case:
     image, instances = read_rgb(image_path), _read_instances(mask_path)
     height, width = instances.shape
@@ -100,10 +93,6 @@ def _write(
     if size:
         image, instances = resized(image, instances, size)
     labels = (instances > 0).astype(np.uint8)
-    if borders:
-        reach = 2 * max(1, round(_BORDER_MICROMETRES / (MPP * width / labels.shape[1]))) + 1
-        is_near_outline = ndimage.maximum_filter(instances, reach) != ndimage.minimum_filter(instances, reach)
-        labels[(instances > 0) & is_near_outline] = _BORDER_LABEL
     return Case(
         name,
         write_case(dataset, name, image, labels),

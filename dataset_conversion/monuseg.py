@@ -27,6 +27,7 @@ def convert_monuseg(source: Path, destination: Destination, options: SlideOption
     ]
     inventory.scan_mpp = _PUBLISHED_MPP
     inventory.meanings, inventory.credit = {"nucleus": 1, ANY_OTHER: 1}, _CREDIT
+    inventory.outlines_objects = True
     return convert_cohort(inventory, destination, options)
 
 

@@ -32,6 +32,7 @@ class PatchOptions:
     patient_pattern: str | None = None
     mpp: float | None = None
     seed: int = 0
+    borders: bool = False
 
 
 def convert_patches(source: Path, destination: Destination, options: PatchOptions) -> Converted:
@@ -60,6 +61,7 @@ def write_patches(draft: Draft, source: Path, options: PatchOptions, side: int |
         cases.append(Case(name, content, patients[stem] if patients else stem, stem, mpp_x=mpp_x, mpp_y=mpp_y))
     labels = [*options.legend.labels, *options.legend.value_labels]
     settings: dict[str, object] = {"converter": "patches", "labels": labels, "mpp": mpp, "seed": options.seed}
+    settings["borders"] = options.borders
     cohort = Cohort(masks.labels, cases, settings, "patient" if patients else "case", skipped=skipped)
     cohort.warnings += masks.warnings
     if not patients:

@@ -63,7 +63,13 @@ def _convert_patches(
     side = TileRules.side if options.protocol else None
     with drafting(destination, source, masks) as draft:
         patch_options = PatchOptions(
-            masks, _mask_options(options.reading), options.groups, options.patient_pattern, options.mpp, options.seed
+            masks,
+            _mask_options(options.reading),
+            options.groups,
+            options.patient_pattern,
+            options.mpp,
+            options.seed,
+            options.borders,
         )
         cohort = write_patches(draft, source, patch_options, side)
         cohort.labels = {"tumor" if label == "foreground" else label: value for label, value in cohort.labels.items()}

@@ -3,11 +3,12 @@
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_ext.errors import UserError
 from nnunet_ext.imaging.images import image_digest, write_png
 
 Split = Literal["train", "test"]
@@ -66,11 +67,13 @@ def instances_file(dataset: Path, name: str, split: Split = "train") -> Path:
     return split_folder(dataset, "instances", split) / f"{name}.png"
 
 
-def write_instances(dataset: Path, name: str, instances: NDArray[np.uint16]) -> None:
+def write_instances(dataset: Path, name: str, instances: NDArray[Any]) -> None:
     """Touching objects differ only by value, so object metrics need these masks, at their own size."""
+    if instances.max() > np.iinfo(np.uint16).max:
+        raise UserError(f"The case {name} has more than 65,535 objects. Use smaller tiles or images.")
     file = instances_file(dataset, name)
     file.parent.mkdir(exist_ok=True)
-    write_png(file, instances)
+    write_png(file, instances.astype(np.uint16, copy=False))
 
 
 def write_case(dataset: Path, name: str, image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
@@ -84,5 +87,8 @@ def content_of(image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
     digest = hashlib.sha256(str(labels.shape).encode())
     for pixels in (image, labels):
         digest.update(np.ascontiguousarray(pixels).data)
-    counts = [int(np.count_nonzero(labels == value)) for value in range(labels.max() + 1)]
-    return Content(digest.hexdigest(), counts, image_digest(image))
+    return Content(digest.hexdigest(), pixel_counts(labels), image_digest(image))
+
+
+def pixel_counts(labels: NDArray[np.uint8]) -> list[int]:
+    return [int(np.count_nonzero(labels == value)) for value in range(labels.max() + 1)]

@@ -13,6 +13,7 @@ from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from nnunet_ext.datasets.patients import Groups, find_patients
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all
 from nnunet_ext.imaging.classes import ClassMap, Meaning
+from nnunet_ext.objects.borders import labels_with_borders
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, MaskConvention, label_sources
@@ -44,6 +45,7 @@ class SlideOptions:
     groups: Groups | None = None
     patient_pattern: str | None = None
     protocol: Literal["htnet", "dino"] | None = None
+    borders: bool = False
     test_only: bool = False
     folds: int = 5
     seed: int = 0
@@ -74,7 +76,7 @@ class SlideEntry:
 class Inventory:
     """What a cohort's module found. `mpp` is the resolution to train at, and `scan_mpp` that of unmarked slides.
 
-    `problems` are files that look like slides and cannot be used.
+    `problems` are files that look like slides and cannot be used. If it `outlines_objects`, they are scored one by one.
     """
 
     converter: str
@@ -84,6 +86,7 @@ class Inventory:
     mpp: float | None = None
     scan_mpp: Resolution | None = None
     credit: str = ""
+    outlines_objects: bool = False
     problems: list[FileError] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)
 
@@ -112,6 +115,10 @@ def convert_cohort(inventory: Inventory, destination: Destination, options: Slid
     _refuse_copies(entries, copies_among([entry.file for entry in entries]), options)
     settings = {"converter": inventory.converter, "mpp": mpp, "slide_mpp": options.resolution.fill, **asdict(rules)}
     settings |= {"classes": classes.meanings, "protocol": options.protocol, "seed": options.seed}
+    settings["borders"] = options.borders
+    if options.borders:
+        # Refuses now, and not after hours, classes that cannot have borders.
+        labels_with_borders(classes.labels(False))
     cohort = Cohort(classes.labels(False), [], settings, grouped_by, inventory.credit)
     cohort.skipped, cohort.warnings = inventory.skipped, [*warnings, *resolutions.notes]
     if options.protocol == "htnet":
@@ -125,9 +132,20 @@ def convert_cohort(inventory: Inventory, destination: Destination, options: Slid
     workers = options.workers or usable_cores()
     names, threads = safe_names(entry.file.name for entry in entries), max(1, workers // len(entries))
     has_filter = options.protocol == "htnet"
+    keeps_objects = options.borders or options.reading.instances or inventory.outlines_objects
     jobs = [
         SlideJob(
-            source, level0, entry.split, names[entry.file.name], rules, mpp, has_filter, options.seed, None, threads
+            source,
+            level0,
+            entry.split,
+            names[entry.file.name],
+            rules,
+            mpp,
+            has_filter,
+            options.seed,
+            None,
+            threads,
+            keeps_objects,
         )
         for entry, source in zip(entries, sources, strict=True)
         if (level0 := resolutions.of.get(entry.file))

@@ -12,14 +12,24 @@ import numpy as np
 from PIL import ImageDraw
 from pydantic import TypeAdapter, ValidationError
 
-from dataset_conversion.pipeline.cases import Case, Split, case_files, content_of, write_case
+from dataset_conversion.pipeline.cases import (
+    Case,
+    Split,
+    case_files,
+    content_of,
+    instances_file,
+    write_case,
+    write_instances,
+)
 from dataset_conversion.pipeline.quality import quality_fault
 from dataset_conversion.pipeline.tiling import Tiler, TileRules
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.images import encode_png
 from nnunet_ext.imaging.overlays import data_url, label_colours, outline_onto, overlay
+from nnunet_ext.objects.borders import Mask
 from nnunet_ext.slides.annotations.loading import LabelSource
-from nnunet_ext.slides.geometry import Box, Extent, Resolution
+from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
+from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import find_tissue
 from nnunet_ext.storage.files import file_stamps, reuse_key, write_text
@@ -44,6 +54,7 @@ class SlideJob:
     seed: int
     dataset: Path | None
     threads: int
+    keeps_objects: bool = False
 
 
 @dataclass
@@ -124,6 +135,8 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
             return fault
         name, corner = f"{job.safe_name}_x{box.left}_y{box.top}", frame.extent(box)
         content = write_case(job.dataset, name, image, mask) if job.dataset else content_of(image, mask)
+        if job.dataset:
+            _write_objects(job, labels, frame, box, mask, name)
         return Case(
             name,
             content,
@@ -159,6 +172,16 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
         samples = [slide.read(frame, box) for _, box in kept[::step]]
         result.png_bytes = 3 * sum(len(encode_png(each)) for each in samples) / sum(each.size for each in samples)
     return result
+
+
+def _write_objects(job: SlideJob, labels: SlideLabels, frame: Frame, box: Box, mask: Mask, name: str) -> None:
+    assert job.dataset
+    if job.keeps_objects and labels.tells_objects_apart:
+        is_class = (mask > 0) & (mask < labels.ignore_label)
+        write_instances(job.dataset, name, labels.rasterize_objects(frame, box) * is_class)
+    else:
+        # An interrupted run with other options may have left one.
+        instances_file(job.dataset, name).unlink(missing_ok=True)
 
 
 def _picture(slide: Slide, tiler: Tiler, classes: ClassMap, tiles: list[tuple[Case, Box]]) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dataset_conversion.pipeline.borders import add_borders
 from dataset_conversion.pipeline.cases import Split, case_files, instances_file
 from dataset_conversion.pipeline.cohort import Cohort
 from dataset_conversion.pipeline.overview import write_overview
@@ -109,9 +110,15 @@ class Draft:
     def folder(self) -> Path:
         return self.destination.workspace / "dataset"
 
+    @property
+    def _without_borders(self) -> Path:
+        return self.destination.workspace / "without_borders"
+
     def publish(self, cohort: Cohort) -> Converted:
         cohort.cases.sort(key=lambda case: case.name)
         cohort.warn_of_weaknesses()
+        if cohort.settings.get("borders"):
+            add_borders(self.folder, cohort, self._without_borders)
         self._arrange_cases(cohort)
         rows = [case.manifest_row() for case in cohort.cases]
         write_table(self.folder / MANIFEST_FILE, list(rows[0]), rows)
@@ -144,15 +151,21 @@ class Draft:
         wanted |= {instances_file(self.folder, case.name, case.split) for case in cohort.cases}
         for path in set(self.folder.glob("*T[rs]/*")) - wanted:
             path.unlink()
+        # An interrupted run with other options may have left these.
+        for folder in list(self.folder.glob("instancesT[rs]")):
+            if not any(folder.iterdir()):
+                folder.rmdir()
 
     def _open(self) -> None:
         shutil.rmtree(self.destination.workspace / "replaced", ignore_errors=True)
         for name in _CASE_FOLDERS:
             (self.folder / name).mkdir(parents=True, exist_ok=True)
-        # An interrupted `publish` may have moved the test cases already.
-        for kind in ("images", "labels"):
-            for path in list((self.folder / f"{kind}Ts").iterdir()):
+        # An interrupted `publish` may have moved the test cases already, and marked borders.
+        for kind in ("images", "labels", "instances"):
+            for path in list(self.folder.glob(f"{kind}Ts/*")):
                 path.replace(self.folder / f"{kind}Tr" / path.name)
+        for path in list(self._without_borders.glob("*")):
+            path.replace(self.folder / "labelsTr" / path.name)
 
 
 @contextmanager

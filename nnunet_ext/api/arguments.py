@@ -3,11 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
 from nnunet_ext.datasets.patients import Groups
 from nnunet_ext.errors import UserError
+from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.slides.annotations.geojson import OBJECT_KINDS
 from nnunet_ext.slides.annotations.loading import AnnotationOptions
 from nnunet_ext.slides.geometry import Resolution, parse_resolution
@@ -19,6 +21,8 @@ Paths = PathLike | Iterable[PathLike]
 Texts = str | Iterable[str] | None
 # A mapping, or the command line's NAME=VALUE texts.
 Pairs = Mapping[Any, Any] | Texts
+# One number for all classes, or one for each class named.
+ByClass = float | Pairs
 # Micrometres per pixel: 0.5, (1.88, 1.26) or "1.88x1.26".
 Mpp = float | tuple[float, float] | str
 Folds = int | str | Iterable[int | str] | None
@@ -51,6 +55,14 @@ def as_pairs(pairs: Pairs) -> tuple[str, ...]:
         for name, values in pairs.items()
         for value in (values if isinstance(values, list | set) else [values])
     )
+
+
+def as_overrides(min_size: ByClass, max_hole: ByClass, threshold: ByClass) -> CleanupOverrides:
+    texts = (
+        (str(each),) if isinstance(each, Real) else as_pairs(cast(Pairs, each))
+        for each in (min_size, max_hole, threshold)
+    )
+    return CleanupOverrides(*texts)
 
 
 def as_settings(settings: Pairs) -> tuple[str, ...]:

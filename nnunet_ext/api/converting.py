@@ -63,11 +63,12 @@ def _patches(
     groups: PathLike | Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
     mpp: float | None = None,
+    borders: bool = False,
     seed: int = 0,
 ) -> Converted:
     legend = MaskOptions(arguments.as_pairs(labels), arguments.as_pairs(label), instances)
     options = PatchOptions(
-        arguments.as_optional_path(masks), legend, arguments.as_groups(groups), patient_pattern, mpp, seed
+        arguments.as_optional_path(masks), legend, arguments.as_groups(groups), patient_pattern, mpp, seed, borders
     )
     return convert_patches(source, destination, options)
 
@@ -95,6 +96,7 @@ def _slides(
     sampled_tiles: int | None = None,
     patient_pattern: str | None = None,
     protocol: Any = None,
+    borders: bool = False,
     test_only: bool = False,
     folds: int = 5,
     seed: int = 0,
@@ -117,6 +119,7 @@ def _slides(
         groups=arguments.as_groups(groups),
         patient_pattern=patient_pattern,
         protocol=protocol,
+        borders=borders,
         test_only=test_only,
         folds=folds,
         seed=seed,

@@ -4,11 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nnunet_ext.api import arguments
-from nnunet_ext.api.arguments import Folds, Mpp, PathLike
+from nnunet_ext.api.arguments import ByClass, Folds, Mpp, PathLike
 from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.windows import DEFAULT_OVERLAP, Blender, labels_of
+from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models import model as stored
+from nnunet_ext.objects.cleanup import Cleanup, clean_mask
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.tissue import tissue_in_image
@@ -21,22 +22,38 @@ class Predictor:
 
     def __init__(self, card: stored.ModelCard, backend: Backend) -> None:
         self._card, self._backend = card, backend
-        self.labels = dict(card.labels)
+        self.labels = card.classes
         self.mpp = card.resolution
 
-    def predict(self, image: ArrayLike, mpp: Mpp | None = None, *, mirror: bool = False) -> NDArray[np.uint8]:
+    def predict(
+        self,
+        image: ArrayLike,
+        mpp: Mpp | None = None,
+        *,
+        mirror: bool | None = None,
+        cleanup: bool = True,
+        min_size: ByClass = None,
+        max_hole: ByClass = None,
+        threshold: ByClass = None,
+    ) -> NDArray[np.uint8]:
         """The label of each pixel of an 8-bit RGB `image` of (height, width, 3), at the image's own size.
 
-        `mpp` is the image's resolution in micrometres per pixel. Windows and glass are treated as `segment` does.
+        `mpp` is the image's resolution in micrometres per pixel. Windows, glass and clean-up are as in `segment`.
+        Areas are in square micrometres, or in pixels for a model without a resolution.
         """
-        pixels, resolution = np.asarray(image), arguments.as_optional_resolution(mpp, "mpp")
+        card, pixels, resolution = self._card, np.asarray(image), arguments.as_optional_resolution(mpp, "mpp")
         self._refuse_unfit(pixels, resolution)
-        logits = Blender(self._card, self._backend, mirror).resampled_logits(pixels, resolution, DEFAULT_OVERLAP)
-        labels: NDArray[np.uint8] = labels_of(logits, self._card)[0].cpu().numpy()
-        if resolution is None:
-            return labels
-        frame = Frame(pixels.shape[1], pixels.shape[0], 1, 1)
-        return labels * tissue_in_image(pixels, resolution).within(frame, frame.box, with_margin=True)
+        chosen = card.shipped_cleanup if cleanup else Cleanup.off(card.class_names).in_micrometres(card.resolution)
+        chosen = card.cleanup_in_pixels(
+            arguments.as_overrides(min_size, max_hole, threshold).applied_to(chosen), resolution
+        )
+        blender = Blender(card, self._backend, card.prediction.mirror if mirror is None else mirror)
+        logits = blender.resampled_logits(pixels, resolution, card.prediction.overlap)
+        labels: NDArray[np.uint8] = labels_of(logits, card, chosen)[0].cpu().numpy()
+        if resolution:
+            frame = Frame(pixels.shape[1], pixels.shape[0], 1, 1)
+            labels = labels * tissue_in_image(pixels, resolution).within(frame, frame.box, with_margin=True)
+        return clean_mask(labels, chosen, card.has_borders)
 
     def _refuse_unfit(self, pixels: NDArray[np.uint8], resolution: Resolution | None) -> None:
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_ext.api import arguments
-from nnunet_ext.api.arguments import Folds, Mpp, Pairs, PathLike, Paths, Texts
+from nnunet_ext.api.arguments import ByClass, Folds, Mpp, Pairs, PathLike, Paths, Texts
 from nnunet_ext.errors import UserError
 from nnunet_ext.experiments import segmenting
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.inference.streaming import BLOCK_SIZE
-from nnunet_ext.inference.windows import DEFAULT_OVERLAP
 from nnunet_ext.models.model import load_model
 from nnunet_ext.results.scoring import ReferenceAnnotations
 from nnunet_ext.runtime.progress import Announce, silently
@@ -29,8 +28,12 @@ def segment(
     override_mpp: Mpp | PathLike | Mapping[str, Mpp] | None = None,
     at_model_mpp: bool = False,
     overlap: float | None = None,
-    mirror: bool = False,
+    mirror: bool | None = None,
     exact: bool = False,
+    cleanup: bool | None = None,
+    min_size: ByClass = None,
+    max_hole: ByClass = None,
+    threshold: ByClass = None,
     probabilities: bool = False,
     disagreement: bool = False,
     asap: bool = False,
@@ -67,7 +70,9 @@ def segment(
         slide_mpp=arguments.as_optional_resolution(slide_mpp, "--slide-mpp"),
         override_mpp=arguments.as_override(override_mpp),
         at_model_mpp=at_model_mpp,
-        overlap=DEFAULT_OVERLAP if overlap is None else overlap,
+        overlap=overlap,
+        cleanup=cleanup,
+        overrides=arguments.as_overrides(min_size, max_hole, threshold),
         mirror=mirror,
         exact=exact,
         probabilities=probabilities,

@@ -18,7 +18,7 @@ def plan(
 
 def run(
     dataset: int,
-    recipes: PathLike | Texts,
+    recipes: PathLike | Texts = None,
     *,
     folds: Folds = None,
     settings: Pairs = None,
@@ -30,7 +30,8 @@ def run(
 ) -> running.RunOutcome:
     """Plans, trains and reports on one recipe or several. Finished folds are passed over, and interrupted ones resume.
 
-    `settings` change keys of every recipe. A fold that fails is listed in the result, and the others finish.
+    With no `recipes` it takes the recommended one for the device. `settings` change keys of every recipe.
+    A fold that fails is listed in the result, and the others finish.
     """
     return running.run(
         dataset,

@@ -22,6 +22,9 @@ Name = Annotated[str, typer.Option(help="The dataset's name after its ID.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the dataset with this ID, and its preprocessed cases.")
 ]
+Borders = Annotated[
+    bool, typer.Option("--borders", help="Teach the rim of each object, so that touching glands or nuclei come apart.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for the split and for sampling.")]
 Groups = Annotated[Path | None, typer.Option(metavar="CSV", help="A table with the columns case and patient.")]
 ImageMpp = Annotated[float | None, typer.Option(help="The images' resolution in micrometres per pixel.")]
@@ -79,6 +82,7 @@ def patches(
     groups: Groups = None,
     patient_pattern: PatientPattern = None,
     mpp: ImageMpp = None,
+    borders: Borders = False,
     name: Name = COHORTS["patches"].dataset_name,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -92,6 +96,7 @@ def ebhi(
     source: Source,
     dataset: DatasetId,
     mpp: ImageMpp = None,
+    borders: Borders = False,
     name: Name = COHORTS["ebhi"].dataset_name,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -109,9 +114,7 @@ def glas(
         GlasProtocol | None,
         typer.Option(case_sensitive=False, help="The paper's: 256 pixels, and folds by image."),
     ] = None,
-    borders: Annotated[
-        bool, typer.Option("--borders", help="Teach each gland's rim as a class, to part touching glands.")
-    ] = False,
+    borders: Borders = False,
     name: Name = COHORTS["glas"].dataset_name,
     seed: Seed = 0,
     overwrite: Overwrite = False,

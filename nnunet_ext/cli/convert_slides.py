@@ -9,6 +9,7 @@ import typer
 from nnunet_ext.api.cohorts import SLIDE_COHORTS, CohortKind
 from nnunet_ext.cli import options
 from nnunet_ext.cli.convert import (
+    Borders,
     Groups,
     Name,
     Overwrite,
@@ -62,6 +63,7 @@ def _add_command(cohort: str, kind: CohortKind) -> None:
                 help="A paper's tiles and split.",
             ),
         ] = None,
+        borders: Borders = False,
         test_only: Annotated[bool, typer.Option("--test-only", help="Make every slide a test slide.")] = False,
         folds: Annotated[int, typer.Option(min=2, help="The number of folds.")] = 5,
         name: Name = kind.dataset_name,

@@ -21,7 +21,10 @@ def _print_report(report: "Report") -> None:
 def run(
     context: typer.Context,
     dataset: options.DatasetId,
-    recipe: Annotated[list[str], typer.Option(help="A name from `nnunet-ext list`, or a .toml file. Repeatable.")],
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option(help="A name from `nnunet-ext list`, or a .toml file. Repeatable. [pretrained or pretrained-cpu]"),
+    ] = None,
     more_recipes: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE]...", help="Further recipes.")] = None,
     folds: options.Folds = None,
     settings: options.Settings = None,
@@ -37,7 +40,7 @@ def run(
 ) -> None:
     """Plan, train, predict the test set and report. What is finished is passed over."""
     chosen = options.with_slurm(context.params)
-    recipes = [*chosen.pop("recipe"), *(chosen.pop("more_recipes") or ())]
+    recipes = [*(chosen.pop("recipe") or ()), *(chosen.pop("more_recipes") or ())]
     outcome = nnunet_ext.run(recipes=recipes, **chosen, announce=typer.echo)
     if outcome.report:
         _print_report(outcome.report)

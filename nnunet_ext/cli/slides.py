@@ -29,10 +29,24 @@ def segment(
         bool, typer.Option("--at-model-mpp", help="Slides that record no resolution have the model's.")
     ] = False,
     overlap: Annotated[
-        float | None, typer.Option(min=0, max=0.9, help="Of neighbouring windows; nnU-Net's is 0.5. [0.25]")
+        float | None,
+        typer.Option(min=0, max=0.9, help="Of neighbouring windows; nnU-Net's is 0.5. [the model's: 0.25]"),
     ] = None,
-    mirror: Annotated[bool, typer.Option(help="Average over mirrored windows, as nnU-Net does.")] = False,
+    mirror: Annotated[
+        bool | None, typer.Option(help="Average over mirrored windows, as nnU-Net does. [the model's: no]")
+    ] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Compute in torch with fp32, which is slower.")] = False,
+    cleanup: Annotated[bool | None, typer.Option(help="Apply the model's thresholds and sizes. [yes]")] = None,
+    min_size: Annotated[
+        list[str] | None, typer.Option(metavar="[CLASS=]AREA", help="Drop smaller objects, in square micrometres.")
+    ] = None,
+    max_hole: Annotated[
+        list[str] | None, typer.Option(metavar="[CLASS=]AREA", help="Fill holes up to this many square micrometres.")
+    ] = None,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[CLASS=]P", help="The probability that a class needs against background."),
+    ] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Write probabilities.ome.tif.")] = False,
     disagreement: Annotated[
         bool, typer.Option("--disagreement", help="Write disagreement.ome.tif, between folds.")

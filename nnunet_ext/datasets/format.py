@@ -20,6 +20,11 @@ def our_section(content: dict[str, Any], source: Path | str, version: int = FORM
     return section
 
 
+def has_borders(dataset_json: dict[str, Any]) -> bool:
+    """Whether it was converted with `--borders`. The name of a label would not tell."""
+    return bool(our_section(dataset_json, DESCRIPTION_FILE).get("settings", {}).get("borders"))
+
+
 def data_hash(dataset_json: dict[str, Any]) -> str | None:
     """None for datasets that other tools wrote."""
     return our_section(dataset_json, DESCRIPTION_FILE).get("hash")

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, our_section
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, has_borders, our_section
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
+from nnunet_ext.imaging.label_names import class_names
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import read_json, visible_files
 from nnunet_ext.storage.tables import read_table
@@ -61,6 +62,19 @@ class RawDataset:
                 self.folder / DESCRIPTION_FILE, "has region labels, which cannot be scored. Use plain labels."
             )
         return dict(sorted(((name, int(value)) for name, value in labels.items()), key=lambda label: label[1]))
+
+    @property
+    def has_borders(self) -> bool:
+        return has_borders(self.description)
+
+    @property
+    def class_names(self) -> list[str]:
+        return class_names(self.labels, self.has_borders)
+
+    @property
+    def resolution(self) -> Resolution | None:
+        """The median of the training cases'."""
+        return Resolution(self.section["mpp_x"], self.section["mpp_y"]) if self.section.get("mpp_x") else None
 
     @cached_property
     def manifest(self) -> dict[str, dict[str, str]]:

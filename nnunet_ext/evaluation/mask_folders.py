@@ -9,7 +9,8 @@ from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, refuse_all
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.bootstrap import intervals
-from nnunet_ext.evaluation.scoring import Rules, score_models
+from nnunet_ext.evaluation.rules import Prediction, Rules
+from nnunet_ext.evaluation.scoring import score_models
 from nnunet_ext.evaluation.summary import FORMAT_VERSION, Summary, dice_by, number, summarise
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.imaging.mask_options import MaskOptions, MaskReader
@@ -59,8 +60,9 @@ def evaluate_folders(
     masks = _reader([*truths.values(), *map(Path, files.values())], legend, described)
     if legend.instances:
         references = [replace(each, instances=each.labels) for each in references]
-    rules = Rules.for_cases(masks.labels, references, tolerance, masks)
-    (scores,) = score_models(references, [files], rules)
+    has_borders = bool(described and described.has_borders and masks.labels == described.labels)
+    rules = Rules.for_cases(masks.labels, references, tolerance, masks, has_borders)
+    (scores,) = score_models(references, [{case: Prediction(file) for case, file in files.items()}], rules)
     by_case = zip(files, map(number, overlap.foreground_dice(scores.counts)), strict=True)
     return {
         "format_version": FORMAT_VERSION,

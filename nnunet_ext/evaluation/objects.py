@@ -1,16 +1,19 @@
-"""The GlaS challenge's object metrics (Sirinukunwattana et al., 2017)."""
+"""Object metrics: the GlaS challenge's (Sirinukunwattana et al., 2017), AJI and panoptic quality."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
-from scipy import ndimage
-from skimage.segmentation import relabel_sequential, watershed
+from scipy import ndimage, sparse
+from skimage.segmentation import relabel_sequential
+
+from nnunet_ext.imaging.images import resized_labels
+from nnunet_ext.objects.sizes import connected_areas
 
 Instances = NDArray[Any]
+METRICS = ("f1", "dice", "hausdorff", "aji", "panoptic_quality")
 
 
 @dataclass(frozen=True)
@@ -28,42 +31,108 @@ class Side:
 
 @dataclass(frozen=True)
 class ObjectSums:
-    """Adds up over images, since the challenge pools the objects of a whole test set."""
+    """Adds up over images, since the challenge pools the objects of a whole test set.
+
+    AJI and panoptic quality are means over the `images` that have an object, as in papers on nuclei.
+    """
 
     hits: int = 0
     reference: Side = Side()
     predicted: Side = Side()
+    images: int = 0
+    aji: float = 0
+    panoptic_quality: float = 0
 
     def __add__(self, other: "ObjectSums") -> "ObjectSums":
-        return ObjectSums(self.hits + other.hits, self.reference + other.reference, self.predicted + other.predicted)
+        return ObjectSums(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
     def scores(self) -> dict[str, float]:
         sides = [side for side in (self.reference, self.predicted) if side.count]
         if not sides:
-            return dict.fromkeys(("f1", "dice", "hausdorff"), math.nan)
+            return dict.fromkeys(METRICS, math.nan)
         return {
             "f1": 2 * self.hits / sum(side.count for side in sides),
             "dice": sum(side.dice / side.area for side in sides) / 2,
             "hausdorff": sum(side.hausdorff / side.area for side in sides) / len(sides),
+            "aji": self.aji / self.images,
+            "panoptic_quality": self.panoptic_quality / self.images,
         }
 
 
-def predicted_instances(labels: NDArray[np.uint8], shape: tuple[int, ...], border: int | None) -> Instances:
-    """Connected foreground at the reference's `shape`. Pixels of the label `border` go to the gland they adjoin."""
-    labels = np.asarray(Image.fromarray(labels).resize((shape[1], shape[0]), Image.Resampling.NEAREST))
-    cores = ndimage.label((labels > 0) & (labels != border))[0]
-    return cores if border is None else watershed(np.zeros(shape, np.uint8), cores, mask=labels > 0)
+@dataclass(frozen=True)
+class Overlaps:
+    """Each pair of objects that share pixels, as indices into the areas of one's `own` objects and the `others`."""
+
+    own: NDArray[np.intp]
+    others: NDArray[np.intp]
+    shared: NDArray[np.int64]
+    own_areas: NDArray[np.int64]
+    other_areas: NDArray[np.int64]
+
+    @classmethod
+    def between(cls, own: Instances, others: Instances) -> "Overlaps":
+        """Both are numbered from 1 without gaps."""
+        areas = [np.bincount(each.ravel())[1:] for each in (own, others)]
+        both = (own > 0) & (others > 0)
+        ones = np.ones(np.count_nonzero(both), np.int64)
+        pairs = sparse.csr_array(
+            (ones, (own[both] - 1, others[both] - 1)), (len(areas[0]) + 1, len(areas[1]) + 1)
+        ).tocoo()
+        return cls(pairs.row, pairs.col, pairs.data, *areas)
+
+    def swapped(self) -> "Overlaps":
+        return Overlaps(self.others, self.own, self.shared, self.other_areas, self.own_areas)
+
+    @property
+    def unions(self) -> NDArray[np.int64]:
+        return self.own_areas[self.own] + self.other_areas[self.others] - self.shared
+
+    @property
+    def are_matches(self) -> NDArray[np.bool_]:
+        """An IoU above one half, which no object can have with two others."""
+        return 2 * self.shared > self.unions
+
+    def best_pairs(self, measure: NDArray[Any]) -> NDArray[np.intp]:
+        """For each own object that meets another, its pair with the highest `measure`; of equals, the first."""
+        order = np.lexsort((self.others, -measure, self.own))
+        return order[np.unique(self.own[order], return_index=True)[1]]
+
+
+def aggregated_jaccard(overlaps: Overlaps) -> float:
+    """Kumar et al., 2017. Each reference object takes the prediction of highest IoU, and the unused count against."""
+    best = overlaps.best_pairs(overlaps.shared / overlaps.unions)
+    missed = np.delete(overlaps.own_areas, overlaps.own[best]).sum()
+    unused = np.delete(overlaps.other_areas, overlaps.others[best]).sum()
+    return float(overlaps.shared[best].sum() / (overlaps.unions[best].sum() + missed + unused))
+
+
+def panoptic_quality(overlaps: Overlaps) -> float:
+    """Kirillov et al., 2019."""
+    matched = (overlaps.shared / overlaps.unions)[overlaps.are_matches]
+    return float(2 * matched.sum() / (len(overlaps.own_areas) + len(overlaps.other_areas)))
+
+
+def predicted_instances(labels: NDArray[np.uint8], shape: tuple[int, ...]) -> Instances:
+    """The connected areas of each class, at the reference's `shape`."""
+    return connected_areas(resized_labels(labels, shape))
 
 
 def compare_objects(reference: Instances, predicted: Instances) -> ObjectSums:
+    if not reference.any() and not predicted.any():
+        return ObjectSums()
     reference, predicted = (relabel_sequential(each.astype(np.int64))[0] for each in (reference, predicted))
-    shape = (int(reference.max()) + 1, int(predicted.max()) + 1)
-    overlaps = np.bincount((reference * shape[1] + predicted).ravel(), minlength=math.prod(shape)).reshape(shape)
-    areas, shared = overlaps.sum(1)[1:], overlaps[1:, 1:]
-    most = shared.argmax(0) if len(shared) else []
-    hit = {int(row) for column, row in enumerate(most) if 2 * shared[row, column] >= areas[row]}
+    overlaps = Overlaps.between(reference, predicted)
+    most = overlaps.swapped().best_pairs(overlaps.shared)
+    covers_half = 2 * overlaps.shared[most] >= overlaps.own_areas[overlaps.own[most]]
     truth, guess = _Objects(reference), _Objects(predicted)
-    return ObjectSums(len(hit), _side(truth, guess, overlaps), _side(guess, truth, overlaps.T))
+    return ObjectSums(
+        hits=len(np.unique(overlaps.own[most][covers_half])),
+        reference=_side(truth, guess, overlaps),
+        predicted=_side(guess, truth, overlaps.swapped()),
+        images=1,
+        aji=aggregated_jaccard(overlaps),
+        panoptic_quality=panoptic_quality(overlaps),
+    )
 
 
 class _Objects:
@@ -75,13 +144,13 @@ class _Objects:
         ).reshape(-1, 4)
 
 
-def _side(own: _Objects, others: _Objects, overlaps: NDArray[np.int64]) -> Side:
-    total, other_areas = Side(), overlaps.sum(0)[1:]
-    for index, row in enumerate(overlaps[1:]):
-        area, shared = int(row.sum()), row[1:]
-        if shared.any():
-            match = int(shared.argmax())
-            dice, distance = 2 * shared[match] / (area + other_areas[match]), _hausdorff(own, index, others, match)
+def _side(own: _Objects, others: _Objects, overlaps: Overlaps) -> Side:
+    pair_of = {int(overlaps.own[pair]): pair for pair in overlaps.best_pairs(overlaps.shared)}
+    total = Side()
+    for index, area in enumerate(overlaps.own_areas.tolist()):
+        if index in pair_of:
+            match, shared = int(overlaps.others[pair_of[index]]), overlaps.shared[pair_of[index]]
+            dice, distance = 2 * shared / (area + overlaps.other_areas[match]), _hausdorff(own, index, others, match)
         else:
             dice, distance = 0, _to_nearest(own, index, others)
         total += Side(1, area, area * dice, area * distance)

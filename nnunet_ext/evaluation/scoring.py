@@ -5,83 +5,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
-from numpy.typing import NDArray
 
 from nnunet_ext.datasets.raw import Reference
 from nnunet_ext.errors import FileError, UserError
-from nnunet_ext.evaluation.objects import ObjectSums, compare_objects, predicted_instances
+from nnunet_ext.evaluation.objects import Instances, ObjectSums, compare_objects, predicted_instances
 from nnunet_ext.evaluation.overlap import FALSE_POSITIVES, MISSES, Counts, Floats, count_pixels
+from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.evaluation.surfaces import Outline, surface_scores
-from nnunet_ext.imaging.images import decode
-from nnunet_ext.imaging.label_names import BORDER_NAME, IGNORE_NAME
-from nnunet_ext.imaging.mask_options import MaskReader
+from nnunet_ext.imaging.images import resized_labels
 from nnunet_ext.imaging.mask_values import read_instances
+from nnunet_ext.objects.borders import Mask
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
 from nnunet_ext.slides.geometry import Resolution
 
-TOLERANCE_MICROMETRES = 5.0
-TOLERANCE_PIXELS = 2.0
 PLAIN, SPLIT_AT_BORDERS = "connected foreground", "split at borders"
 BY_VALUE = "values of the masks"
 _PAIRS_PER_JOB = 2000
 # Object metrics take about this many times as long as the others.
 _OBJECT_COST = 40
-
-
-@dataclass(frozen=True)
-class Rules:
-    """`labels` is nnU-Net's mapping. Without `masks` to read them, files hold those numbers themselves."""
-
-    labels: Mapping[str, int]
-    tolerance: float
-    in_micrometres: bool
-    masks: MaskReader | None = None
-    # Reference labels that are scored as ignored.
-    unscored: tuple[int, ...] = ()
-
-    @classmethod
-    def for_cases(
-        cls,
-        labels: Mapping[str, int],
-        references: Sequence[Reference],
-        tolerance: float | None,
-        masks: MaskReader | None = None,
-    ) -> "Rules":
-        known = all(reference.resolution for reference in references)
-        default = TOLERANCE_MICROMETRES if known else TOLERANCE_PIXELS
-        return cls(labels, default if tolerance is None else tolerance, known, masks)
-
-    @property
-    def class_names(self) -> list[str]:
-        """With background, and without the ignore label, whose number is their count."""
-        return [name for name in self.labels if name != IGNORE_NAME]
-
-    def read(self, path: Path) -> NDArray[np.uint8]:
-        if self.masks:
-            return self.masks.read(path)
-        try:
-            labels = imagecodecs.png_decode(path.read_bytes()) if path.suffix == ".png" else decode(path)[0][..., 0]
-        except FileNotFoundError as error:
-            raise FileError(
-                path, "is missing, and a score without it would mislead. Predict the case again."
-            ) from error
-        except (RuntimeError, ValueError) as error:
-            raise FileError(path, f"cannot be read ({error}). Predict the case again.") from error
-        labels = labels if labels.ndim == 2 else decode(path)[0][..., 0]
-        if labels.max() >= len(self.labels):
-            raise FileError(path, f"has the value {labels.max()}, which is none of the labels {dict(self.labels)}.")
-        return labels.astype(np.uint8, copy=False)
-
-    def read_reference(self, path: Path) -> NDArray[np.uint8]:
-        labels = self.read(path)
-        return (
-            np.where(np.isin(labels, self.unscored), np.uint8(len(self.class_names)), labels)
-            if self.unscored
-            else labels
-        )
 
 
 @dataclass
@@ -109,14 +52,14 @@ class Scores:
 class _Chunk:
     start: int
     references: Sequence[Reference]
-    # For each model, a path or None for each reference.
-    predictions: Sequence[Sequence[str | None]]
+    # For each model, a prediction or None for each reference.
+    predictions: Sequence[Sequence[Prediction | None]]
 
 
 def score_models(
-    references: Sequence[Reference], predictions: Sequence[Mapping[str, str]], rules: Rules
+    references: Sequence[Reference], predictions: Sequence[Mapping[str, Prediction]], rules: Rules
 ) -> list[Scores]:
-    """Each of `predictions` gives one model's mask file by case, and is scored on exactly those cases."""
+    """Each of `predictions` gives one model's prediction by case, and is scored on exactly those cases."""
     cost = len(predictions) * (_OBJECT_COST if references[0].instances else 1)
     size = max(1, _PAIRS_PER_JOB // cost)
     chunks = []
@@ -160,7 +103,7 @@ def _score_chunk(rules: Rules, chunk: _Chunk) -> list[Scores]:
         for model, files in enumerate(chunk.predictions):
             if (file := files[position]) is not None:
                 case = case or _Case(reference, rules)
-                case.score(Path(file), results[model], filled[model])
+                case.score(file, results[model], filled[model])
                 filled[model] += 1
     return results
 
@@ -174,8 +117,8 @@ class _Case:
         self.is_ignored = self.truth == self.ignored if self.truth.max() == self.ignored else None
         self.outlines: dict[int, Outline] = {}
 
-    def score(self, path: Path, scores: Scores, row: int) -> None:
-        predicted = self.rules.read(path)
+    def score(self, prediction: Prediction, scores: Scores, row: int) -> None:
+        path, predicted = Path(prediction.mask), self.rules.read_prediction(prediction)
         if predicted.shape != self.truth.shape:
             sizes = [f"{shape[1]} x {shape[0]}" for shape in (predicted.shape, self.truth.shape)]
             raise FileError(path, f"is {sizes[0]}, but {self.reference.labels} is {sizes[1]}. Predict that case again.")
@@ -191,21 +134,18 @@ class _Case:
                 self.outlines[label], outline, self.rules.tolerance
             )
         if self.reference.instances:
-            for method, sums in self._objects(self.reference.instances, path, predicted).items():
-                scores.objects.setdefault(method, {})[self.reference.name] = sums
+            method, sums = self._objects(read_instances(self.reference.instances), prediction, masked)
+            scores.objects.setdefault(method, {})[self.reference.name] = sums
 
-    def _objects(self, reference: Path, path: Path, predicted: NDArray[np.uint8]) -> dict[str, ObjectSums]:
-        instances = read_instances(reference)
+    def _objects(self, instances: Instances, prediction: Prediction, masked: Mask) -> tuple[str, ObjectSums]:
+        predicted = masked * (masked != self.ignored)
         if self.rules.masks and self.rules.masks.legend.others:
             # Both folders hold one value an object, though a prediction of a single value may be a plain mask.
-            own = read_instances(path) * (predicted == 1)
-            objects = own if len(np.unique(own[own > 0])) > 1 else predicted_instances(predicted, own.shape, None)
-            return {BY_VALUE: compare_objects(instances * (self.truth == 1), objects)}
-        border = self.rules.labels.get(BORDER_NAME)
-        partings: dict[str, int | None] = {PLAIN: None}
-        if border:
-            partings[SPLIT_AT_BORDERS] = border
-        return {
-            method: compare_objects(instances, predicted_instances(predicted, instances.shape, parting))
-            for method, parting in partings.items()
-        }
+            own = read_instances(Path(prediction.mask)) * (predicted == 1)
+            objects = own if len(np.unique(own[own > 0])) > 1 else predicted_instances(predicted, own.shape)
+            return BY_VALUE, compare_objects(instances * (self.truth == 1), objects)
+        if self.rules.unscored and self.is_ignored is not None:
+            instances = instances * ~resized_labels(self.is_ignored, instances.shape)
+        is_split = prediction.has_borders if prediction.cleanup else self.rules.has_borders
+        sums = compare_objects(instances, predicted_instances(predicted, instances.shape))
+        return SPLIT_AT_BORDERS if is_split else PLAIN, sums

@@ -9,7 +9,8 @@ import numpy as np
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.objects import ObjectSums
 from nnunet_ext.evaluation.overlap import Counts, Floats
-from nnunet_ext.evaluation.scoring import Rules, Scores
+from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.evaluation.scoring import Scores
 
 Summary = dict[str, Any]
 FORMAT_VERSION = 1

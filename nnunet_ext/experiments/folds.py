@@ -1,6 +1,5 @@
 """Trains one fold through nnU-Net's own command."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,9 +31,10 @@ class FoldJob:
     def is_finished(self) -> bool:
         return all((self.folder / name).exists() for name in (FINAL_CHECKPOINT, RECORD_FILE, "validation/summary.json"))
 
-    def epochs_done(self) -> int:
-        epochs = re.findall(r": Epoch (\d+) *\n", self.log())
-        return int(epochs[-1]) if epochs else 0
+    @property
+    def log_size(self) -> int:
+        file = self.folder / _LOG_FILE
+        return file.stat().st_size if file.exists() else 0
 
     def log(self) -> str:
         file = self.folder / _LOG_FILE

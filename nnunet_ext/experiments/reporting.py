@@ -1,7 +1,7 @@
 """`nnunet-ext report`: compares every model trained on a dataset, on its own cases or on another dataset's."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,11 +10,13 @@ from pandas import DataFrame
 from nnunet_ext.datasets import folders, leaks
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, UserError, some_of
-from nnunet_ext.evaluation.scoring import Rules
-from nnunet_ext.imaging.label_names import BORDER_NAME, IGNORE_NAME
+from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.experiments.cleanups import choose_cleanup, stored_cleanup
 from nnunet_ext.inference.cases import CasePredictions
+from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.trained import TrainedModel, find_models
+from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.reports import cautions
 from nnunet_ext.reports.comparison import Comparison, Predictions, compare, validation_predictions
 from nnunet_ext.reports.report_files import REPORT_SIGNATURES, ReportContent, write_report
@@ -31,6 +33,7 @@ class ReportRequest:
     """`matches` are `OURS=THEIRS` texts for classes that the `external` dataset names differently.
 
     `distinct_patients` says that its patients are others than the training set's, even where their names agree.
+    Only `run` asks to `choose_cleanups`, so that writing a report never changes a model.
     """
 
     dataset_id: int
@@ -43,6 +46,7 @@ class ReportRequest:
     same_resolution: bool = False
     device: str | None = None
     distinct_patients: bool = False
+    choose_cleanups: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,16 @@ def make_report(request: ReportRequest) -> Report:
     if not models:
         raise FileError(results, " ".join(["has no finished model. Train one with `nnunet-ext run`.", *warnings]))
     baseline = _baseline(models, request.baseline)
+    chosen = {
+        model.name: (choose_cleanup if request.choose_cleanups else stored_cleanup)(model, dataset) for model in models
+    }
     if request.external is None:
         title = dataset.folder.name
         warnings = cautions.about_classes_of_folds(dataset) + cautions.about_copies(dataset) + warnings
         warnings += cautions.about_unweighted_tiles(dataset)
         warnings += cautions.about_training(models, dataset) + cautions.about_patients(models, dataset)
         comparisons = [
-            _cross_validation(models, dataset, request, baseline),
+            _cross_validation(models, chosen, dataset, request, baseline),
             *_test_set(models, dataset, request, baseline, warnings),
         ]
     else:
@@ -100,7 +107,9 @@ def make_report(request: ReportRequest) -> Report:
         *(line for model in models for line in _commands(model, request.dataset_id)),
         _report_command(request, baseline),
     ]
-    report = ReportContent(title, models, comparisons, warnings, commands, dataset.section)
+    default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
+    cleanups = {name: each.cleanup if each else default for name, each in chosen.items()}
+    report = ReportContent(title, models, comparisons, warnings, commands, dataset.section, cleanups)
     return Report(write_report(report, folder), warnings)
 
 
@@ -115,12 +124,16 @@ def _baseline(models: Sequence[TrainedModel], wanted: str | None) -> str:
 
 
 def _cross_validation(
-    models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, baseline: str
+    models: Sequence[TrainedModel],
+    chosen: Mapping[str, ChosenCleanup | None],
+    dataset: RawDataset,
+    request: ReportRequest,
+    baseline: str,
 ) -> Comparison:
     cases = dataset.in_split("train")
-    predictions = {model.name: validation_predictions(model, dataset) for model in models}
+    predictions = {model.name: validation_predictions(model, dataset, chosen[model.name]) for model in models}
     note = "Each case is predicted by the fold that did not train on it."
-    rules = Rules.for_cases(dataset.labels, cases, request.tolerance)
+    rules = Rules.for_dataset(dataset, cases, request.tolerance)
     return compare("cross_validation", "Cross-validation", note, cases, predictions, rules, baseline)
 
 
@@ -128,16 +141,18 @@ def _test_set(
     models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, baseline: str, warnings: list[str]
 ) -> list[Comparison]:
     cases, predictions, unpredicted = dataset.in_split("test"), {}, []
+    rules = Rules.for_dataset(dataset, cases, request.tolerance)
     for model in models if cases else ():
         try:
             masks = CasePredictions(load_model(model.folder), dataset.folder.name, cases)
             if request.predict_test:
                 masks.complete(pick_device(request.device))
+                masks.write_cleaned(rules)
         except FileError as error:
             warnings.append(f"{model.name} could not predict the test set: {error}")
             continue
         if masks.is_complete:
-            predictions[model.name] = Predictions(masks.files)
+            predictions[model.name] = Predictions(masks.predictions)
         else:
             unpredicted.append(model.name)
     if unpredicted:
@@ -145,17 +160,7 @@ def _test_set(
     if not predictions:
         return []
     note = "Each case is predicted by the ensemble of a model's finished folds."
-    return [
-        compare(
-            "test",
-            "Test set",
-            note,
-            cases,
-            predictions,
-            Rules.for_cases(dataset.labels, cases, request.tolerance),
-            baseline,
-        )
-    ]
+    return [compare("test", "Test set", note, cases, predictions, rules, baseline)]
 
 
 def _external(
@@ -182,13 +187,11 @@ def _external(
             load_model(model.folder), other.folder.name, cases, not request.same_resolution, relabel
         )
         masks.complete(pick_device(request.device))
-        predictions[model.name] = Predictions(masks.files)
+        predictions[model.name] = Predictions(masks.predictions)
     if len({tuple(fold.number for fold in model.folds) for model in models}) > 1:
         warnings.append("The models are ensembles of different folds.")
-    unscored = tuple(
-        label for name, label in other.labels.items() if label not in (0, *relabel.values()) and name != IGNORE_NAME
-    )
-    rules = replace(Rules.for_cases(other.labels, cases, request.tolerance), unscored=unscored)
+    unscored = tuple(label for label in range(1, len(other.class_names) + 1) if label not in relabel.values())
+    rules = replace(Rules.for_dataset(other, cases, request.tolerance), unscored=unscored)
     note = f"Every scored case of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
     return compare("external", "External test", note, cases, predictions, rules, baseline)
 
@@ -227,12 +230,9 @@ def _match_labels(
 ) -> dict[int, int]:
     """The other dataset's label for each of ours that it has."""
     ours, theirs = (
-        {class_key(name): label for name, label in each.labels.items() if label and name != IGNORE_NAME}
-        for each in (dataset, other)
+        {class_key(name): label for label, name in enumerate(each.class_names, start=1)} for each in (dataset, other)
     )
     renamed = {class_key(own): class_key(their) for own, _, their in (match.partition("=") for match in matches)}
-    if BORDER_NAME in ours and BORDER_NAME not in theirs:
-        renamed.setdefault(BORDER_NAME, renamed.get(next(iter(ours)), next(iter(ours))))
     relabel = {
         label: theirs[renamed.get(name, name)] for name, label in ours.items() if renamed.get(name, name) in theirs
     }

@@ -1,8 +1,6 @@
 """`nnunet-ext run`: from a dataset and recipes to a report."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +9,11 @@ from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import UserError, refuse_all, some_of
 from nnunet_ext.experiments.folds import FoldJob, train_fold
+from nnunet_ext.experiments.following import following
 from nnunet_ext.experiments.reporting import Report, ReportRequest, make_report, report_folder
 from nnunet_ext.recipes.loading import load_recipe, recipe_path
 from nnunet_ext.runtime.devices import pick_device, worker_environments
-from nnunet_ext.runtime.progress import Announce, bars, silently
+from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
 from nnunet_ext.runtime.workers import result_or_error, run_each
 from nnunet_ext.trainers import freshness, model_folder
@@ -32,7 +31,7 @@ class RunOutcome:
 
 def run(
     dataset_id: int,
-    recipes: Sequence[str],
+    recipes: Sequence[str] = (),
     *,
     folds: Sequence[int] = (),
     settings: Sequence[str] = (),
@@ -44,8 +43,11 @@ def run(
 ) -> RunOutcome:
     """No `folds` means all of the split's. `settings` apply to every recipe."""
     dataset = RawDataset.with_id(dataset_id)
+    if not recipes:
+        recipes = [_recommended_recipe(device, slurm)]
+        announce(f"Using the recommended recipe for this device, {recipes[0]}.")
     _refuse_unclear_request(recipes, settings, name)
-    request = ReportRequest(dataset_id, baseline=baseline, predict_test=True, device=device)
+    request = ReportRequest(dataset_id, baseline=baseline, predict_test=True, device=device, choose_cleanups=True)
     report_folder(request)
     environments = [] if slurm else worker_environments(pick_device(device))
     plans = [plan(dataset_id, recipe, settings, name, announce) for recipe in recipes]
@@ -64,17 +66,23 @@ def run(
     else:
         outcomes = run_each(train_fold, waiting, environments)
     failures = []
-    with _showing_epochs(waiting):
+    with following(waiting, announce):
         for job, error in outcomes:
             announce(f"{job}: {'failed' if error else 'finished'}")
             if error:
                 failures.append(f"{job}: {error}")
-    announce("Predicting the test set and writing the report.")
+    announce("Choosing the clean-up, predicting the test set and writing the report.")
     report = next(wait_for(reporting, [request]))[1] if slurm else result_or_error(make_report, request)
     models = {recipe: planned.model_folder for recipe, planned in zip(recipes, plans, strict=True)}
     if isinstance(report, UserError):
         return RunOutcome(None, [*failures, f"the report: {report}"], models)
     return RunOutcome(report, failures, models)
+
+
+def _recommended_recipe(device: str | None, slurm: Slurm | None) -> str:
+    """On a cluster, this machine says nothing of those that will train."""
+    has_gpu = slurm.gpus > 0 and (device or "cuda").lower() == "cuda" if slurm else pick_device(device).type == "cuda"
+    return "pretrained" if has_gpu else "pretrained-cpu"
 
 
 def _refuse_unclear_request(recipes: Sequence[str], settings: Sequence[str], name: str | None) -> None:
@@ -100,21 +108,3 @@ def _refuse_old_folds(plans: Sequence[Planned], dataset: RawDataset) -> None:
         identity = freshness.identity(folders.root(folders.PREPROCESSED) / dataset.folder.name, dataset.description)
         for planned in plans:
             model_folder.refuse_other_settings(planned.model_folder, planned.recipe, identity)
-
-
-@contextmanager
-def _showing_epochs(jobs: Sequence[FoldJob]) -> Iterator[None]:
-    ended = threading.Event()
-    with bars() as progress:
-        tasks = [progress.add_task(str(job), total=job.planned.recipe.epochs) for job in jobs]
-
-        def follow() -> None:
-            while not progress.disable and not ended.wait(2):
-                for task, job in zip(tasks, jobs, strict=True):
-                    progress.update(task, completed=job.planned.recipe.epochs if job.is_finished else job.epochs_done())
-
-        threading.Thread(target=follow, daemon=True).start()
-        try:
-            yield
-        finally:
-            ended.set()

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,7 +10,10 @@ from nnunet_ext.errors import FileError, UserError, about_file
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import BLOCK_SIZE
+from nnunet_ext.inference.windows import NNUNET_OVERLAP
 from nnunet_ext.models.model import ModelCard, load_model
+from nnunet_ext.objects.cleanup import Cleanup
+from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.reports.slide_index import INDEX_SIGNATURES, write_index
 from nnunet_ext.results.reading import Results, open_results
 from nnunet_ext.results.result_folders import INDEX_FILE, SCORES_FILE, UNFINISHED, result_names
@@ -36,12 +39,21 @@ _MOST_OVERLAP = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentOptions(SlideSettings):
+class SegmentOptions:
     """`at_model_mpp` takes images that record no resolution to be at the model's. No `folds` means all.
 
-    `override_mpp` beats what slides record: one resolution for all, or a table by slide.
+    `override_mpp` beats what slides record: one resolution for all, or a table by slide. `overlap` and `mirror` are
+    the model's own unless given, and `overrides` change its clean-up, or add to none.
     """
 
+    overlap: float | None = None
+    mirror: bool | None = None
+    exact: bool = False
+    probabilities: bool = False
+    disagreement: bool = False
+    asap: bool = False
+    cleanup: bool | None = None
+    overrides: CleanupOverrides = CleanupOverrides()
     folds: Sequence[str | int] = ()
     model_mpp: Resolution | None = None
     slide_mpp: Resolution | None = None
@@ -92,6 +104,7 @@ def segment(
     card, digest = loaded.card, loaded.digest()
     model_mpp = _model_resolution(card, model, options)
     _refuse_unfit_options(card, options)
+    settings = _settings(card, model_mpp, options)
     # A model that cannot be built should stop the run once, and not fail every slide.
     replace(loaded, weights=loaded.weights[:1]).networks()
     cohort = _survey(slides, card, model_mpp, options)
@@ -101,7 +114,6 @@ def segment(
         announce(note)
 
     environments = [] if options.slurm else worker_environments(pick_device(options.device), options.workers)
-    settings = SlideSettings(**{field.name: getattr(options, field.name) for field in fields(SlideSettings)})
     jobs = []
     for slide, name in names.items():
         task = SlideTask(
@@ -162,7 +174,7 @@ def _survey(inputs: Sequence[Path], card: ModelCard, model_mpp: Resolution, opti
     references: dict[SlideFile, LabelSource] = {}
     warnings: list[str] = []
     if options.annotations:
-        references, warnings = options.annotations.for_slides(list(resolutions), card.labels, options.camelyon16)
+        references, warnings = options.annotations.for_slides(list(resolutions), card.classes, options.camelyon16)
     passed_over = found.notes(used={source.slide.annotation for source in references.values()})
     return _Cohort(resolutions, references, found.failures + decided.failures, passed_over + decided.notes + warnings)
 
@@ -191,16 +203,32 @@ def _model_resolution(card: ModelCard, model: Path, options: SegmentOptions) -> 
     return resolution
 
 
+def _settings(card: ModelCard, model_mpp: Resolution, options: SegmentOptions) -> SlideSettings:
+    as_nnunet = options.overlap == NNUNET_OVERLAP and bool(options.mirror) and options.exact
+    cleans = not as_nnunet if options.cleanup is None else options.cleanup
+    cleanup = card.shipped_cleanup if cleans else Cleanup.off(card.class_names)
+    return SlideSettings(
+        overlap=card.prediction.overlap if options.overlap is None else options.overlap,
+        mirror=card.prediction.mirror if options.mirror is None else options.mirror,
+        exact=options.exact,
+        probabilities=options.probabilities,
+        disagreement=options.disagreement,
+        asap=options.asap,
+        cleanup=options.overrides.applied_to(cleanup.in_micrometres(model_mpp)),
+        as_nnunet=as_nnunet,
+    )
+
+
 def _refuse_unfit_options(card: ModelCard, options: SegmentOptions) -> None:
-    if not 0 <= options.overlap <= _MOST_OVERLAP:
+    if options.overlap is not None and not 0 <= options.overlap <= _MOST_OVERLAP:
         raise UserError(f"--overlap {options.overlap} is out of range. Give a share from 0 to {_MOST_OVERLAP}.")
     if options.disagreement and len(card.folds) < 2:
         raise UserError(f"--disagreement compares folds, and {card.name} is used with one. Leave it out, or use more.")
     if options.at_model_mpp and options.slide_mpp:
         raise UserError("Give either --slide-mpp or --at-model-mpp, not both.")
-    if options.camelyon16 and len(card.labels) != 2:
+    if options.camelyon16 and len(card.class_names) != 1:
         raise UserError(
-            f"--camelyon16 is for a model of tumour alone, and {card.name} has {len(card.labels) - 1} classes."
+            f"--camelyon16 is for a model of tumour alone, and {card.name} has {len(card.class_names)} classes."
         )
 
 

@@ -147,8 +147,13 @@ def on_white(colour: Pixels, opacity: Pixels) -> NDArray[np.uint8]:
 def resized(image: NDArray[np.uint8], labels: Pixels, side: int) -> tuple[NDArray[np.uint8], Pixels]:
     return (
         np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR)),
-        np.asarray(Image.fromarray(labels).resize((side, side), Image.Resampling.NEAREST)),
+        resized_labels(labels, (side, side)),
     )
+
+
+def resized_labels(labels: Pixels, shape: tuple[int, ...]) -> Pixels:
+    """`shape` is (height, width)."""
+    return np.asarray(Image.fromarray(labels).resize((shape[1], shape[0]), Image.Resampling.NEAREST))
 
 
 def split_alpha(pixels: Pixels) -> tuple[Pixels, Pixels | None]:

@@ -1,6 +1,7 @@
 """Runs a model's folds on batches of windows, for whole slides, test sets and nuclei alike."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,8 +25,13 @@ class Backend:
     def for_model(
         cls, model: Model, device: torch.device, batch_size: int | None = None, exact: bool = False
     ) -> "Backend":
-        engines, (height, width) = engines_for(model, device, exact), model.card.patch_size
-        suitable = max(1, _PIXELS_A_BATCH[device.type] // (height * width))
+        return cls.for_engines(engines_for(model, device, exact), model.card.patch_size, device, batch_size)
+
+    @classmethod
+    def for_engines(
+        cls, engines: Sequence[Engine], patch_size: tuple[int, int], device: torch.device, batch_size: int | None = None
+    ) -> "Backend":
+        suitable = max(1, _PIXELS_A_BATCH[device.type] // math.prod(patch_size))
         if isinstance(engines[0], OpenVinoEngine):
             suitable = engines[0].streams * min(_WINDOWS_A_STREAM, 4 * suitable)
         return cls(engines, device, batch_size or suitable)

@@ -1,18 +1,20 @@
-"""Predicts a dataset's cases with nnU-Net's default settings, at the model's resolution if need be."""
+"""Predicts a dataset's cases with the model's own settings, at the model's resolution if need be."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from nnunet_ext.datasets.raw import Reference, images_stamp
 from nnunet_ext.errors import FileError
+from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.imaging.images import read_rgb, write_png
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.windows import NNUNET_OVERLAP, Blender, labels_of
+from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models.model import Model
+from nnunet_ext.objects.borders import without_borders
+from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.storage.files import atomic_path, read_json, write_json
 from nnunet_ext.storage.outputs import begins_with, claim_file, json_signature
@@ -21,9 +23,9 @@ _RECORD = "prediction.json"
 
 
 class CasePredictions:
-    """A folder of masks, which is reused only for the same weights, images and settings.
+    """A folder of masks and logits, which is reused only for the same weights, images and settings.
 
-    With `resample`, images go to the model's resolution and logits come back. `relabel` maps the model's labels.
+    With `resample`, images go to the model's resolution and logits come back. `relabel` maps the model's classes.
     """
 
     def __init__(
@@ -36,41 +38,66 @@ class CasePredictions:
     ) -> None:
         self.model, self.cases, self.resample = model, cases, resample
         self.folder = model.folder / "predictions" / dataset_name
-        self._relabel = [relabel.get(label, 0) if relabel is not None else label for label in range(256)]
+        card = model.card
+        classes = np.arange(len(card.labels), dtype=np.uint8)
+        classes = without_borders(classes, len(card.class_names)) if card.has_borders else classes
+        self._relabel = None if relabel is None else tuple(relabel.get(label, 0) for label in classes.tolist())
         self._record = {
             "format_version": 1,
             "model": model.digest(),
             "folds": model.card.folds,
             "images": images_stamp(cases),
             "resample": resample,
-            "labels": self._relabel[: len(model.card.labels)],
+            "labels": list(self._relabel or range(len(card.labels))),
+            "prediction": card.prediction.model_dump(),
         }
 
-    @property
-    def files(self) -> dict[str, str]:
-        return {case.name: str(self.folder / f"{case.name}.png") for case in self.cases}
+    def _files(self, case: Reference) -> tuple[Path, Path]:
+        """The mask before any clean-up, and the logits."""
+        return self.folder / f"{case.name}.png", self.folder / "logits" / f"{case.name}.png"
 
     @property
-    def _is_ours(self) -> bool:
-        return (self.folder / _RECORD).exists() and read_json(self.folder / _RECORD) == self._record
+    def predictions(self) -> dict[str, Prediction]:
+        """With the clean-up that the model ships with."""
+        card, predictions = self.model.card, {}
+        for case in self.cases:
+            mask, logits = self._files(case)
+            resolution = (case.resolution if self.resample else None) or card.resolution
+            cleanup = card.shipped_cleanup.in_pixels(resolution)
+            kept = str(logits) if logits.exists() else None
+            predictions[case.name] = Prediction(str(mask), kept, cleanup, card.has_borders, self._relabel)
+        return predictions
+
+    @property
+    def _stored_record(self) -> object:
+        return read_json(self.folder / _RECORD) if (self.folder / _RECORD).exists() else None
 
     @property
     def is_complete(self) -> bool:
-        return self._is_ours and all(Path(file).exists() for file in self.files.values())
+        # Release 0.1.0 recorded no settings and kept no logits. Its masks of a test set are scored as they are.
+        of_first_release = {key: value for key, value in self._record.items() if key != "prediction"}
+        accepted = [self._record] if self._relabel else [self._record, of_first_release]
+        return self._stored_record in accepted and all(self._files(case)[0].exists() for case in self.cases)
 
     def complete(self, device: torch.device) -> None:
-        if not self._is_ours:
+        if self.is_complete:
+            return
+        if self._stored_record != self._record:
             self._start_afresh()
-        files = self.files
-        if waiting := [case for case in self.cases if not Path(files[case.name]).exists()]:
-            card = self.model.card
-            blender = Blender(card, Backend.for_model(self.model, device), mirror=True)
-            for case in track(waiting, f"Predicting with {card.name}"):
-                with atomic_path(Path(files[case.name])) as partial:
-                    write_png(partial, self._predict(blender, case))
+        card = self.model.card
+        blender = Blender(card, Backend.for_model(self.model, device), card.prediction.mirror)
+        waiting = [case for case in self.cases if not self._files(case)[0].exists()]
+        for case in track(waiting, f"Predicting with {card.name}"):
+            self._predict(blender, case)
+
+    def write_cleaned(self, rules: Rules) -> None:
+        """The masks as they are scored, for use elsewhere."""
+        for case, prediction in self.predictions.items():
+            with atomic_path(self.folder / "cleaned" / f"{case}.png") as partial:
+                write_png(partial, rules.read_prediction(prediction))
 
     def _start_afresh(self) -> None:
-        outdated = [path for path in map(Path, self.files.values()) if path.exists()]
+        outdated = [path for case in self.cases for path in self._files(case) if path.exists()]
         if outdated and not begins_with(self.folder / _RECORD, json_signature("model", "folds")):
             raise FileError(self.folder, "holds masks that nnunet-ext did not predict. Move them away.")
         for path in outdated:
@@ -78,8 +105,14 @@ class CasePredictions:
         claim_file(self.folder / _RECORD, json_signature("model", "folds"))
         write_json(self.folder / _RECORD, self._record)
 
-    def _predict(self, blender: Blender, case: Reference) -> NDArray[np.uint8]:
-        channels = [read_rgb(path) for path in case.images]
+    def _predict(self, blender: Blender, case: Reference) -> None:
+        channels, card = [read_rgb(path) for path in case.images], self.model.card
         pixels = channels[0] if len(channels) == 1 else np.dstack([channel[..., 0] for channel in channels])
-        logits = blender.resampled_logits(pixels, case.resolution if self.resample else None, NNUNET_OVERLAP)
-        return np.array(self._relabel, np.uint8)[labels_of(logits, self.model.card)[0].cpu().numpy()]
+        logits = blender.resampled_logits(pixels, case.resolution if self.resample else None, card.prediction.overlap)
+        labels = labels_of(logits, card)[0].cpu().numpy()
+        mask_file, logits_file = self._files(case)
+        with atomic_path(logits_file) as partial:
+            write_logits(partial, logits.cpu().numpy())
+        # Last, since it marks the case as done.
+        with atomic_path(mask_file) as partial:
+            write_png(partial, np.array(self._relabel, np.uint8)[labels] if self._relabel else labels)

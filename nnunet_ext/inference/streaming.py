@@ -9,7 +9,7 @@ import time
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch import Tensor
 from nnunet_ext.inference.normalizing import WholeImage, network_input
 from nnunet_ext.inference.tile_store import TILE, TileStore
 from nnunet_ext.inference.windows import Blender, Cut, WindowGrid, labels_of, probabilities_of
+from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.reader import Slide
@@ -34,18 +35,15 @@ _LARGEST_WHOLE_IMAGE = 2**26
 
 @dataclass
 class Progress:
-    """`on_tissue` counts the pixels of each label that lie on tissue."""
-
     blocks: int = 0
     windows: int = 0
     seconds: float = 0.0
     peak_probability: float = 0.0
-    on_tissue: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Planes:
-    """What is kept of a prediction. `probabilities` has a store for each output, or none."""
+    """What is kept of a prediction. `labels` are not cleaned up yet. `probabilities` has a store a class, or none."""
 
     labels: TileStore
     confidence: TileStore
@@ -74,10 +72,14 @@ class SlideStream:
         overlap: float,
         block_size: int,
         as_nnunet: bool = False,
+        cleanup: Cleanup | None = None,
     ) -> None:
-        """`as_nnunet` leaves a plain image's glass to the model, as nnU-Net's own predictor does."""
+        """`as_nnunet` leaves a plain image's glass to the model, as nnU-Net's own predictor does.
+
+        Of `cleanup`, which is as `ModelCard.cleanup_in_pixels` gives it, only the thresholds are applied.
+        """
         self.slide, self.frame, self.tissue = slide, frame, tissue
-        self.blender, self.planes, self.work = blender, planes, work
+        self.blender, self.planes, self.work, self.cleanup = blender, planes, work, cleanup
         card = blender.card
         # A block must be whole tiles, and so large that its windows reach only its direct neighbours.
         self.side = math.ceil(max(block_size, *card.patch_size) / TILE) * TILE
@@ -155,7 +157,7 @@ class SlideStream:
     @torch.inference_mode()
     def _keep(self, block: Box, sums: Tensor, progress: Progress) -> None:
         card, planes = self.blender.card, self.planes
-        foreground = [output for output, label in enumerate(card.output_labels) if label]
+        foreground = [output for output, label in enumerate(card.class_outputs) if label]
         # Tile by tile, which keeps the many temporary arrays small.
         for tile in block.tiles(TILE):
             tile_sums = sums[:, *tile.within(block)]
@@ -165,16 +167,19 @@ class SlideStream:
                 tile_sums[-1] *= torch.from_numpy(near_tissue).to(sums.device)
             by_fold = self.blender.logits(tile_sums)
             logits = by_fold.mean(0)
-            probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card)
+            probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card, self.cleanup)
             log_odds = probabilities.gather(0, outputs[None])[0].logit(eps=1e-7)
             kept = [(planes.labels, labels), (planes.confidence, (log_odds / LOG_ODDS_STEP + 128) * (labels > 0))]
             kept += [(store, 255 * probabilities[output]) for output, store in enumerate(planes.probabilities)]
             if planes.disagreement:
-                dissent = torch.stack([labels_of(fold, card)[0] != labels for fold in by_fold])
+                agreed = self._class_of(logits)
+                dissent = torch.stack([self._class_of(fold) != agreed for fold in by_fold])
                 kept.append((planes.disagreement, 255 * dissent.float().mean(0)))
             for store, values in kept:
                 store.write(tile, values.float().round().clamp(0, 255).to(torch.uint8).cpu().numpy())
             progress.peak_probability = max(progress.peak_probability, probabilities[foreground].max().item())
-            counts = np.bincount(labels.cpu().numpy()[self.tissue.within(self.frame, tile)])
-            for label, count in enumerate(counts.tolist()):
-                progress.on_tissue[str(label)] = progress.on_tissue.get(str(label), 0) + count
+
+    def _class_of(self, logits: Tensor) -> Tensor:
+        """Folds that differ only on where a border lies agree."""
+        labels, outputs = labels_of(logits, self.blender.card, self.cleanup)
+        return outputs if self.blender.card.has_borders else labels

@@ -1,18 +1,22 @@
 """A slide-sized 8-bit image on disk as compressed tiles, and its way into a pyramidal OME-TIFF."""
 
+import itertools
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from PIL import Image
 
 from nnunet_ext.slides.geometry import Box, Resolution
 
 TILE = 512
+_BLOCK = 2 * TILE
 _EMPTY_TILE = zlib.compress(bytes(TILE * TILE))
 
 
@@ -22,31 +26,46 @@ class TileStore:
 
     folder: Path
     box: Box
+    dtype: DTypeLike = np.uint8
 
     def _file(self, tile: Box) -> Path:
         return self.folder / f"{tile.top // TILE}_{tile.left // TILE}"
 
-    def write(self, block: Box, pixels: NDArray[np.uint8]) -> None:
+    def write(self, block: Box, pixels: NDArray[Any]) -> None:
         """`block` starts on a tile's corner."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for tile in block.tiles(TILE):
             part = pixels[tile.within(block)]
             if part.any():
-                padded = np.pad(part, ((0, TILE - tile.height), (0, TILE - tile.width)))
+                padded = np.pad(part.astype(self.dtype, copy=False), ((0, TILE - tile.height), (0, TILE - tile.width)))
                 self._file(tile).write_bytes(zlib.compress(padded.tobytes(), 1))
             else:
                 self._file(tile).unlink(missing_ok=True)
 
-    def read(self, block: Box) -> NDArray[np.uint8] | None:
-        """None where all is zero. `block` starts on a tile's corner."""
-        written = [tile for tile in block.tiles(TILE) if self._file(tile).exists()]
-        if not written:
-            return None
-        pixels = np.zeros((block.height, block.width), np.uint8)
-        for tile in written:
-            stored = np.frombuffer(zlib.decompress(self._file(tile).read_bytes()), np.uint8).reshape(TILE, TILE)
-            pixels[tile.within(block)] = stored[: tile.height, : tile.width]
+    def read(self, box: Box) -> NDArray[Any] | None:
+        """None where all is zero."""
+        return self.pixels(box) if self._tiles_under(box) else None
+
+    def pixels(self, box: Box) -> NDArray[Any]:
+        pixels = np.zeros((box.height, box.width), self.dtype)
+        for tile in self._tiles_under(box):
+            stored = np.frombuffer(zlib.decompress(self._file(tile).read_bytes()), self.dtype).reshape(TILE, TILE)
+            shared = tile.overlap(box)
+            pixels[shared.within(box)] = stored[shared.within(tile)]
         return pixels
+
+    def _tiles_under(self, box: Box) -> list[Box]:
+        """Those that have a file."""
+        tops, lefts = range(box.top // TILE * TILE, box.bottom, TILE), range(box.left // TILE * TILE, box.right, TILE)
+        tiles = (Box(left, top, TILE, TILE) for top, left in itertools.product(tops, lefts))
+        return [tile for tile in tiles if self._file(tile).exists()]
+
+    def blocks(self) -> list[Box]:
+        return [block for block in self.box.tiles(_BLOCK) if self._tiles_under(block)]
+
+    def blank(self, dtype: DTypeLike) -> "TileStore":
+        """Beside this one, so it goes when their common folder does."""
+        return TileStore(Path(tempfile.mkdtemp(dir=self.folder.parent)), self.box, dtype)
 
     def encoded(self) -> Iterator[bytes]:
         for tile in self.box.tiles(TILE):

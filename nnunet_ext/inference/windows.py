@@ -18,10 +18,12 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.normalizing import Channels, WholeImage
 from nnunet_ext.models.model import ModelCard
+from nnunet_ext.objects.cleanup import Cleanup
+from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution
 
 NNUNET_OVERLAP = 0.5
-DEFAULT_OVERLAP = 0.25
+DEFAULT_OVERLAP = PredictionSettings().overlap
 Cut = Callable[[Box], Channels]
 
 
@@ -135,8 +137,12 @@ class Blender:
     def image_logits(self, pixels: NDArray[np.uint8], overlap: float) -> Tensor:
         """(outputs, height, width) for an image at the model's resolution."""
         image, whole = WholeImage(pixels, self.card), Box(0, 0, pixels.shape[1], pixels.shape[0])
-        grid = WindowGrid.over(image.region, self.card.patch_size, overlap)
-        return self.logits(self.sums(whole, grid, grid.starting_in(whole), image.cut)).mean(0)
+        return self.region_logits(whole, image.region, image.cut, overlap)
+
+    def region_logits(self, whole: Box, region: Box, cut: Cut, overlap: float) -> Tensor:
+        """For all of `whole`, which is background outside `region`."""
+        grid = WindowGrid.over(region, self.card.patch_size, overlap)
+        return self.logits(self.sums(whole, grid, grid.starting_in(whole), cut)).mean(0)
 
     def resampled_logits(self, pixels: NDArray[np.uint8], resolution: Resolution | None, overlap: float) -> Tensor:
         """(outputs, height, width) for an image at `resolution`. Without one, it is taken for the model's."""
@@ -152,14 +158,22 @@ class Blender:
 
 
 def probabilities_of(logits: Tensor, card: ModelCard) -> Tensor:
-    return logits.sigmoid() if card.region_labels else logits.softmax(0)
+    """A plane for each of `card.class_outputs`. A class's probability includes its border's."""
+    if card.region_labels:
+        return logits.sigmoid()
+    probabilities, classes = logits.softmax(0), len(card.classes)
+    if card.has_borders:
+        probabilities[1:classes] += probabilities[classes:]
+    return probabilities[:classes]
 
 
-def labels_of(logits: Tensor, card: ModelCard) -> tuple[Tensor, Tensor]:
-    """The label of each pixel, and the output that decided it."""
+def labels_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None = None) -> tuple[Tensor, Tensor]:
+    """The label of each pixel under the thresholds of `cleanup`, and the plane of probabilities that decided it."""
+    if cleanup and (offsets := cleanup.offsets(card.output_labels)).any():
+        logits = logits - torch.from_numpy(offsets).to(logits.device)
     if card.region_labels is None:
-        outputs = logits.max(0).indices
-        return outputs.to(torch.uint8), outputs
+        labels, classes = logits.max(0).indices, len(card.class_names)
+        return labels.to(torch.uint8), labels - classes * (labels > classes) if card.has_borders else labels
     labels = torch.zeros(logits.shape[1:], dtype=torch.uint8, device=logits.device)
     outputs = torch.zeros_like(labels, dtype=torch.long)
     for output, label in enumerate(card.region_labels):

@@ -14,6 +14,8 @@ LATEST_CHECKPOINT = "checkpoint_latest.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
 # What our trainers leave in a fold's folder once it is validated.
 RECORD_FILE = "training.json"
+VALIDATION_FOLDER = "validation"
+LOGITS_FOLDER = "validation_logits"
 
 # nnU-Net's log holds numpy scalars. Checkpoints from before numpy 2 name another module for them.
 _SCALAR: Any = np.float64(0).__reduce__()[0]

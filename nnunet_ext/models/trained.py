@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, our_section
-from nnunet_ext.models.checkpoints import RECORD_FILE, final_checkpoints, read_checkpoint
+from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, final_checkpoints, read_checkpoint
 from nnunet_ext.storage.files import read_json
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "is_pretrained")
@@ -27,6 +28,11 @@ class TrainedFold:
     seconds: float
     parameters: int
     record: dict[str, Any]
+
+    @cached_property
+    def logits(self) -> Path | None:
+        """Only our own validation keeps them."""
+        return self.validation.with_name(LOGITS_FOLDER) if self.record.get("prediction") else None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class SegmentationNetwork(nn.Module):
     def load_pretrained(self) -> None:
         """Loads the pretrained parts that no checkpoint has supplied. Most networks have none."""
 
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        """Those that are fine-tuned at a lower rate than the rest."""
+        return []
+
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         height, width = image.shape[-2:]
         # Two cells a side at the coarsest scale, since BatchNorm cannot train on a single value.

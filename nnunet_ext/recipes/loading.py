@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the recipes inside the package, a checkout beside it.
 _SHIPPED = _PACKAGE / "plans" if (_PACKAGE / "plans").is_dir() else _PACKAGE.parent / "plans"
 _CLASSIFIER = "danet"
+_SECTIONS = ("network", "loss", "optimizer", "schedule", "augmentation", "prediction")
 Kind = TypeVar("Kind", bound=Training)
 
 
@@ -76,7 +77,7 @@ def explain(error: ValidationError) -> str:
     """A line for each wrong key."""
     reasons: dict[str, list[str]] = {}
     for problem in error.errors():
-        in_section = problem["loc"][:1] in (("network",), ("loss",), ("optimizer",), ("schedule",), ("augmentation",))
+        in_section = any(part in _SECTIONS for part in problem["loc"][:1])
         key = ".".join(map(str, problem["loc"][: 2 if in_section else 1])) or "recipe"
         if problem["type"] != "missing" and not isinstance(problem["input"], dict):
             key += f" = {problem['input']!r}"

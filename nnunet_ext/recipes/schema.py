@@ -18,7 +18,7 @@ class _Section(BaseModel):
 
 class Loss(_Section):
     name: Annotated[Literal["htnet", "dice_ce", "dice_bce", "weighted_ce"], _Word] = "dice_ce"
-    foreground_weight: Positive = 5.0
+    foreground_weight: Annotated[Positive | Literal["auto"], _Word] = 5.0
     head_weight: Amount = 0.3
     tail_weight: Amount = 0.4
 
@@ -38,9 +38,17 @@ class Optimizer(_Section):
     gradient_clip: Amount = 12.0
 
 
+class SegmentationOptimizer(Optimizer):
+    encoder_rate: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.1
+
+
 class Schedule(_Section):
     name: Annotated[Literal["cosine", "polynomial"], _Word] = "polynomial"
     minimum_learning_rate: Amount = 0.0
+
+
+class SegmentationSchedule(Schedule):
+    warm_up: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.0
 
 
 class Augmentation(_Section):
@@ -53,6 +61,20 @@ class Augmentation(_Section):
     colour_probability: Fraction = 0.5
     stain: Fraction = 0.05
     stain_probability: Fraction = 0.5
+
+
+class SegmentationAugmentation(Augmentation):
+    zoom: Annotated[float, Field(ge=1, le=2, strict=True)] = 1.3
+    zoom_probability: Fraction = 0.5
+    free_rotation_probability: Fraction = 0.2
+    blur_probability: Fraction = 0.15
+    noise_probability: Fraction = 0.1
+    jpeg_probability: Fraction = 0.15
+
+
+class PredictionSettings(_Section):
+    overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
+    mirror: bool = False
 
 
 class Training(_Section):
@@ -78,13 +100,20 @@ class Recipe(Training):
     iterations_per_epoch: Annotated[Count | Literal["pass"], _Word] = 250
     minutes: Positive | None = None
     batch_size: Annotated[Count | Literal["planned"], _Word]
-    patch_size: Annotated[Side | tuple[Side, Side] | Literal["planned"], _Word]
+    patch_size: Annotated[Side | tuple[Side, Side] | Literal["planned", "auto"], _Word]
+    working_patch_size: Side = 256
     foreground_share: Fraction = 0.33
     validation_iterations: Count = 50
     final_weights: Annotated[Literal["last", "best"], _Word] = "last"
     early_stopping: Annotated[int, Field(ge=0, strict=True)] = 0
     network: dict[str, Any] = {}
     loss: Loss = Loss()
+    optimizer: SegmentationOptimizer = SegmentationOptimizer()
+    schedule: SegmentationSchedule = SegmentationSchedule()
+    augmentation: SegmentationAugmentation = SegmentationAugmentation()
+    prediction: PredictionSettings = PredictionSettings()
+    # Set on a recipe that release 0.1.0 stored, so that its later folds are trained like its first.
+    has_first_defaults: bool = False
 
     @property
     def chooses_on_validation(self) -> bool:

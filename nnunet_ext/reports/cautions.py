@@ -99,6 +99,12 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
             warnings.append(
                 f"{model.name}: the epoch was chosen on the scored fold, so its cross-validation is optimistic."
             )
+        if model.recipe and len({bool(fold.logits) for fold in model.folds}) > 1:
+            earlier = some_of([fold.number for fold in model.folds if not fold.logits])
+            warnings.append(
+                f"{model.name}: folds {earlier} were validated with nnU-Net's windows, and the others with the "
+                "recipe's. Validate them again with `nnUNetv2_train ... --val`."
+            )
     if len({frozenset(case for fold in model.folds for case in fold.cases) for model in models}) > 1:
         warnings.append(
             "The models used different folds, so their rows cover different cases. Use the paired differences."

@@ -1,21 +1,25 @@
 """Several models scored on one set of cases."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.evaluation.bootstrap import intervals, paired_differences
-from nnunet_ext.evaluation.scoring import Rules, Scores, score_models
+from nnunet_ext.evaluation.rules import Prediction, Rules
+from nnunet_ext.evaluation.scoring import Scores, score_models
 from nnunet_ext.evaluation.summary import Summary, summarise
+from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.trained import TrainedModel
+from nnunet_ext.objects.cleanup import Cleanup
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A model's mask file for each case and, in cross-validation, the fold that predicted it."""
+    """A model's prediction for each case and, in cross-validation, the fold that predicted it."""
 
-    files: Mapping[str, str]
+    by_case: Mapping[str, Prediction]
     fold_of: Mapping[str, int] | None = None
 
 
@@ -46,25 +50,38 @@ def compare(
     rules: Rules,
     baseline: str,
 ) -> Comparison:
-    scored = dict(zip(models, score_models(references, [each.files for each in models.values()], rules), strict=True))
+    shipped = [each.by_case for each in models.values()]
+    plain = [{case: _without_cleanup(each) for case, each in by_case.items()} for by_case in shipped]
+    both = score_models(references, [*shipped, *plain], rules)
+    scored, uncleaned = (dict(zip(models, half, strict=True)) for half in (both[: len(models)], both[len(models) :]))
     entries = []
     for name, scores in scored.items():
         summary = summarise(scores, rules, models[name].fold_of) | {"intervals": intervals(scores)}
         if baseline in scored and name != baseline:
             summary["difference"] = paired_differences(scores, scored[baseline])
+        summary["without_cleanup"] = summarise(uncleaned[name], rules, models[name].fold_of)
         entries.append(Entry(name, models[name], scores, summary))
     return Comparison(key, title, note, rules, baseline, entries)
 
 
-def validation_predictions(model: TrainedModel, dataset: RawDataset) -> Predictions:
-    """A case that several folds validated, as after a change of split, counts once."""
-    known, ending = {reference.name for reference in dataset.in_split("train")}, dataset.description["file_ending"]
-    files, fold_of = {}, {}
+def _without_cleanup(prediction: Prediction) -> Prediction:
+    return replace(prediction, cleanup=prediction.cleanup and Cleanup.off(list(prediction.cleanup.classes)))
+
+
+def validation_predictions(model: TrainedModel, dataset: RawDataset, chosen: ChosenCleanup | None) -> Predictions:
+    """Each fold gets a clean-up that was not chosen on it. A case that several folds validated counts once."""
+    known, ending = {case.name: case for case in dataset.in_split("train")}, dataset.description["file_ending"]
+    default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
+    by_case, fold_of = {}, {}
     for fold in reversed(model.folds):
-        if unknown := sorted(set(fold.cases) - known - dataset.manifest.keys()):
+        if unknown := sorted(set(fold.cases) - known.keys() - dataset.manifest.keys()):
             raise FileError(
                 fold.validation, f"holds {some_of(unknown)}, which {dataset.folder} lacks. Move this model away."
             )
-        for case in known.intersection(fold.cases):
-            files[case], fold_of[case] = f"{fold.validation}/{case}{ending}", fold.number
-    return Predictions(files, fold_of)
+        in_pixels = cache((chosen.for_scoring(fold.number) if chosen else default).in_pixels)
+        for case in known.keys() & fold.cases:
+            logits = f"{fold.logits}/{case}.png" if fold.logits else None
+            cleanup = in_pixels(known[case].resolution or dataset.resolution)
+            by_case[case] = Prediction(f"{fold.validation}/{case}{ending}", logits, cleanup, dataset.has_borders)
+            fold_of[case] = fold.number
+    return Predictions(by_case, fold_of)

@@ -84,6 +84,16 @@ def _false_positive_rows(summary: Summary) -> list[list[str]]:
     return [[f"{free['cases']:,}", f"{free['cases_with_false_positives']:,}", f"{free['false_positive_share']:.3%}"]]
 
 
+def _cleanup_rows(summary: Summary) -> list[list[str]]:
+    if "without_cleanup" not in summary:
+        return []
+    rows = []
+    for word, each in (("with", summary), ("without", summary["without_cleanup"])):
+        pixels = [word, figure(each["per_case"]["dice"]["mean"]), figure(each["pooled"]["dice"])]
+        rows += [[*pixels, o["part"], figure(o["f1"]), figure(o["aji"])] for o in each["objects"]] or [pixels]
+    return rows
+
+
 def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list[Table]:
     """A row for each named summary. Tables that would be empty are left out."""
     first = next(iter(summaries.values()))
@@ -169,12 +179,19 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list
         ),
         table(
             "Objects",
-            "The GlaS challenge's metrics, against the native instance masks, with no small objects removed.",
-            ["Part", "Objects are", "F1", "Dice", "Hausdorff (native px)"],
+            "F1, Dice and Hausdorff are the GlaS challenge's. AJI and panoptic quality (PQ) are means over images.",
+            ["Part", "Objects are", "F1", "Dice", "Hausdorff (native px)", "AJI", "PQ"],
             lambda summary: [
                 [o["part"], o["method"], figure(o["f1"]), figure(o["dice"]), figure(o["hausdorff"], ".1f")]
+                + [figure(o[key]) for key in ("aji", "panoptic_quality")]
                 for o in summary["objects"]
             ],
+        ),
+        table(
+            "With and without clean-up",
+            "Every other table is with it. No fold's clean-up was chosen on that fold, and none on a test set.",
+            ["Clean-up", "Dice by case", "Dice, pooled", *(["Part", "Object F1", "AJI"] if first["objects"] else [])],
+            _cleanup_rows,
         ),
     ]
     return [each for each in tables if each.rows]

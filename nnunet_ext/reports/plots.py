@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -108,10 +107,10 @@ def examples(comparison: Comparison) -> list[dict[str, Any]]:
     for rank, position in {"Worst": 0, "Median": len(ranked) // 2, "Best": -1}.items():
         reference = ranked[position]
         image, truth = read_rgb(reference.images[0]), rules.read_reference(reference.labels)
-        colours = label_colours({**rules.labels, "ignore": len(rules.class_names)})
+        colours = label_colours(rules.scored_labels)
         pictures = [("Reference", data_url(overlay(image, truth, colours, _PICTURE_SIDE)))]
         for entry, values in zip(comparison.entries, dice, strict=True):
-            predicted = rules.read(Path(entry.predictions.files[reference.name]))
+            predicted = rules.read_prediction(entry.predictions.by_case[reference.name])
             picture = _errors(image, truth, predicted, ignored=len(rules.class_names))
             pictures.append((f"{entry.name}: {values[reference.name]:.3f}", data_url(picture)))
         rows.append({"title": f"{rank}: {reference.name}", "pictures": pictures})

@@ -4,7 +4,7 @@ import itertools
 import json
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import FORMAT_VERSION, dice_by, number
 from nnunet_ext.models.trained import TrainedModel
+from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.reports import plots
 from nnunet_ext.reports.comparison import Comparison
 from nnunet_ext.reports.figure_tables import Table, summary_tables
@@ -58,6 +59,7 @@ class ReportContent:
     warnings: Sequence[str]
     commands: Sequence[str]
     dataset_settings: dict[str, Any]
+    cleanups: Mapping[str, Cleanup]
 
     def tables(self, comparison: Comparison) -> list[Table]:
         return summary_tables({entry.name: entry.summary for entry in comparison.entries}, comparison.baseline)
@@ -67,7 +69,11 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
     versions = {"Python": platform.python_version()} | {
         name: version(name) for name in ("nnunet-ext", "nnunetv2", "torch")
     }
-    models = {model.name: _training_of(model) for model in report.models}
+    models: dict[str, dict[str, Any]] = {
+        model.name: _training_of(model) | {"cleanup": report.cleanups[model.name].model_dump()}
+        for model in report.models
+    }
+    cleanups = _cleanup_table(report.cleanups)
     training = Table(
         "Size and training time",
         "Time is the sum of the epochs, as a mean over folds, on whatever device each model was trained on.",
@@ -104,12 +110,14 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
     warnings = [[warning] for warning in report.warnings]
     cautions = [Table("Warnings", "", ["Read these first"], warnings)] if warnings else []
     with folder.writing("tables.md") as file:
-        write_text(file, "\n".join(table.markdown() for table in [*cautions, *tables, training]))
+        write_text(file, "\n".join(table.markdown() for table in [*cautions, *tables, cleanups, training]))
     comments = [f"% Warning: {' '.join(warning.split())}" for warning in report.warnings]
     with folder.writing("tables.tex") as file:
         write_text(
             file,
-            "\n".join([r"% Needs \usepackage{booktabs}.", *comments, *(t.latex() for t in [*tables, training])]),
+            "\n".join(
+                [r"% Needs \usepackage{booktabs}.", *comments, *(t.latex() for t in [*tables, cleanups, training])]
+            ),
         )
     with folder.writing(REPORT_FILE) as file:
         write_page(
@@ -123,12 +131,27 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
             ],
             error_colours=plots.ERROR_COLOURS,
             training=training,
+            cleanups=cleanups,
             curves=plots.learning_curves(report.models),
             versions=versions,
             models={name: m | {"settings": _spelt(m["recipe"] or {})} for name, m in models.items()},
             dataset_settings=_spelt(report.dataset_settings),
         )
     return folder.path / REPORT_FILE
+
+
+def _cleanup_table(cleanups: Mapping[str, Cleanup]) -> Table:
+    unit = "µm²" if next(iter(cleanups.values())).unit == "um2" else "px"
+    return Table(
+        "The clean-up that each model ships with",
+        "`run` chooses it on the finished folds. It is used on test sets, by `segment` and in exports.",
+        ["Model", "Class", "Threshold", f"Least object ({unit})", f"Largest filled hole ({unit})"],
+        [
+            [model, name, f"{each.threshold:g}", f"{each.min_size:,.1f}", f"{each.max_hole:,.1f}"]
+            for model, cleanup in cleanups.items()
+            for name, each in cleanup.classes.items()
+        ],
+    )
 
 
 def _spelt(settings: dict[str, Any]) -> str:

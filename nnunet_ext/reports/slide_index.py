@@ -39,11 +39,7 @@ def write_index(
     """Covers this run's slides, and those that earlier runs segmented into `output` in the same way."""
     first = next(iter(summaries.values()))
     present = {path.name: summary for path in sorted(output.path.glob("[!.]*")) if (summary := read_summary(path))}
-    listed = {
-        name: summary
-        for name, summary in present.items()
-        if (summary["model"]["digest"], summary["settings"]) == (first["model"]["digest"], first["settings"])
-    }
+    listed = {name: summary for name, summary in present.items() if _is_like(summary, first)}
     _drop_outdated_scores(listed, summaries)
     rows = [_row(name, summary) for name, summary in listed.items()]
     rows += [
@@ -74,6 +70,12 @@ def write_index(
             tables=[_measures(listed), *([_scores(scores)] if scores else [])],
             previews=[(name, quote(name), _thumbnail(path)) for name, path in previews.items() if path.is_file()],
         )
+
+
+def _is_like(summary: Summary, other: Summary) -> bool:
+    """A result of 0.1.0 records no clean-up. It is listed, and carries a warning."""
+    same_model = all(summary["model"][key] == other["model"][key] for key in ("digest", "labels"))
+    return same_model and summary["settings"].items() <= other["settings"].items()
 
 
 def _drop_outdated_scores(listed: Mapping[str, Summary], of_this_run: Mapping[str, Summary]) -> None:
@@ -122,7 +124,7 @@ def _measures(summaries: Mapping[str, Summary]) -> Table:
             row.append(figure(summary["scores"]["dice"]) if "scores" in summary else "")
         rows.append(row)
     note = (
-        "A lesion is any connected part of a class, however small. Largest is the long axis of the one with most area."
+        "A lesion is a connected part of a class, once cleaned up. Largest is the long axis of the one with most area."
     )
     return Table("Areas", note, ["Slide", "Tissue (mm²)", *columns], rows)
 

@@ -73,9 +73,9 @@ def find_lesions(planes: Planes, labels: Sequence[int]) -> Iterator[Lesion]:
 
 
 def _pieces(planes: Planes, block: Box, labels: Sequence[int]) -> Iterator[Lesion]:
-    mask, confidence = planes.labels.read(block), planes.confidence.read(block)
-    if mask is None or confidence is None:
+    if (mask := planes.labels.read(block)) is None:
         return
+    confidence = planes.confidence.pixels(block)
     for label in labels:
         parts, count = ndimage.label(mask == label)
         if count:

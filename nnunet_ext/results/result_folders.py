@@ -25,7 +25,7 @@ TABLE_FILE = "summary.csv"
 SCORES_FILE = "scores.json"
 UNFINISHED = ".unfinished"
 REPLACED = "replaced"
-_BEFORE_GLASS_WAS_LEFT_OUT = "Made by nnunet-ext 0.1.0, which counted glass in classes. Segment it again."
+_BEFORE_GLASS_WAS_LEFT_OUT = "Made by nnunet-ext 0.1.0, which counted glass and specks in classes. Segment it again."
 
 
 def read_summary(folder: Path) -> Summary | None:

@@ -5,16 +5,20 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import BLOCK_SIZE, Planes, SlideStream
-from nnunet_ext.inference.tile_store import write_ome_tiff
-from nnunet_ext.inference.windows import DEFAULT_OVERLAP, NNUNET_OVERLAP, Blender
+from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
+from nnunet_ext.inference.windows import DEFAULT_OVERLAP, Blender
 from nnunet_ext.models.model import ModelCard
+from nnunet_ext.objects.cleanup import Cleanup, clean_plane
 from nnunet_ext.results import outline_files
 from nnunet_ext.results.lesions import Lesion, find_lesions
 from nnunet_ext.results.outline_files import RESEARCH_ONLY
@@ -44,18 +48,24 @@ _NO_TISSUE = "No tissue was found, so nothing was segmented. Check the preview a
 
 @dataclass(frozen=True, kw_only=True)
 class SlideSettings:
-    """How a slide is segmented, and into which files. Results are reused only where all of it agrees."""
+    """How a slide is segmented, and into which files. Results are reused only where all of it agrees.
 
+    `cleanup` is in square micrometres. `as_nnunet` leaves a plain image's glass to the model.
+    """
+
+    cleanup: Cleanup
     overlap: float = DEFAULT_OVERLAP
     mirror: bool = False
     exact: bool = False
     probabilities: bool = False
     disagreement: bool = False
     asap: bool = False
+    as_nnunet: bool = False
 
-    @property
-    def are_nnunets(self) -> bool:
-        return self.overlap == NNUNET_OVERLAP and self.mirror and self.exact
+    def record(self) -> Summary:
+        """`as_nnunet` is left out, since the others say nearly as much."""
+        kept = ("overlap", "mirror", "exact", "probabilities", "disagreement", "asap")
+        return {key: getattr(self, key) for key in kept} | {"cleanup": self.cleanup.model_dump()["classes"]}
 
 
 @dataclass(frozen=True)
@@ -122,10 +132,10 @@ def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
             "name": card.name,
             "dataset": card.dataset,
             "folds": card.folds,
-            "labels": card.labels,
+            "labels": card.classes,
             "digest": task.digest,
         },
-        "settings": asdict(task.settings) | {"model_mpp": list(task.model_mpp)},
+        "settings": task.settings.record() | {"model_mpp": list(task.model_mpp)},
         "key": reuse_key(*inputs),
     }
 
@@ -134,23 +144,28 @@ def _segment(task: SlideTask, slide: Slide, blender: Blender, work: Path, result
     level0, settings = task.level0, task.settings
     card, started = blender.card, time.perf_counter()
     frame, tissue = slide.frame_at(task.model_mpp, level0), find_tissue(slide, level0)
-    probability_planes = len(card.output_labels) if settings.probabilities else 0
+    probability_planes = len(card.class_outputs) if settings.probabilities else 0
     planes = Planes.inside(work, frame.box, probability_planes, settings.disagreement)
     surveyed = time.perf_counter()
+    resolution = frame.resolution(level0)
+    cleanup = card.cleanup_in_pixels(settings.cleanup, resolution)
     stream = SlideStream(
-        slide, frame, tissue, blender, planes, work, settings.overlap, task.block_size, settings.are_nnunets
+        slide, frame, tissue, blender, planes, work, settings.overlap, task.block_size, settings.as_nnunet, cleanup
     )
     progress = stream.run(task.show_progress)
     predicted = time.perf_counter()
 
-    resolution, names = frame.resolution(level0), {label: name for name, label in card.labels.items()}
+    names = {label: name for name, label in card.classes.items()}
+    raw, planes = planes.labels, replace(planes, labels=clean_plane(planes.labels, cleanup, card.has_borders))
     pyramid = planes.labels.pyramid(are_labels=True)
-    legend = ", ".join(f"{label} {name}" for label, name in names.items())
-    write_ome_tiff(result / MASK_FILE, {"label": pyramid}, resolution, f"Labels: {legend}. {RESEARCH_ONLY}")
+    keeps_borders = settings.as_nnunet and card.has_borders and settings.cleanup.is_off
+    mask, values = (raw.pyramid(are_labels=True), card.labels) if keeps_borders else (pyramid, card.classes)
+    legend = ", ".join(f"{label} {name}" for name, label in values.items())
+    write_ome_tiff(result / MASK_FILE, {"label": mask}, resolution, f"Labels: {legend}. {RESEARCH_ONLY}")
     if planes.probabilities:
         channels = {
             names[label]: store.pyramid(are_labels=False)
-            for label, store in zip(card.output_labels, planes.probabilities, strict=True)
+            for label, store in zip(card.class_outputs, planes.probabilities, strict=True)
         }
         write_ome_tiff(result / "probabilities.ome.tif", channels, resolution, f"Probability x 255. {RESEARCH_ONLY}")
     if planes.disagreement:
@@ -164,10 +179,11 @@ def _segment(task: SlideTask, slide: Slide, blender: Blender, work: Path, result
     del names[0]
     # Drawing is mostly done outside the interpreter, so it can use a second core while outlines are traced.
     with ThreadPoolExecutor(1) as painter:
-        preview = painter.submit(write_preview, result / PREVIEW_FILE, slide, tissue, pyramid, card.labels, level0)
+        preview = painter.submit(write_preview, result / PREVIEW_FILE, slide, tissue, pyramid, card.classes, level0)
         measures = _outline_and_measure(planes, names, frame, resolution, slide.origin, result, settings.asap)
     preview.result()
-    on_tissue = {name: progress.on_tissue.get(str(label), 0) * resolution.pixel_mm2 for label, name in names.items()}
+    counts = _pixels_on_tissue(planes.labels, frame, tissue)
+    on_tissue = {name: int(counts[label]) * resolution.pixel_mm2 for label, name in names.items()}
     return {
         "mask": {"width": frame.width, "height": frame.height, "mpp": list(resolution)},
         **_with_ratios(measures, on_tissue, tissue, level0),
@@ -182,6 +198,14 @@ def _segment(task: SlideTask, slide: Slide, blender: Blender, work: Path, result
             "output_seconds": time.perf_counter() - predicted,
         },
     }
+
+
+def _pixels_on_tissue(labels: TileStore, frame: Frame, tissue: Tissue) -> NDArray[np.int64]:
+    """By label. That of background is not complete."""
+    counts = np.zeros(256, np.int64)
+    for block in labels.blocks():
+        counts += np.bincount(labels.pixels(block)[tissue.within(frame, block)], minlength=len(counts))
+    return counts
 
 
 def _outline_and_measure(

@@ -29,9 +29,10 @@ def show() -> None:
         logging.getLogger("nnunet_ext").addHandler(logging.lastResort)
 
 
-def bars() -> Progress:
+def bars(with_counts: bool = True) -> Progress:
     console = Console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    counts = [MofNCompleteColumn(), TimeRemainingColumn()] if with_counts else []
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), *counts)
     return Progress(*columns, console=console, transient=True, disable=not (is_shown() and console.is_terminal))
 
 

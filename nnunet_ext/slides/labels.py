@@ -23,25 +23,31 @@ class SlideLabels:
         meanings = classes.resolve(annotations.names, annotations.from_mask)
         self.ignore_label = classes.ignore_label
         self.unannotated = 0 if exhaustive else self.ignore_label
-        drawn: list[tuple[BaseGeometry, int]] = []
+        drawn: list[tuple[BaseGeometry, int, int | None]] = []
         regions = []
         for shape in annotations.shapes:
             meaning = meanings[shape.name]
             if meaning == "roi":
                 regions.append(shape.geometry)
             elif meaning == "ignore":
-                drawn.append((shape.geometry, self.ignore_label))
+                drawn.append((shape.geometry, self.ignore_label, None))
             elif isinstance(meaning, int):
-                drawn.append((shape.geometry, meaning))
+                drawn.append((shape.geometry, meaning, shape.instance))
         if regions and annotations.from_mask:
             # A mask's values cannot overlap, so its classes lie beside its region and not in it.
-            regions += [geometry for geometry, _ in drawn]
+            regions += [geometry for geometry, *_ in drawn]
         self.region: BaseGeometry | None = shapely.union_all(regions) if regions else None
 
         drawn.sort(key=lambda shape: (-area_of(shape[0]), shape[1]))
-        exclusions = [geometry for geometry, label in drawn if not self._is_class(label) and not annotations.from_mask]
-        remains = iter(cut_out([geometry for geometry, label in drawn if self._is_class(label)], exclusions))
-        self._shapes = [(next(remains) if self._is_class(label) else geometry, label) for geometry, label in drawn]
+        self._instances = [instance for *_, instance in drawn]
+        self.tells_objects_apart = not annotations.from_mask or all(
+            instance is not None for _, label, instance in drawn if self._is_class(label)
+        )
+        exclusions = [
+            geometry for geometry, label, _ in drawn if not self._is_class(label) and not annotations.from_mask
+        ]
+        remains = iter(cut_out([geometry for geometry, label, _ in drawn if self._is_class(label)], exclusions))
+        self._shapes = [(next(remains) if self._is_class(label) else geometry, label) for geometry, label, _ in drawn]
         self._index = shapely.STRtree([geometry for geometry, _ in self._shapes])
 
     def _is_class(self, label: int) -> bool:
@@ -66,6 +72,25 @@ class SlideLabels:
             burn(inside, [(self.region, 1)], frame, box)
             labels[inside == 0] = self.ignore_label
         return labels
+
+    def rasterize_objects(self, frame: Frame, box: Box) -> NDArray[np.int32]:
+        """Numbers each outline, or each value of a mask of objects. Parts of an outline that lie apart count apart."""
+        numbers: dict[object, int] = {}
+        painted = []
+        for hit in np.sort(self._index.query(shapely.box(*frame.extent(box)))).tolist():
+            (geometry, label), instance = self._shapes[hit], self._instances[hit]
+            if self._is_class(label):
+                for index, part in enumerate(_apart(geometry)):
+                    identity = (hit, index) if instance is None else instance
+                    painted.append((part, numbers.setdefault(identity, len(numbers) + 1)))
+        objects = np.zeros((box.height, box.width), np.int32)
+        burn(objects, painted, frame, box)
+        return objects
+
+
+def _apart(geometry: BaseGeometry) -> list[BaseGeometry]:
+    """The loops of an outline that crosses itself meet in a point, and stay together."""
+    return list(shapely.get_parts(geometry.buffer(1e-3))) if shapely.get_num_geometries(geometry) > 1 else [geometry]
 
 
 def _joined(geometries: list[BaseGeometry]) -> list[BaseGeometry]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import rasterio.features
@@ -23,7 +24,7 @@ def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Affine:
     return Affine(frame.scale_x, 0, extent.left + nudge, 0, frame.scale_y, extent.top + nudge)
 
 
-def burn(canvas: NDArray[np.uint8], shapes: Sequence[tuple[BaseGeometry, int]], frame: Frame, box: Box) -> None:
+def burn(canvas: NDArray[Any], shapes: Sequence[tuple[BaseGeometry, int]], frame: Frame, box: Box) -> None:
     """Paints the shapes in order onto `canvas`, which holds `box`."""
     around = frame.extent(Box(box.left - 1, box.top - 1, box.width + 2, box.height + 2))
     clipped = [(shapely.clip_by_rect(geometry, *around), value) for geometry, value in shapes]

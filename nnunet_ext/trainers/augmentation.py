@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform, ImageOnlyTransform
+from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
+from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
 from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
 from torch import Tensor
 from torchvision.transforms import v2
 
-from nnunet_ext.recipes.schema import Augmentation
+from nnunet_ext.recipes.schema import Augmentation, SegmentationAugmentation
 
 # Optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001).
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
@@ -19,6 +21,10 @@ _PRIMARY_HUES = torch.tensor([0.0, 2, -2]).view(3, 1, 1)
 _DARKEST = 1 / 255
 _TYPICAL_MEAN = torch.tensor([0.72, 0.55, 0.72]).view(3, 1, 1)
 _TYPICAL_DEVIATION = 0.12
+_JPEG_QUALITIES = (30, 91)
+_BLUR_PIXELS = (0.5, 1.5)
+# As a share of a typical image's deviation.
+_MOST_NOISE = 0.25
 
 
 class Reorient(BasicTransform):
@@ -85,6 +91,14 @@ class StainJitter(ImageOnlyTransform):
         return light.exp_().clamp_max_(1).view(img.shape)
 
 
+class JpegArtefacts(ImageOnlyTransform):
+    """For RGB in 0 to 1."""
+
+    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
+        pixels = img.mul(255).round_().clamp_(0, 255).to(torch.uint8)
+        return v2.functional.jpeg(pixels, int(np.random.randint(*_JPEG_QUALITIES))) / 255
+
+
 class OnStandardized(ImageOnlyTransform):
     """Runs an RGB transform on an image that nnU-Net has z-scored, whose true colours are gone.
 
@@ -114,16 +128,28 @@ def histology_transforms(settings: Augmentation, channels: int, unit_rgb: bool, 
     transforms: list[BasicTransform] = []
     if channels == 3:
         jitter = ColourJitter(settings.brightness, settings.contrast, settings.saturation, settings.hue)
-        colours = ComposeTransforms(
-            [
-                RandomTransform(StainJitter(settings.stain), settings.stain_probability),
-                RandomTransform(jitter, settings.colour_probability),
-            ]
-        )
+        changes = [
+            RandomTransform(StainJitter(settings.stain), settings.stain_probability),
+            RandomTransform(jitter, settings.colour_probability),
+        ]
+        if isinstance(settings, SegmentationAugmentation) and settings.jpeg_probability:
+            changes.append(RandomTransform(JpegArtefacts(), settings.jpeg_probability))
+        colours = ComposeTransforms(changes)
         transforms.append(colours if unit_rgb else OnStandardized(colours))
+    if isinstance(settings, SegmentationAugmentation):
+        transforms += _blur_and_noise(settings, _TYPICAL_DEVIATION if unit_rgb else 1)
     # Last, since a turned image is no longer contiguous, which would slow the colour changes.
     transforms.append(Reorient(settings.rotate, settings.flip, square))
     return ComposeTransforms(transforms)
+
+
+def _blur_and_noise(settings: SegmentationAugmentation, deviation: float) -> list[BasicTransform]:
+    """nnU-Net's own, alike in all channels. One that is off is left out, so that it draws no random number."""
+    blur = GaussianBlurTransform(_BLUR_PIXELS, synchronize_channels=True, synchronize_axes=True)
+    # Despite its name, this is the noise's deviation.
+    noise = GaussianNoiseTransform(noise_variance=(0, _MOST_NOISE * deviation), synchronize_channels=True)
+    chances = ((blur, settings.blur_probability), (noise, settings.noise_probability))
+    return [RandomTransform(transform, chance) for transform, chance in chances if chance]
 
 
 def transformed(

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from nnunet_ext.datasets.format import has_borders
 from nnunet_ext.errors import UserError
 from nnunet_ext.losses.targets import IGNORED
 from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, LATEST_CHECKPOINT
@@ -53,11 +54,6 @@ class RecipeTrainer(GuardedTrainer):
     def _seed(self) -> int:
         return self.recipe.seed * 1000 + (999 if self.fold == "all" else int(self.fold))
 
-    def bare_network(self) -> Any:
-        """The network without the wrappers of DDP and `torch.compile`."""
-        network = self.network.module if self.is_ddp else self.network
-        return getattr(network, "_orig_mod", network)
-
     def initialize(self) -> None:
         self.initial_lr, self.weight_decay = (
             self.recipe.optimizer.learning_rate,
@@ -71,11 +67,15 @@ class RecipeTrainer(GuardedTrainer):
         self.bare_network().deep_supervision = enabled
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, EpochSchedule]:
-        optimizer = build_optimizer(self.network.parameters(), self.recipe.optimizer)
-        return optimizer, EpochSchedule(optimizer, self.recipe)
+        # nnU-Net asks for these after it has compiled the network, and before it wraps it for DDP.
+        network: Any = getattr(self.network, "_orig_mod", self.network)
+        settings = self.recipe.optimizer
+        encoder = network.encoder_parameters() if isinstance(network, SegmentationNetwork) else []
+        optimizer = build_optimizer(network.parameters(), settings, encoder, settings.encoder_rate)
+        return optimizer, EpochSchedule(optimizer, self.recipe, self.recipe.schedule.warm_up)
 
     def _build_loss(self) -> nn.Module:
-        return build_loss(self.recipe.loss, self.configuration_manager.batch_dice, self.is_ddp)
+        return build_loss(self.configured.loss, self.configuration_manager.batch_dice, self.is_ddp)
 
     def plot_network_architecture(self) -> None:
         """nnU-Net's plot needs a package that it does not install, and would log an error on every run."""
@@ -95,7 +95,9 @@ class RecipeTrainer(GuardedTrainer):
             is_unit_rgb(configuration.configuration),
             height == width,
         )
-        crops = TrainingBatches(training, shard, steps, recipe.foreground_share, transform, self._seed)
+        crops = TrainingBatches(
+            training, shard, steps, recipe.foreground_share, transform, self._seed, recipe.augmentation
+        )
         tiles = ValidationBatches(
             validation, shard, None if recipe.chooses_on_validation else recipe.validation_iterations
         )
@@ -128,6 +130,8 @@ class RecipeTrainer(GuardedTrainer):
         return value
 
     def train_step(self, batch: Batch) -> Json:
+        if self.recipe.schedule.warm_up:
+            self.lr_scheduler.step(self.current_epoch + (next(self._steps) + 0.5) / self.num_iterations_per_epoch)
         loss, _, _ = self._forward(batch)
         scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
         optimizer_step(loss, self.optimizer, scaler, self.recipe.optimizer.gradient_clip)
@@ -136,8 +140,14 @@ class RecipeTrainer(GuardedTrainer):
     def validation_step(self, batch: Batch) -> Json:
         loss, logits, target = self._forward(batch)
         classes, counted = logits.shape[1], target[:, 0] != IGNORED
-        pairs = target[:, 0][counted].long() * classes + logits.argmax(1)[counted]
-        confusion = torch.bincount(pairs, minlength=classes**2).view(classes, classes).cpu().numpy()
+        both = torch.stack([target[:, 0][counted].long(), logits.max(1).indices[counted]])
+        if has_borders(self.dataset_json):
+            # A border counts as its class, as it does in reports.
+            classes = (classes + 1) // 2
+            both -= (classes - 1) * (both >= classes)
+        confusion = (
+            torch.bincount(both[0] * classes + both[1], minlength=classes**2).view(classes, classes).cpu().numpy()
+        )
         hits = np.diag(confusion)
         return {
             "loss": self._finite(loss),
@@ -151,6 +161,7 @@ class RecipeTrainer(GuardedTrainer):
         torch.manual_seed(
             int(np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank]).generate_state(1)[0])
         )
+        self._steps = itertools.count()
         super().on_train_epoch_start()
 
     def best_epoch(self) -> int:

@@ -21,8 +21,11 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from nnunet_ext.losses.targets import IGNORED
+from nnunet_ext.recipes.schema import SegmentationAugmentation
 from nnunet_ext.runtime.workers import usable_cores
+from nnunet_ext.slides.geometry import Box
 from nnunet_ext.trainers.augmentation import transformed
+from nnunet_ext.trainers.warping import Warp
 
 Batch = dict[str, Tensor]
 
@@ -57,11 +60,10 @@ class Patches:
     size: tuple[int, int]
     ignore_label: int | None
 
-    def cut(self, data: Any, labels: Any, window: Window) -> tuple[Tensor, Tensor]:
-        rows, columns = (
-            slice(window.top, window.top + self.size[0]),
-            slice(window.left, window.left + self.size[1]),
-        )
+    def cut(self, data: Any, labels: Any, window: Window, warp: Warp | None = None) -> tuple[Tensor, Tensor]:
+        case = Box(0, 0, data.shape[3], data.shape[2])
+        patch = Box(window.left, window.top, self.size[1], self.size[0]).overlap(case)
+        rows, columns = (warp.source(patch, case) if warp else patch).within(case)
         image = torch.as_tensor(data[:, window.plane, rows, columns], dtype=torch.float32)
         # nnU-Net marks black background as -1, but scores it as background.
         target = torch.tensor(labels[:, window.plane, rows, columns], dtype=torch.int16).clamp_min_(0)
@@ -69,7 +71,7 @@ class Patches:
             target[target == self.ignore_label] = IGNORED
         target[:, : window.seen_rows] = IGNORED
         target[:, :, : window.seen_columns] = IGNORED
-        return image, target
+        return warp.applied(image, target, patch) if warp else (image, target)
 
     def collate(self, samples: Iterable[tuple[Tensor, Tensor]]) -> Batch:
         """Pads small cases as nnU-Net does when it predicts: with zeros, on both sides."""
@@ -95,6 +97,7 @@ class TrainingBatches(Dataset[Batch]):
     foreground_share: float
     transform: BasicTransform
     seed: int
+    warps: SegmentationAugmentation | None = None
 
     def __getitem__(self, step: int) -> Batch:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
@@ -113,7 +116,8 @@ class TrainingBatches(Dataset[Batch]):
     def _sample(self, case: str, generator: np.random.Generator) -> tuple[Tensor, Tensor]:
         data, labels, _, properties = self.patches.cases.load_case(case)
         window = self._window(case, data.shape[1:], properties["class_locations"], generator)
-        return transformed(self.transform, *self.patches.cut(data, labels, window), generator)
+        warp = Warp.drawn(self.warps, generator) if self.warps else None
+        return transformed(self.transform, *self.patches.cut(data, labels, window, warp), generator)
 
     def _window(
         self, case: str, shape: tuple[int, ...], locations: dict[Any, Any], generator: np.random.Generator

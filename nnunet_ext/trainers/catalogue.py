@@ -1,12 +1,23 @@
 """The trainers that `-tr` can name."""
 
+from torch import nn
+
 from nnunet_ext import networks
 from nnunet_ext.errors import UserError
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.base import RecipeTrainer
 from nnunet_ext.trainers.guarded import GuardedTrainer
+from nnunet_ext.trainers.loss_choice import OnLastOutput
 from nnunet_ext.trainers.planned_unet import planned_unet
 from nnunet_ext.trainers.plans import Json, Task
+
+
+class nnUNetTrainerPretrained(RecipeTrainer):
+    network_class = networks.PretrainedNet
+    default_recipe = "pretrained"
+
+    def _build_loss(self) -> nn.Module:
+        return OnLastOutput(super()._build_loss())
 
 
 class nnUNetTrainerHTNet(RecipeTrainer):
@@ -80,7 +91,7 @@ class nnUNetTrainerHistology(RecipeTrainer):
 
 
 class nnUNetTrainerStock(GuardedTrainer):
-    """nnU-Net itself, as a contestant: a recipe sets its budget and nothing else."""
+    """nnU-Net itself, as a contestant: a recipe sets its budget and its windows, and nothing else."""
 
     default_recipe = "stock"
     _BUDGET = frozenset(
@@ -89,7 +100,11 @@ class nnUNetTrainerStock(GuardedTrainer):
 
     @classmethod
     def architecture(cls, recipe: Recipe, task: Task) -> Json:
-        changed = recipe.model_dump(exclude_defaults=True).keys() - cls._BUDGET - {"description", "trainer"}
+        changed = (
+            recipe.model_dump(exclude_defaults=True).keys() - cls._BUDGET - {"description", "trainer", "prediction"}
+        )
+        if recipe.has_first_defaults:
+            changed -= {"has_first_defaults", "augmentation"}
         if changed or recipe.iterations_per_epoch == "pass":
             raise UserError(
                 f"{cls.__name__} takes only numbers for {', '.join(sorted(cls._BUDGET))}. Remove other keys."

@@ -14,12 +14,13 @@ from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import SECTION, SPLITS_FILE, data_hash
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import UserError
-from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, FINAL_CHECKPOINT, RECORD_FILE
+from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, FINAL_CHECKPOINT, RECORD_FILE, VALIDATION_FOLDER
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import reuse_freed_memory
 from nnunet_ext.storage.files import atomic_path, read_json, write_json
-from nnunet_ext.trainers import freshness, model_folder
+from nnunet_ext.trainers import freshness, model_folder, validation
+from nnunet_ext.trainers.configuring import Findings, configured
 from nnunet_ext.trainers.plans import (
     Json,
     Task,
@@ -57,10 +58,12 @@ class GuardedTrainer(nnUNetTrainer):
         device: torch.device = torch.device("cuda"),  # noqa: B008 (nnU-Net's signature)
     ) -> None:
         with _without_traceback():
-            self.recipe = self._recipe_in(plans, dataset_json)
+            self.recipe = self._recipe_in(plans, configuration, dataset_json)
+            self._refuse_unfit_plans(plans, configuration, dataset_json)
+            _refuse_stale_data(plans, configuration)
             applied = self.apply_recipe(self.recipe, plans, configuration, dataset_json)
+            self.configured = configured(self.recipe, Findings(applied, dataset_json))
             _refuse_edited_plans(plans, applied, configuration)
-            _refuse_stale_data(applied, configuration)
             _refuse_missing_fold(applied, fold)
             applied.setdefault("continue_training", False)
             super().__init__(applied, configuration, fold, dataset_json, device)
@@ -81,34 +84,43 @@ class GuardedTrainer(nnUNetTrainer):
         raise NotImplementedError
 
     @classmethod
-    def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
+    def _refuse_unfit_plans(cls, plans: Json, configuration: str, dataset_json: Json) -> None:
         manager = PlansManager(plans)
         if configuration not in manager.available_configurations:
             raise UserError(f"The plans have no configuration '{configuration}'. Our trainers are 2D: use 2d.")
         resolved = manager.get_configuration(configuration).configuration
         if len(resolved["patch_size"]) != 2 or resolved.get("previous_stage"):
             raise UserError(f"The configuration '{configuration}' is 3D or a cascade. Our trainers are 2D: use 2d.")
-        labels = manager.get_label_manager(dataset_json)
-        if labels.has_regions:
+        if manager.get_label_manager(dataset_json).has_regions:
             raise UserError(
                 f"{plans['dataset_name']} has region labels, which {cls.__name__} does not support. "
                 "Give each label one number in dataset.json, or use nnUNetTrainer."
             )
+
+    @classmethod
+    def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
+        cls._refuse_unfit_plans(plans, configuration, dataset_json)
+        manager, findings = PlansManager(plans), Findings(plans, dataset_json)
+        resolved, settled = manager.get_configuration(configuration).configuration, configured(recipe, findings)
         planned = planned_settings(plans, resolved)
         task = Task(
             input_channels=len(resolved["normalization_schemes"]),
-            num_classes=labels.num_segmentation_heads,
+            num_classes=manager.get_label_manager(dataset_json).num_segmentation_heads,
             unit_rgb_input=is_unit_rgb(resolved),
-            patch_size=patch_size_of(recipe, planned),
+            patch_size=patch_size_of(settled, planned),
             planned_architecture=planned["architecture"],
         )
-        return with_recipe(plans, configuration, recipe, planned, cls.architecture(recipe, task))
+        applied = with_recipe(plans, configuration, recipe, planned, task, cls.architecture(settled, task))
+        applied[SECTION]["found"] = findings.found
+        return applied
 
     @classmethod
-    def _recipe_in(cls, plans: Json, dataset_json: Json) -> Recipe:
+    def _recipe_in(cls, plans: Json, configuration: str, dataset_json: Json) -> Recipe:
         section, name = plans_section(plans), plans["plans_name"]
         if not section:
-            return load_recipe(cls.default_recipe).model_copy(update={"trainer": cls.__name__})
+            default = load_recipe(cls.default_recipe).model_copy(update={"trainer": cls.__name__})
+            folder = model_folder.path_of(plans["dataset_name"], cls.__name__, name, configuration)
+            return model_folder.recipe_to_go_on_with(folder, default)
         recipe = stored_recipe(plans, cls.__name__)
         if recipe is None:
             raise UserError(
@@ -136,6 +148,11 @@ class GuardedTrainer(nnUNetTrainer):
     def _fold_to_ourselves(self) -> Iterator[None]:
         with _without_traceback(), model_folder.fold_lock(self.fold_folder) if self.local_rank == 0 else nullcontext():
             yield
+
+    def bare_network(self) -> Any:
+        """The network without the wrappers of DDP and `torch.compile`."""
+        network = self.network.module if self.is_ddp else self.network
+        return getattr(network, "_orig_mod", network)
 
     def run_training(self) -> None:
         if self.loaded_checkpoint == FINAL_CHECKPOINT:
@@ -183,13 +200,18 @@ class GuardedTrainer(nnUNetTrainer):
         if self.local_rank == 0:
             # Until the new ones are written, these would vouch for a mix of old and new predictions.
             (self.fold_folder / RECORD_FILE).unlink(missing_ok=True)
-            (self.fold_folder / "validation" / "summary.json").unlink(missing_ok=True)
-        super().perform_actual_validation(save_probabilities)
+            (self.fold_folder / VALIDATION_FOLDER / "summary.json").unlink(missing_ok=True)
+        is_batched = validation.has_rgb_images(self)
+        if is_batched:
+            validation.validate(self, self.bare_network(), save_probabilities)
+        else:
+            super().perform_actual_validation(save_probabilities)
         if self.local_rank == 0:
             record = {
                 "format_version": 1,
                 "validated_epoch": self.shipped_epoch(),
                 "chosen_on_validation": self.recipe.chooses_on_validation or self.loaded_checkpoint == BEST_CHECKPOINT,
+                "prediction": self.recipe.prediction.model_dump() if is_batched else None,
                 "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
             }
             write_json(self.fold_folder / RECORD_FILE, record)

@@ -33,7 +33,19 @@ class DeeplySupervised(nn.Module):
         return torch.stack(terms).sum() / sum(weights)
 
 
+class OnLastOutput(nn.Module):
+    """For a network whose first output only enlarges its last, on which the loss costs far less."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, outputs: Sequence[Tensor], target: Tensor) -> Tensor:
+        return self.loss(outputs[-1:], target)
+
+
 def build_loss(settings: Loss, batch_dice: bool, ddp: bool) -> nn.Module:
+    assert settings.foreground_weight != "auto"
     if settings.name == "htnet":
         return HTNetLoss(settings.foreground_weight, settings.head_weight, settings.tail_weight)
     if settings.name == "weighted_ce":

@@ -1,16 +1,23 @@
 """Keeps the folds in one results folder consistent, since they share one `plans.json`."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from nnunet_ext.datasets import folders
 from nnunet_ext.errors import UserError
-from nnunet_ext.models.checkpoints import RECORD_FILE
+from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER
 from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.recipes.stored import as_in_first_release, is_about_a_later_default
 from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.work import changed_settings, dated_folder, is_locked, locked
 from nnunet_ext.trainers.plans import Json, plans_section, stored_recipe
 
 _LOCK_FILE = ".training.lock"
+
+
+def path_of(dataset_name: str, trainer: str, plans_name: str, configuration: str) -> Path:
+    return folders.root(folders.RESULTS) / dataset_name / f"{trainer}__{plans_name}__{configuration}"
 
 
 def fold_lock(fold: Path) -> AbstractContextManager[None]:
@@ -21,10 +28,26 @@ def is_being_trained(fold: Path) -> bool:
     return is_locked(fold / _LOCK_FILE)
 
 
+def _begun_folds(model: Path) -> list[str]:
+    if not (model / "plans.json").is_file():
+        return []
+    return [fold.name for fold in model.glob("fold_*") if any(fold.glob("checkpoint_*.pth")) or is_being_trained(fold)]
+
+
+def recipe_to_go_on_with(model: Path, recipe: Recipe, settings: Sequence[str] = ()) -> Recipe:
+    """Folds that 0.1.0 began go on with the defaults of that time, unless `settings` ask for something else."""
+    if not _begun_folds(model):
+        return recipe
+    stored = stored_recipe(read_json(model / "plans.json"), recipe.trainer)
+    if stored is None or not stored.has_first_defaults or any(map(is_about_a_later_default, settings)):
+        return recipe
+    return as_in_first_release(recipe, stored)
+
+
 def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None = None) -> None:
     """Refuses if `model` has folds, finished or under way, from another recipe, data or split."""
-    folds = [fold.name for fold in model.glob("fold_*") if any(fold.glob("checkpoint_*.pth")) or is_being_trained(fold)]
-    if not folds or not (model / "plans.json").is_file():
+    folds = _begun_folds(model)
+    if not folds:
         return
     saved = read_json(model / "plans.json")
     saved_recipe = stored_recipe(saved, recipe.trainer)
@@ -43,7 +66,9 @@ def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None =
 
 def set_earlier_run_aside(fold: Path) -> Path | None:
     """Without this, `--c` and reports would take an earlier run's files for the new run's."""
-    earlier = [*fold.glob("checkpoint_*.pth"), *fold.glob("validation"), *fold.glob(RECORD_FILE)]
+    earlier = [
+        path for name in ("checkpoint_*.pth", VALIDATION_FOLDER, LOGITS_FOLDER, RECORD_FILE) for path in fold.glob(name)
+    ]
     if not earlier:
         return None
     archive = dated_folder(fold, "replaced")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,26 @@ from torch import Tensor, nn
 from nnunet_ext.recipes.schema import Optimizer, Training
 
 _POLYNOMIAL_EXPONENT = 0.9
+_SHARE = "share_of_rate"
 
 
-def build_optimizer(parameters: Iterable[nn.Parameter], settings: Optimizer) -> torch.optim.Optimizer:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+def build_optimizer(
+    parameters: Iterable[nn.Parameter],
+    settings: Optimizer,
+    encoder: Iterable[nn.Parameter] = (),
+    encoder_rate: float = 1,
+) -> torch.optim.Optimizer:
+    """Those of the `parameters` that are in `encoder` learn at that share of the rate."""
+    trainable, slower = [each for each in parameters if each.requires_grad], set(map(id, encoder))
+    groups: list[dict[str, Any]] = [{"params": [each for each in trainable if id(each) not in slower]}]
+    if fine_tuned := [each for each in trainable if id(each) in slower]:
+        groups.append({"params": fine_tuned, _SHARE: encoder_rate})
     rate, decay = settings.learning_rate, settings.weight_decay
     if settings.name == "sgd":
-        return torch.optim.SGD(trainable, rate, momentum=settings.momentum, nesterov=True, weight_decay=decay)
+        return torch.optim.SGD(groups, rate, momentum=settings.momentum, nesterov=True, weight_decay=decay)
     kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-    return kind(trainable, rate, weight_decay=decay)
+    # On a CPU, torch would otherwise go over every tensor several times.
+    return kind(groups, rate, weight_decay=decay, fused=trainable[0].device.type == "cpu" or None)
 
 
 def optimizer_step(
@@ -28,7 +40,7 @@ def optimizer_step(
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
     if gradient_clip:
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], gradient_clip)
+        nn.utils.clip_grad_norm_([each for group in optimizer.param_groups for each in group["params"]], gradient_clip)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad(set_to_none=True)
@@ -36,17 +48,24 @@ def optimizer_step(
 
 @dataclass(frozen=True)
 class EpochSchedule:
-    """A function of the epoch alone, because nnU-Net does not save a scheduler's state."""
+    """A function of the epoch alone, because nnU-Net does not save a scheduler's state.
+
+    The rate rises from 0 over the first `warm_up` share of the training, which takes epochs with a fraction.
+    """
 
     optimizer: torch.optim.Optimizer
     recipe: Training
+    warm_up: float = 0
 
-    def step(self, epoch: int) -> None:
+    def step(self, epoch: float) -> None:
         elapsed = epoch / self.recipe.epochs
         if self.recipe.schedule.name == "cosine":
             left = (1 + math.cos(math.pi * elapsed)) / 2
         else:
             left = (1 - elapsed) ** _POLYNOMIAL_EXPONENT
         floor = self.recipe.schedule.minimum_learning_rate
+        rate = floor + (self.recipe.optimizer.learning_rate - floor) * left
+        if elapsed < self.warm_up:
+            rate *= elapsed / self.warm_up
         for group in self.optimizer.param_groups:
-            group["lr"] = floor + (self.recipe.optimizer.learning_rate - floor) * left
+            group["lr"] = rate * group.get(_SHARE, 1)

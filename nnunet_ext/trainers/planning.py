@@ -4,7 +4,7 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -12,15 +12,17 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, SECTION, SPLITS_FILE, data_hash
 from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.networks.encoders.catalogue import PATHOLOGY_ENCODERS, pathology_encoder
 from nnunet_ext.recipes.loading import load_recipe, recipe_path
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.programs import run_nnunet
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.workers import usable_cores
-from nnunet_ext.storage.files import read_json, write_json
+from nnunet_ext.storage.files import flattened, read_json, write_json
 from nnunet_ext.storage.work import locked
 from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.catalogue import TRAINERS
+from nnunet_ext.trainers.configuring import Findings, configured
 from nnunet_ext.trainers.plans import Json, plans_section
 from nnunet_ext.trainers.raw_images import RawImages
 
@@ -37,8 +39,7 @@ class Planned:
 
     @property
     def model_folder(self) -> Path:
-        name = f"{self.recipe.trainer}__{self.plans_name}__{CONFIGURATION}"
-        return folders.root(folders.RESULTS) / self.dataset_name / name
+        return model_folder.path_of(self.dataset_name, self.recipe.trainer, self.plans_name, CONFIGURATION)
 
 
 def plan(
@@ -59,7 +60,13 @@ def plan(
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.][A-Za-z0-9]+)*", name):
         raise UserError(f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between.")
     planned = Planned(folders.dataset_name(dataset_id), name, recipe)
+    recipe = model_folder.recipe_to_go_on_with(planned.model_folder, recipe, settings)
+    planned = replace(planned, recipe=recipe)
     model_folder.refuse_other_settings(planned.model_folder, recipe)
+    if recipe.has_first_defaults:
+        announce(f"nnunet-ext 0.1.0 began {name}, so it keeps that release's augmentation and loss weight.")
+    else:
+        _check_encoder(recipe, announce)
     preprocessed = folders.root(folders.PREPROCESSED) / planned.dataset_name
     target = preprocessed / f"{name}.json"
     with locked(preprocessed / ".planning.lock"):
@@ -75,7 +82,26 @@ def plan(
         plans = TRAINERS[recipe.trainer].apply_recipe(recipe, plans, CONFIGURATION, dataset_json)
         _build_once(plans, dataset_json, recipe)
         write_json(target, plans)
+    _announce_choices(recipe, configured(recipe, Findings(plans, dataset_json)), announce)
     return planned
+
+
+def _check_encoder(recipe: Recipe, announce: Announce) -> None:
+    name, network = str(recipe.network.get("encoder", ".")), recipe.network
+    if spec := pathology_encoder(name):
+        announce(f"The weights of {name} are from {spec.repository}. Their terms: {spec.terms}.")
+    elif network.get("encoder_weights") and not {".", ":"} & set(name) and "encoder_mean" not in network:
+        raise UserError(
+            f"{name} is only an architecture, so it is unknown which input statistics the file in encoder_weights "
+            f"needs. Set network.encoder to the model's own name ({', '.join(PATHOLOGY_ENCODERS)}, or timm's with its "
+            "tag), or give network.encoder_mean and network.encoder_deviation."
+        )
+
+
+def _announce_choices(recipe: Recipe, settled: Recipe, announce: Announce) -> None:
+    asked, chosen = (flattened(each.model_dump()) for each in (recipe, settled))
+    if choices := [f"{key} = {chosen[key]}" for key, value in asked.items() if value == "auto"]:
+        announce(f"Chosen from the training labels: {', '.join(choices)}.")
 
 
 def _section_in(target: Path) -> Json:

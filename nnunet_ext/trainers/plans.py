@@ -10,8 +10,9 @@ from torch import nn
 
 from nnunet_ext.datasets.format import SECTION, our_section
 from nnunet_ext.errors import UserError
-from nnunet_ext.recipes.loading import explain, validate_recipe
+from nnunet_ext.recipes.loading import explain
 from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.recipes.stored import read_stored
 
 Json = dict[str, Any]
 FORMAT_VERSION = 1
@@ -36,7 +37,7 @@ def plans_section(plans: Json) -> Json:
 
 def stored_recipe(plans: Json, trainer: str) -> Recipe | None:
     keys = plans_section(plans).get("recipes", {}).get(trainer)
-    return None if keys is None else validate_recipe(keys, f"The plans {plans['plans_name']}")
+    return None if keys is None else read_stored(keys, f"The plans {plans['plans_name']}")
 
 
 def is_unit_rgb(configuration: Json) -> bool:
@@ -52,17 +53,18 @@ def patch_size_of(recipe: Recipe, planned: Json) -> tuple[int, int]:
     if recipe.patch_size == "planned":
         height, width = planned["patch_size"]
         return height, width
+    assert recipe.patch_size != "auto"
     return (recipe.patch_size, recipe.patch_size) if isinstance(recipe.patch_size, int) else recipe.patch_size
 
 
-def with_recipe(plans: Json, name: str, recipe: Recipe, planned: Json, architecture: Json) -> Json:
+def with_recipe(plans: Json, name: str, recipe: Recipe, planned: Json, task: Task, architecture: Json) -> Json:
     """A copy of `plans` whose configuration `name` follows `recipe`."""
     plans = deepcopy(plans)
     section = plans_section(plans)
     recipes = section.get("recipes", {}) | {recipe.trainer: recipe.model_dump(mode="json")}
     plans[SECTION] = section | {"format_version": FORMAT_VERSION, "planned": planned, "recipes": recipes}
     plans["configurations"][name] |= {
-        "patch_size": list(patch_size_of(recipe, planned)),
+        "patch_size": list(task.patch_size),
         "batch_size": planned["batch_size"] if recipe.batch_size == "planned" else recipe.batch_size,
         "architecture": architecture,
     }

@@ -9,7 +9,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.networks import DinoNestedUNet, DinoUNet
 from nnunet_ext.networks.dino.decoders import NestedDecoder
 from nnunet_ext.networks.dino.deformable import DeformableAttention, cell_centres
-from nnunet_ext.networks.dino.vit import FrozenViT
+from nnunet_ext.networks.encoders.vit import FrozenViT
 from tests.encoders import DINOV2, DINOV3, SHRUNK, stand_in_weights
 from tests.workspace import same_weights
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.networks.base import Standardize
-from nnunet_ext.networks.pretrained import fetch_weights, read_weights, refuse_misfit
+from nnunet_ext.networks.encoders.weights import fetch_weights, read_weights, refuse_misfit, without_classifier
 
 _RECIPE_KEY = "network.backbone_weights"
 
@@ -44,9 +44,7 @@ class Backbone(nn.Module):
         """Whole or not at all, from `file` or else as published."""
         published = self.model.pretrained_cfg
         file = file or fetch_weights(self.name, published, _RECIPE_KEY)
-        heads = published["classifier"]
-        prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
-        state = {key: value for key, value in read_weights(file, _RECIPE_KEY).items() if not key.startswith(prefixes)}
+        state = without_classifier(read_weights(file, _RECIPE_KEY), published)
         try:
             refuse_misfit(state, self.model.state_dict())
         except ValueError as error:

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 
 from nnunet_ext.networks.dino.adapter import Adapter
 from nnunet_ext.networks.dino.fapm import FAPM
-from nnunet_ext.networks.dino.vit import FrozenViT
+from nnunet_ext.networks.encoders.vit import ViT
 
 
 class DinoEncoder(nn.Module):
     """Maps of `widths` channels at 1, 1/2, 1/4 and 1/8 of an image whose sides are multiples of 32."""
 
     def __init__(
-        self, vit: FrozenViT, input_channels: int, widths: Sequence[int], prior_width: int, rank: int, drop_path: float
+        self, vit: ViT, input_channels: int, widths: Sequence[int], prior_width: int, rank: int, drop_path: float
     ) -> None:
         super().__init__()
         self.vit = vit

@@ -1,7 +1,6 @@
 """Dino-UNet (Gao et al., 2025) and Dino-NestedUNet."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -9,12 +8,12 @@ from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.networks.blocks import ClassHeads
 from nnunet_ext.networks.dino.decoders import NestedDecoder, plain_decoder
 from nnunet_ext.networks.dino.encoder import DinoEncoder
-from nnunet_ext.networks.dino.vit import FrozenViT, Triple
-from nnunet_ext.networks.dino.weights import load_pretrained
+from nnunet_ext.networks.encoders.catalogue import Options, Triple, encoder_spec
+from nnunet_ext.networks.encoders.vit import ViT
 
 
 class DinoUNet(SegmentationNetwork):
-    """A frozen timm ViT with an adapter, under nnU-Net's plain decoder. It has one output.
+    """A timm ViT, frozen by default, with an adapter, under nnU-Net's plain decoder. It has one output.
 
     The ViT is random until `load_pretrained` is called or a state dict is loaded.
     """
@@ -28,9 +27,11 @@ class DinoUNet(SegmentationNetwork):
         single_logit: bool = False,
         encoder: str = "vit_small_patch16_dinov3.lvd1689m",
         encoder_weights: str | None = None,
-        encoder_options: dict[str, bool | int | float] | None = None,
+        encoder_options: Options | None = None,
         encoder_mean: Triple | None = None,
         encoder_deviation: Triple | None = None,
+        encoder_repository: str | None = None,
+        frozen: bool = True,
         width: int = 32,
         prior_width: int = 64,
         rank: int = 256,
@@ -42,7 +43,8 @@ class DinoUNet(SegmentationNetwork):
         self.encoder_weights = encoder_weights
         widths = [width, 2 * width, 4 * width, 8 * width]
         is_unit_rgb = unit_rgb_input and input_channels == 3
-        vit = FrozenViT(encoder, encoder_options or {}, is_unit_rgb, encoder_mean, encoder_deviation)
+        spec = encoder_spec(encoder, encoder_options, encoder_mean, encoder_deviation, encoder_repository)
+        vit = ViT(spec, is_unit_rgb, frozen)
         self.encoder = DinoEncoder(vit, input_channels, widths, prior_width, rank, drop_path)
         self.decoder = self.build_decoder(widths)
         self.heads = ClassHeads([width], num_classes, single_logit)
@@ -51,8 +53,10 @@ class DinoUNet(SegmentationNetwork):
         return plain_decoder(widths)
 
     def load_pretrained(self) -> None:
-        if not self.encoder.vit.is_pretrained:
-            load_pretrained(self.encoder.vit, Path(self.encoder_weights) if self.encoder_weights else None)
+        self.encoder.vit.load_pretrained(self.encoder_weights)
+
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        return list(self.encoder.vit.parameters())
 
     def logits(self, image: Tensor) -> list[Tensor]:
         return self.heads(self.decoder(self.encoder(image)))

@@ -59,9 +59,16 @@ def read_mask(path: Path, slide: Box, legend: Legend) -> Annotations:
         scale, own_pixels = _scale(path, mask, slide), Frame(*mask.size, 1, 1)
         for box, pixels in mask.blocks:
             part = pixels[:1, :1] if pixels.min() == pixels.max() else pixels
-            numbers = legend.numbered(legend.values(path, part, mask.palette), number_of)
-            for polygon, number in trace(numbers.astype(np.int32), own_pixels, box):
-                annotations.add(names[number], polygon)
+            values = legend.values(path, part, mask.palette)
+            numbers = legend.numbered(values, number_of)
+            if legend.others:
+                distinct, indices = np.unique(values, return_inverse=True)
+                for polygon, index in trace(((indices + 1) * (numbers > 0)).astype(np.int32), own_pixels, box):
+                    value = int(distinct[index - 1])
+                    annotations.add(legend.names.get(value, legend.others), polygon, value)
+            else:
+                for polygon, number in trace(numbers.astype(np.int32), own_pixels, box):
+                    annotations.add(names[number], polygon)
     # Only now, so that the pieces of an area meet exactly.
     annotations.move(scale, (0, 0))
     return annotations

@@ -1,7 +1,7 @@
 """The geometry that every annotation format is read into."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -19,10 +19,11 @@ _ISLAND_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Shape:
-    """`geometry` is a valid polygon or multipolygon with area."""
+    """`geometry` is a valid polygon or multipolygon with area. `instance` is its value in a mask of objects."""
 
     name: str
     geometry: BaseGeometry
+    instance: int | None = None
 
 
 # What a file's coordinates count from: the image's corner, the scanned area's, or the glass's centre in nanometres.
@@ -44,10 +45,10 @@ class Annotations:
     mpp: float | None = None
     from_mask: bool = False
 
-    def add(self, name: str, geometry: BaseGeometry) -> None:
+    def add(self, name: str, geometry: BaseGeometry, instance: int | None = None) -> None:
         name = name.strip() or UNCLASSIFIED
         if geometry.area > 0:
-            self.shapes.append(Shape(name, geometry))
+            self.shapes.append(Shape(name, geometry, instance))
         else:
             self.without_area.append(name)
 
@@ -55,7 +56,7 @@ class Annotations:
         """Multiplies every (x, y) by `scale`, then adds `offset`."""
         geometries = np.array([shape.geometry for shape in self.shapes], dtype=object)
         moved = shapely.transform(geometries, lambda points: points * scale + offset)
-        self.shapes = [Shape(shape.name, geometry) for shape, geometry in zip(self.shapes, moved, strict=True)]
+        self.shapes = [replace(shape, geometry=geometry) for shape, geometry in zip(self.shapes, moved, strict=True)]
 
     @property
     def names(self) -> set[str]:

@@ -33,7 +33,7 @@ def fetch_weights(name: str, published: Mapping[str, Any], recipe_key: str) -> P
         raise UserError(f"timm has no published weights for {name}. Choose another model, or {use_a_file}.")
     try:
         if repository:
-            return _from_hub(repository, published.get("hf_hub_filename", "model.safetensors"))
+            return from_hub(repository, published.get("hf_hub_filename", "model.safetensors"))
         return _from_url(str(url))
     except Exception as error:  # The hub's and the HTTP libraries' errors share no base class.
         advice = (
@@ -47,7 +47,7 @@ def fetch_weights(name: str, published: Mapping[str, Any], recipe_key: str) -> P
         ) from error
 
 
-def _from_hub(repository: str, filename: str) -> Path:
+def from_hub(repository: str, filename: str) -> Path:
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, filename), str):
         return Path(cached)
     # This fails at once where the download itself would retry for a minute.
@@ -62,6 +62,12 @@ def _from_url(url: str) -> Path:
         named_hash = torch.hub.HASH_REGEX.search(file.name)
         torch.hub.download_url_to_file(url, str(file), named_hash[1] if named_hash else None)
     return file
+
+
+def without_classifier(state: Mapping[str, Tensor], published: Mapping[str, Any]) -> dict[str, Tensor]:
+    heads = published["classifier"]
+    prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
+    return {key: value for key, value in state.items() if not key.startswith(prefixes)}
 
 
 def refuse_misfit(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> None:

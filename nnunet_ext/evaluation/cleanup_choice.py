@@ -1,0 +1,207 @@
+"""Chooses a model's clean-up on its out-of-fold predictions. `docs/cleanup.md` gives the rules."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnunet_ext.datasets.raw import Reference
+from nnunet_ext.errors import UserError
+from nnunet_ext.evaluation.objects import Instances, Overlaps
+from nnunet_ext.evaluation.overlap import Floats, count_pixels, dice, ratio
+from nnunet_ext.evaluation.rules import Prediction, Rules
+from nnunet_ext.imaging.images import resized_labels
+from nnunet_ext.imaging.mask_values import read_instances
+from nnunet_ext.objects import sizes
+from nnunet_ext.objects.borders import Mask
+from nnunet_ext.objects.cleanup import SPECK_PIXELS, ClassCleanup, Cleanup
+from nnunet_ext.runtime.progress import track
+from nnunet_ext.runtime.workers import run_each, usable_cores
+from nnunet_ext.slides.geometry import Resolution
+
+_THRESHOLDS = (0.3, 0.4, 0.6, 0.7)
+_SIZES = SPECK_PIXELS * 2 ** np.arange(1, 15)
+_HOLES = SPECK_PIXELS * 4 ** np.arange(1, 8)
+_LEAST_GAIN = 0.002
+_FEWEST_OBJECTS = 5
+# Annotated objects of so few pixels are slips of the pen.
+_STRAY_PIXELS = 4
+_MOST_PIXELS = 2**26
+_PIXELS_A_JOB = 2**22
+
+
+@dataclass(frozen=True)
+class _Annotated:
+    """The areas of one class's objects in one case, in the dataset's pixels."""
+
+    every: NDArray[Any]
+    whole: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One setting moved from its default, for the classes of `labels`."""
+
+    key: str
+    value: float
+    labels: tuple[int, ...]
+
+
+class CleanupChooser:
+    """Tries each setting once on each case, after which a choice from any of the cases costs only sums."""
+
+    def __init__(
+        self,
+        cases: Sequence[Reference],
+        predictions: Mapping[str, Prediction],
+        rules: Rules,
+        resolution: Resolution | None,
+    ) -> None:
+        """`cases` are all that can be scored, and `predictions` are of some of them."""
+        self.rules, self.resolution = rules, resolution
+        self.names = rules.class_names[1:]
+        self.annotated = {case.name: self._annotated_in(case) for case in sizes.surveyed(cases)}
+        tried = self._sample([case for case in cases if case.name in predictions], predictions)
+        self.trials = self._trials(with_thresholds=all(each.logits for each in predictions.values()))
+        self.counts = self._try(tried, predictions)
+
+    def choose(self, unseen: set[str]) -> Cleanup:
+        """From all cases but the `unseen`."""
+        counts = [each for case, each in self.counts.items() if case not in unseen]
+        total = np.sum(counts, axis=0) if counts else None
+        classes = {}
+        for index, name in enumerate(self.names):
+            limit = self._small_area(index, unseen)
+            chosen = {"min_size": min(SPECK_PIXELS, limit), "max_hole": SPECK_PIXELS}
+            if total is not None and sum(each[0, index, -1] for each in counts) >= _FEWEST_OBJECTS:
+                chosen |= self._steps_that_help(index, total[:, index], limit)
+            classes[name] = ClassCleanup(**chosen)
+        return Cleanup(classes=classes).in_micrometres(self.resolution)
+
+    def _steps_that_help(self, index: int, counts: Floats, limit: float) -> dict[str, float]:
+        """A threshold is judged by Dice. Sizes barely move that, so they are judged by Dice plus object F1."""
+        pixel_gains = dice(counts[:, :3]) - dice(counts[0, :3])
+        f1 = ratio(2 * counts[:, 3], counts[:, 4])
+        chosen, best = {}, dict.fromkeys(ClassCleanup.model_fields, _LEAST_GAIN)
+        for number, trial in enumerate(self.trials, start=1):
+            if index + 1 not in trial.labels or (trial.key == "min_size" and trial.value > limit):
+                continue
+            gain = pixel_gains[number] + (0 if trial.key == "threshold" else f1[number] - f1[0])
+            if gain > best[trial.key] and pixel_gains[number] > -_LEAST_GAIN:
+                chosen[trial.key], best[trial.key] = trial.value, gain
+        return chosen
+
+    def _annotated_in(self, case: Reference) -> list[_Annotated]:
+        truth = self.rules.read_reference(case.labels)
+        objects, scale = _objects_in(case, truth, len(self.names)), self._scale(case)
+        by_class = (objects * (truth == label) for label in range(1, len(self.names) + 1))
+        return [_Annotated(sizes.areas_of(each) * scale, sizes.areas_of(each, True) * scale) for each in by_class]
+
+    def _scale(self, case: Reference) -> float:
+        """The area of a case's pixel, in the dataset's pixels."""
+        return case.resolution.pixel_mm2 / self.resolution.pixel_mm2 if case.resolution and self.resolution else 1
+
+    def _areas(self, index: int, kind: str, unseen: set[str]) -> Floats:
+        found = [getattr(each[index], kind) for case, each in self.annotated.items() if case not in unseen]
+        areas = np.concatenate([np.empty(0), *found])
+        are_meant = areas > _STRAY_PIXELS
+        return areas[are_meant] if 2 * are_meant.sum() > len(areas) else areas
+
+    def _small_area(self, index: int, unseen: set[str]) -> float:
+        """What 99% of the whole objects reach, and 95% of all, of which an image's edge cuts some."""
+        limits = [
+            float(np.quantile(areas, share, method="lower"))
+            for kind, share in (("whole", 0.01), ("every", 0.05))
+            if len(areas := self._areas(index, kind, unseen))
+        ]
+        return min(limits, default=SPECK_PIXELS)
+
+    def _trials(self, with_thresholds: bool) -> list[_Trial]:
+        """The sizes of different classes do not affect each other, so they are tried together."""
+        labels = tuple(range(1, len(self.names) + 1))
+        least, holes = set(), set()
+        for index in range(len(labels)):
+            if len(areas := self._areas(index, "every", set())):
+                small, usual = self._small_area(index, set()), np.median(areas)
+                least |= set(_SIZES[(small / 16 < _SIZES) & (small >= _SIZES)].tolist())
+                holes |= set(_HOLES[(usual / 64 < _HOLES) & (usual >= _HOLES)].tolist())
+        return [
+            *(_Trial("min_size", size, labels) for size in sorted(least)),
+            *(_Trial("max_hole", size, labels) for size in sorted(holes)),
+            *(_Trial("threshold", each, (label,)) for label in labels for each in _THRESHOLDS if with_thresholds),
+        ]
+
+    def _sample(self, cases: Sequence[Reference], predictions: Mapping[str, Prediction]) -> list[list[Reference]]:
+        """Jobs of cases in a fixed random order, up to a limit. Those with nothing in either mask decide nothing."""
+        jobs: dict[int, list[Reference]] = {}
+        pixels = 0
+        for position in np.random.default_rng(0).permutation(len(cases)):
+            case = cases[position]
+            truth = self.rules.read_reference(case.labels)
+            if truth.any() or self.rules.read_prediction(predictions[case.name]).any():
+                jobs.setdefault(pixels // _PIXELS_A_JOB, []).append(case)
+                pixels += truth.size
+            if pixels >= _MOST_PIXELS:
+                break
+        return list(jobs.values())
+
+    def _try(self, jobs: list[list[Reference]], predictions: Mapping[str, Prediction]) -> dict[str, Floats]:
+        default = Cleanup.of_specks(self.names, self.resolution)
+        cleanups = [default, *map(self._cleanup_of, self.trials)]
+        work = [[(case, predictions[case.name]) for case in job] for job in jobs]
+        counts: dict[str, Floats] = {}
+        outcomes = run_each(partial(_count_each, self.rules, cleanups), work, [{}] * usable_cores())
+        for _, outcome in track(outcomes, "Choosing the clean-up", len(work)):
+            if isinstance(outcome, UserError):
+                raise outcome
+            counts |= outcome
+        return dict(sorted(counts.items()))
+
+    def _cleanup_of(self, trial: _Trial) -> Cleanup:
+        classes = Cleanup.of_specks(self.names, None).classes
+        for label in trial.labels:
+            name = self.names[label - 1]
+            classes[name] = classes[name].model_copy(update={trial.key: trial.value})
+        return Cleanup(classes=classes).in_micrometres(self.resolution)
+
+
+def _objects_in(case: Reference, truth: Mask, classes: int) -> Instances:
+    if case.instances:
+        return resized_labels(read_instances(case.instances), truth.shape)
+    return sizes.connected_areas(truth * (truth <= classes))
+
+
+def _count_each(
+    rules: Rules, cleanups: Sequence[Cleanup], cases: Sequence[tuple[Reference, Prediction]]
+) -> dict[str, Floats]:
+    """By case, (cleanups, classes, 6): weighted pixel counts, matches and objects of both masks; annotated objects."""
+    classes, counts = len(rules.class_names) - 1, {}
+    for case, prediction in cases:
+        truth = rules.read_reference(case.labels)
+        objects = _objects_in(case, truth, classes)
+        rows = []
+        for cleanup in cleanups:
+            mask = rules.read_prediction(replace(prediction, cleanup=cleanup.in_pixels(case.resolution)))
+            rows.append(_count(truth, objects, mask, classes) * [*[case.weight] * 5, 1])
+        counts[case.name] = np.array(rows)
+    return counts
+
+
+def _count(truth: Mask, objects: Instances, mask: Mask, classes: int) -> Floats:
+    is_ignored = truth > classes
+    pixels = count_pixels(truth, np.where(is_ignored, truth, mask), classes + 1)[1:]
+    predicted = sizes.connected_areas(mask * ~is_ignored)
+    overlaps = Overlaps.between(objects, predicted)
+    own, others = (_labels_by_object(*each) for each in ((objects, truth), (predicted, mask)))
+    matches = own[overlaps.own][overlaps.are_matches & (own[overlaps.own] == others[overlaps.others])]
+    matched, annotated, found = (np.bincount(each, minlength=classes + 2)[1:-1] for each in (matches, own, others))
+    return np.column_stack([pixels, matched, annotated + found, annotated]).astype(float)
+
+
+def _labels_by_object(objects: Instances, mask: Mask) -> Mask:
+    labels = np.zeros(int(objects.max()) + 1, np.uint8)
+    labels[objects] = mask
+    return labels[1:]

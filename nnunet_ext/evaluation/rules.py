@@ -1,0 +1,113 @@
+"""How the masks of a set of cases are read for scoring."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+
+from nnunet_ext.datasets.raw import RawDataset, Reference
+from nnunet_ext.errors import FileError
+from nnunet_ext.imaging.images import decode
+from nnunet_ext.imaging.label_names import IGNORE_NAME, class_names
+from nnunet_ext.imaging.mask_options import MaskReader
+from nnunet_ext.objects.borders import Mask, without_borders
+from nnunet_ext.objects.cleanup import Cleanup, clean_mask
+from nnunet_ext.objects.stored_logits import read_logits
+
+TOLERANCE_MICROMETRES = 5.0
+TOLERANCE_PIXELS = 2.0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One case's `mask`, as nnU-Net would write it, and the `cleanup` in pixels that it gets before it is scored.
+
+    `has_borders` is said of the model. For a model of another dataset, `relabel` gives the label of each class.
+    """
+
+    mask: str
+    logits: str | None = None
+    cleanup: Cleanup | None = None
+    has_borders: bool = False
+    relabel: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`labels` is nnU-Net's mapping. Without `masks` to read them, files hold those numbers themselves."""
+
+    labels: Mapping[str, int]
+    tolerance: float
+    in_micrometres: bool
+    masks: MaskReader | None = None
+    has_borders: bool = False
+    # Reference labels that are scored as ignored.
+    unscored: tuple[int, ...] = ()
+
+    @classmethod
+    def for_cases(
+        cls,
+        labels: Mapping[str, int],
+        references: Sequence[Reference],
+        tolerance: float | None,
+        masks: MaskReader | None = None,
+        has_borders: bool = False,
+    ) -> "Rules":
+        known = all(reference.resolution for reference in references)
+        default = TOLERANCE_MICROMETRES if known else TOLERANCE_PIXELS
+        return cls(labels, default if tolerance is None else tolerance, known, masks, has_borders)
+
+    @classmethod
+    def for_dataset(cls, dataset: RawDataset, cases: Sequence[Reference], tolerance: float | None = None) -> "Rules":
+        return cls.for_cases(dataset.labels, cases, tolerance, has_borders=dataset.has_borders)
+
+    @property
+    def class_names(self) -> list[str]:
+        """With background, and without borders and the ignore label, whose number is their count."""
+        return [next(iter(self.labels)), *class_names(self.labels, self.has_borders)]
+
+    @property
+    def scored_labels(self) -> dict[str, int]:
+        """What the values mean in a mask that has been read."""
+        return {name: label for label, name in enumerate([*self.class_names, IGNORE_NAME])}
+
+    def read(self, path: Path) -> Mask:
+        if self.masks:
+            return self.masks.read(path)
+        try:
+            labels = imagecodecs.png_decode(path.read_bytes()) if path.suffix == ".png" else decode(path)[0][..., 0]
+        except FileNotFoundError as error:
+            raise FileError(
+                path, "is missing, and a score without it would mislead. Predict the case again."
+            ) from error
+        except (RuntimeError, ValueError) as error:
+            raise FileError(path, f"cannot be read ({error}). Predict the case again.") from error
+        labels = labels if labels.ndim == 2 else decode(path)[0][..., 0]
+        if labels.max() >= len(self.labels):
+            raise FileError(path, f"has the value {labels.max()}, which is none of the labels {dict(self.labels)}.")
+        return labels.astype(np.uint8, copy=False)
+
+    def read_reference(self, path: Path) -> Mask:
+        labels, ignored = self.read(path), len(self.class_names)
+        if self.has_borders:
+            labels = without_borders(labels, ignored - 1)
+        return np.where(np.isin(labels, self.unscored), np.uint8(ignored), labels) if self.unscored else labels
+
+    def read_prediction(self, prediction: Prediction) -> Mask:
+        """In the real classes. A mask with no logits beside it keeps the threshold that it was made with."""
+        cleanup, path = prediction.cleanup, Path(prediction.mask)
+        mask = self.read(path)
+        if IGNORE_NAME in self.labels and mask.max() == self.labels[IGNORE_NAME] and cleanup:
+            raise FileError(path, "predicts the ignore label, which is no class. Predict the case again.")
+        if cleanup is None:
+            # Masks that have been split already have no border left.
+            is_unsplit = self.has_borders and len(self.class_names) <= mask.max() < 2 * len(self.class_names) - 1
+            return clean_mask(mask, Cleanup.off(self.class_names[1:]), True) if is_unsplit else mask
+        outputs = range(1 + len(cleanup.classes) * (1 + prediction.has_borders))
+        offsets = cleanup.offsets(outputs)
+        if prediction.logits and (offsets.any() or prediction.relabel):
+            mask = (read_logits(Path(prediction.logits), len(outputs)) - offsets).argmax(0).astype(np.uint8)
+        mask = clean_mask(mask, cleanup, prediction.has_borders)
+        return np.array(prediction.relabel, np.uint8)[mask] if prediction.relabel else mask

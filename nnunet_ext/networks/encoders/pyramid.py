@@ -1,0 +1,68 @@
+"""Any timm model that gives maps at several scales, as an encoder."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nnunet_ext.networks.batch_norm import separate_activations
+from nnunet_ext.networks.encoders.base import Encoder
+from nnunet_ext.networks.encoders.catalogue import EncoderSpec
+from nnunet_ext.networks.encoders.weights import refuse_misfit, without_classifier
+
+
+class PyramidEncoder(Encoder):
+    """The stages down to `coarsest` stride, of which those down to `frozen_stride` do not learn."""
+
+    def __init__(
+        self, spec: EncoderSpec, unit_rgb_input: bool, frozen: bool, coarsest: int, frozen_stride: int
+    ) -> None:
+        strides = spec.build(features_only=True).feature_info
+        stages = [index for index in strides.out_indices if strides[index]["reduction"] <= coarsest]
+        if not stages:
+            raise ValueError(f"'{spec.architecture}' has no maps at a stride of {coarsest} or less")
+        model = spec.build(features_only=True, out_indices=stages)
+        super().__init__(spec, separate_activations(model), unit_rgb_input, frozen)
+        self.stages = stages
+        self.widths, self.strides = model.feature_info.channels(), model.feature_info.reduction()
+        published = model.pretrained_cfg
+        self.fixed_size = published["input_size"][1:] if published.get("fixed_input_size") else None
+        self.channels_come_last = getattr(model, "output_fmt", "") == "NHWC"
+        if not frozen:
+            self._freeze_early_and_unused_layers(frozen_stride)
+
+    def maps(self, image: Tensor) -> list[Tensor]:
+        if self.fixed_size:
+            image = functional.interpolate(image, self.fixed_size, mode="bilinear")
+        return [each.permute(0, 3, 1, 2) if self.channels_come_last else each for each in self.model(image)]
+
+    def _freeze_early_and_unused_layers(self, frozen_stride: int) -> None:
+        """Found by following gradients, since timm's families name their layers differently."""
+        parameters = list(self.model.parameters())
+
+        def behind(maps: Sequence[Tensor]) -> list[bool]:
+            if not maps:
+                return [False] * len(parameters)
+            sums = [each.sum() for each in maps]
+            found = torch.autograd.grad(sums, parameters, retain_graph=True, allow_unused=True)
+            return [gradient is not None for gradient in found]
+
+        self.eval()
+        with torch.enable_grad():
+            maps = self.maps(torch.zeros(1, 3, 64, 64))
+            early = [each for each, stride in zip(maps, self.strides, strict=True) if stride <= frozen_stride]
+            for parameter, is_used, is_early in zip(parameters, behind(maps), behind(early), strict=True):
+                parameter.requires_grad_(is_used and not is_early)
+        self.train()
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        """The file must fit the whole model. timm then knows which of its weights the stages have, and their names."""
+        whole = self.spec.build(num_classes=0)
+        state = without_classifier(state, whole.pretrained_cfg)
+        refuse_misfit(state, whole.state_dict())
+        overlay = {"state_dict": state}
+        loaded = self.spec.build(
+            features_only=True, out_indices=self.stages, pretrained=True, pretrained_cfg_overlay=overlay
+        )
+        self.model.load_state_dict(loaded.state_dict())

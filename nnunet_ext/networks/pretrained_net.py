@@ -1,0 +1,103 @@
+"""The recommended network: a pretrained encoder under a light decoder, at a scale that suits the objects."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nnunet_ext.networks.base import SegmentationNetwork
+from nnunet_ext.networks.blocks import ClassHeads, conv_norm_act
+from nnunet_ext.networks.encoders.catalogue import Options, Triple, encoder_spec
+from nnunet_ext.networks.encoders.pyramid import PyramidEncoder
+from nnunet_ext.networks.encoders.vit import ViT
+
+
+def _resized(maps: Tensor, like: Tensor) -> Tensor:
+    return maps if maps.shape[2:] == like.shape[2:] else functional.interpolate(maps, like.shape[2:], mode="bilinear")
+
+
+class PyramidDecoder(nn.Module):
+    """From coarse to fine, each map goes to `width` channels, gains the coarser result and passes a 3 x 3 convolution.
+
+    Maps at half the image's size have the most pixels, and get a third of the channels.
+    """
+
+    def __init__(self, widths: list[int], strides: list[int], width: int) -> None:
+        super().__init__()
+        own = [max(1, width // 3) if stride <= 2 else width for stride in reversed(strides)]
+        self.width = own[-1]
+        self.project = nn.ModuleList(conv_norm_act(*pair, kernel=1) for pair in zip(reversed(widths), own, strict=True))
+        self.narrow = nn.ModuleList(
+            nn.Identity() if before == after else nn.Conv2d(before, after, 1)
+            for before, after in zip([own[0], *own], own, strict=False)
+        )
+        self.refine = nn.ModuleList(conv_norm_act(each, each) for each in own)
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        result = None
+        for each, project, narrow, refine in zip(reversed(maps), self.project, self.narrow, self.refine, strict=True):
+            each = project(each)
+            result = refine(each if result is None else each + _resized(narrow(result), each))
+        assert result is not None
+        return result
+
+
+class PretrainedNet(SegmentationNetwork):
+    """Shrinks the image by `scale`, so that it takes and gives the dataset's own pixels, as nnU-Net's commands need.
+
+    Strided convolutions supply the fine maps that the encoder lacks. Under `deep_supervision` a second output has
+    the logits at the working scale. The encoder is random until `load_pretrained` is called or a state dict is loaded.
+    """
+
+    def __init__(
+        self,
+        input_channels: int,
+        num_classes: int,
+        deep_supervision: bool = False,
+        unit_rgb_input: bool = False,
+        encoder: str = "convnext_tiny.fb_in22k",
+        encoder_weights: str | None = None,
+        encoder_options: Options | None = None,
+        encoder_mean: Triple | None = None,
+        encoder_deviation: Triple | None = None,
+        encoder_repository: str | None = None,
+        frozen: bool = False,
+        frozen_stride: int = 0,
+        coarsest_stride: int = 16,
+        scale: int = 1,
+        width: int = 48,
+    ) -> None:
+        if min(scale, width) < 1 or coarsest_stride not in (8, 16, 32):
+            raise ValueError("scale and width must be 1 or more, and coarsest_stride 8, 16 or 32")
+        super().__init__(stride=scale * max(16, coarsest_stride), deep_supervision=deep_supervision)
+        self.scale, self.encoder_weights = scale, encoder_weights
+        spec = encoder_spec(encoder, encoder_options, encoder_mean, encoder_deviation, encoder_repository)
+        is_unit_rgb = unit_rgb_input and input_channels == 3
+        self.encoder = (
+            ViT(spec, is_unit_rgb, frozen)
+            if spec.is_vit
+            else PyramidEncoder(spec, is_unit_rgb, frozen, coarsest_stride, frozen_stride)
+        )
+        strides = [stride for stride in (2, 4, 8) if stride < self.encoder.strides[0]]
+        widths = [8 * stride for stride in strides]
+        self.details = nn.ModuleList(
+            conv_norm_act(before, after, stride=2)
+            for before, after in zip([input_channels, *widths], widths, strict=False)
+        )
+        self.decoder = PyramidDecoder(widths + self.encoder.widths, strides + self.encoder.strides, width)
+        self.heads = ClassHeads([self.decoder.width], num_classes)
+
+    def load_pretrained(self) -> None:
+        self.encoder.load_pretrained(self.encoder_weights)
+
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        return list(self.encoder.parameters())
+
+    def logits(self, image: Tensor) -> list[Tensor]:
+        working = functional.avg_pool2d(image, self.scale) if self.scale > 1 else image
+        details = [working]
+        for layer in self.details:
+            details.append(layer(details[-1]))
+        (logits,) = self.heads(self.decoder(details[1:] + self.encoder(working)))
+        # Few channels resize several times as fast in this layout, and half precision would show as steps.
+        logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
+        return [_resized(logits, each) for each in ((image, working) if self.deep_supervision else (image,))]

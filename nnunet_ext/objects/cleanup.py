@@ -1,0 +1,125 @@
+"""The one stage between logits and objects: a threshold, the split at borders, then specks and holes."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field
+
+from nnunet_ext.objects.borders import Mask
+from nnunet_ext.objects.parts import AnyPlane, ArrayPlane, connected_parts
+from nnunet_ext.objects.splitting import GAP, split_at_borders
+from nnunet_ext.slides.geometry import Resolution
+
+SPECK_PIXELS = 10
+# A core is smaller than its object.
+_CORE_SHARE = 0.5
+
+
+class ClassCleanup(BaseModel):
+    """Objects below `min_size` are dropped, and holes up to `max_hole` filled.
+
+    A pixel needs the probability `threshold` to be of this class, in a choice between it and background.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    min_size: Annotated[float, Field(ge=0)] = 0
+    max_hole: Annotated[float, Field(ge=0)] = 0
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+
+    def times(self, factor: float) -> Self:
+        # Rounded, so that whole pixels are whole again after the way through micrometres.
+        areas = {key: float(f"{getattr(self, key) * factor:.8g}") for key in ("min_size", "max_hole")}
+        return self.model_copy(update=areas)
+
+
+class Cleanup(BaseModel):
+    """`classes` are in the order of their labels. Areas are in pixels where no resolution is known."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    unit: Literal["um2", "px"] = "px"
+    classes: dict[str, ClassCleanup]
+
+    @classmethod
+    def off(cls, names: Sequence[str]) -> Self:
+        return cls(classes=dict.fromkeys(names, ClassCleanup()))
+
+    @classmethod
+    def of_specks(cls, names: Sequence[str], resolution: Resolution | None) -> "Cleanup":
+        """For a model with no stored choice."""
+        specks = ClassCleanup(min_size=SPECK_PIXELS, max_hole=SPECK_PIXELS)
+        return cls(classes=dict.fromkeys(names, specks)).in_micrometres(resolution)
+
+    @property
+    def is_off(self) -> bool:
+        return all(each == ClassCleanup() for each in self.classes.values())
+
+    def in_micrometres(self, resolution: Resolution | None) -> "Cleanup":
+        if resolution is None or self.unit == "um2":
+            return self
+        return Cleanup(unit="um2", classes=self._times(resolution.x * resolution.y))
+
+    def in_pixels(self, resolution: Resolution | None) -> "Cleanup":
+        if self.unit == "px":
+            return self
+        assert resolution is not None
+        return Cleanup(classes=self._times(1 / (resolution.x * resolution.y)))
+
+    def _times(self, factor: float) -> dict[str, ClassCleanup]:
+        return {name: each.times(factor) for name, each in self.classes.items()}
+
+    def offsets(self, output_labels: Sequence[int]) -> NDArray[np.float32]:
+        """What the thresholds take off each output's logit. A border has the threshold of its class."""
+        by_class = [math.log(each.threshold / (1 - each.threshold)) for each in self.classes.values()]
+        offsets = [by_class[(label - 1) % len(by_class)] if label else 0 for label in output_labels]
+        return np.array(offsets, np.float32)[:, None, None]
+
+
+def clean_plane(plane: AnyPlane, cleanup: Cleanup, has_borders: bool) -> AnyPlane:
+    """From labels, with their borders, to the real classes. `cleanup` is in pixels, and `plane` stays as it is."""
+    assert cleanup.unit == "px"
+    least = np.array([0, *(each.min_size for each in cleanup.classes.values())]).round(3)
+    if has_borders:
+        plane = split_at_borders(plane, least * _CORE_SHARE)
+    if least.max() > 1:
+        plane = _without_specks(plane, least)
+    for label, each in enumerate(cleanup.classes.values(), start=1):
+        if each.max_hole >= 1:
+            plane = _with_holes_filled(plane, label, round(each.max_hole, 3))
+    if has_borders:
+        for block in plane.blocks():
+            plane.write(block, _gaps_as_background(plane.pixels(block)))
+    return plane
+
+
+def clean_mask(mask: Mask, cleanup: Cleanup, has_borders: bool) -> Mask:
+    plane = clean_plane(ArrayPlane(mask), cleanup, has_borders)
+    return plane.pixels(plane.box)
+
+
+def _gaps_as_background(mask: Mask) -> Mask:
+    return mask * (mask != GAP)
+
+
+def _without_specks(plane: AnyPlane, least: NDArray[np.float64]) -> AnyPlane:
+    result = plane.blank(np.uint8)
+    for parts in connected_parts(plane, _gaps_as_background):
+        if (parts.areas[1:] < least.max()).any():
+            parts.values[(parts.areas < least[parts.labels])[parts.numbers]] = 0
+        result.write(parts.block, parts.values)
+    return result
+
+
+def _with_holes_filled(plane: AnyPlane, label: int, largest: float) -> AnyPlane:
+    """Only background is filled. A hole with a gap in it lies between two objects, and stays."""
+    result = plane.blank(np.uint8)
+    for parts in connected_parts(plane, lambda mask: mask != label, opening=GAP):
+        is_hole = (parts.areas <= largest) & ~parts.is_open
+        if is_hole[1:].any():
+            parts.values[is_hole[parts.numbers] & (parts.values == 0)] = label
+        result.write(parts.block, parts.values)
+    return result

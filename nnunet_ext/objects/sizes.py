@@ -1,0 +1,39 @@
+"""How large the annotated objects are, from which borders, the working scale and the clean-up are set."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from skimage import measure
+
+Item = TypeVar("Item")
+Areas = NDArray[np.int64]
+_MOST_SURVEYED = 2000
+
+
+def surveyed(cases: Sequence[Item]) -> Sequence[Item]:
+    """All of them, or an even spread of a large dataset's."""
+    return cases[:: max(1, math.ceil(len(cases) / _MOST_SURVEYED))]
+
+
+def connected_areas(labels: NDArray[Any]) -> NDArray[np.int32]:
+    """Numbers each 4-connected area of one value, other than 0."""
+    return measure.label(labels, connectivity=1).astype(np.int32, copy=False)
+
+
+def areas_of(objects: NDArray[Any], without_cut: bool = False) -> Areas:
+    """The pixels of each numbered object. `without_cut` leaves out those that the image's edge cuts."""
+    areas = np.bincount(objects.ravel())
+    areas[0] = 0
+    if without_cut:
+        areas[np.concatenate([objects[0], objects[-1], objects[:, 0], objects[:, -1]])] = 0
+    return areas[areas > 0]
+
+
+def typical_diameter(areas: Areas) -> float:
+    """That of a disc as large as the object in which the median foreground pixel lies, so crumbs do not count."""
+    if not len(areas):
+        return 0.0
+    return 2 * math.sqrt(np.quantile(areas, 0.5, weights=areas, method="inverted_cdf") / math.pi)

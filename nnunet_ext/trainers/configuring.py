@@ -1,0 +1,112 @@
+"""Replaces what a recipe leaves to the data or to the hub. The plans keep what was found, so it is found once."""
+
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+from nnunet_ext.datasets import folders
+from nnunet_ext.datasets.format import has_borders
+from nnunet_ext.imaging.label_names import class_names
+from nnunet_ext.networks.encoders import hub
+from nnunet_ext.networks.encoders.catalogue import hub_repository, pathology_encoder
+from nnunet_ext.objects import sizes
+from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
+from nnunet_ext.trainers.plans import Json, plans_section
+
+# The diameter, in the encoder's pixels, at which it sees an object whole and still in detail.
+_WORKING_DIAMETER = 80
+_LARGEST_SCALE = 4
+_PATCH_STEP = 16
+_PAPERS_WEIGHT = 5.0
+
+
+@dataclass(frozen=True)
+class LabelSurvey:
+    """Of the training labels, in pixels. `case_side` is the median of the cases' shorter sides."""
+
+    object_diameter: float
+    case_side: int
+    foreground_share: float
+
+
+class Findings:
+    """`found` is what the plans are to keep."""
+
+    def __init__(self, plans: Json, dataset_json: Json) -> None:
+        self._plans, self._dataset_json = plans, dataset_json
+        self.found: Json = dict(plans_section(plans).get("found", {}))
+
+    @cached_property
+    def labels(self) -> LabelSurvey:
+        if "labels" not in self.found:
+            self.found["labels"] = asdict(_survey(self._plans, self._dataset_json))
+        return LabelSurvey(**self.found["labels"])
+
+    def hub_arguments(self, repository: str) -> Json:
+        if (key := f"hf-hub:{repository}") not in self.found:
+            self.found[key] = hub.arguments_of(repository)
+        return dict(self.found[key])
+
+
+def _survey(plans: Json, dataset_json: Json) -> LabelSurvey:
+    reader = PlansManager(plans).image_reader_writer_class()
+    folder = folders.root(folders.PREPROCESSED) / plans["dataset_name"] / REFERENCE_FOLDER
+    labels = {name: int(value) for name, value in dataset_json["labels"].items()}
+    classes, with_borders = len(class_names(labels, has_borders(dataset_json))), len(class_names(labels, False))
+    areas, sides, foreground, counted = [], [], 0, 0
+    for file in sizes.surveyed(sorted(folder.glob(f"[!.]*{dataset_json['file_ending']}"))):
+        for mask in reader.read_seg(str(file))[0][0].astype(np.uint8):
+            # Cores stand for their objects, since borders would join those that touch.
+            areas.append(sizes.areas_of(sizes.connected_areas(mask * (mask <= classes))))
+            sides.append(min(mask.shape))
+            foreground += int(np.count_nonzero((mask > 0) & (mask <= with_borders)))
+            counted += int(np.count_nonzero(mask <= with_borders))
+    diameter = sizes.typical_diameter(np.concatenate(areas))
+    return LabelSurvey(round(diameter, 1), int(np.median(sides)), round(foreground / max(counted, 1), 4))
+
+
+def configured(recipe: Recipe, findings: Findings) -> Recipe:
+    """With no "auto" and no `hf-hub:` name left."""
+    network, changes = _with_hub_arguments(recipe.network, findings), {}
+    if str(network.get("scale")).lower() == "auto":
+        network["scale"] = working_scale(findings.labels, recipe.working_patch_size)
+    if recipe.patch_size == "auto":
+        scale = network.get("scale")
+        # Any other value is refused when the network's keys are checked.
+        scale = scale if type(scale) is int and scale > 0 else 1
+        changes["patch_size"] = patch_side(findings.labels, recipe.working_patch_size, scale)
+    loss = recipe.loss
+    if loss.foreground_weight == "auto":
+        loss = loss.model_copy(update={"foreground_weight": foreground_weight(findings.labels.foreground_share)})
+    return recipe.model_copy(update={**changes, "network": network, "loss": loss})
+
+
+def _with_hub_arguments(network: Json, findings: Findings) -> Json:
+    name = str(network.get("encoder"))
+    repository = hub_repository(name)
+    if repository is None or pathology_encoder(name):
+        return dict(network)
+    published = findings.hub_arguments(repository)
+    options = network.get("encoder_options", {})
+    merged = published["encoder_options"] | options if isinstance(options, dict) else options
+    return published | network | {"encoder": published["encoder"], "encoder_options": merged}
+
+
+def working_scale(labels: LabelSurvey, working_patch: int) -> int:
+    """Large objects are shrunk, but not so far that a case is smaller than the encoder's patch."""
+    wanted = round(labels.object_diameter / _WORKING_DIAMETER)
+    return max(1, min(wanted, labels.case_side // working_patch, _LARGEST_SCALE))
+
+
+def patch_side(labels: LabelSurvey, working_patch: int, scale: int) -> int:
+    step = _PATCH_STEP * scale
+    return max(2 * step, min(working_patch * scale, labels.case_side // step * step))
+
+
+def foreground_weight(share: float) -> float:
+    """From 1, where foreground is as common as background, to the HT-Net paper's 5 for rare tumour."""
+    return round(min(max(math.sqrt((1 - share) / max(share, 1e-9)), 1.0), _PAPERS_WEIGHT), 2)

@@ -1,0 +1,112 @@
+"""The validation after training, on the windows and the back end of `segment`, into nnU-Net's own files."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from nnunetv2.evaluation.evaluate_predictions import compute_metrics_on_folder
+from nnunetv2.inference.export_prediction import export_prediction_from_logits
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import Tensor, nn
+
+from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.engines.torch_engine import TorchEngine
+from nnunet_ext.inference.windows import Blender
+from nnunet_ext.models.checkpoints import LOGITS_FOLDER, VALIDATION_FOLDER
+from nnunet_ext.models.model import describe
+from nnunet_ext.objects.stored_logits import write_logits
+from nnunet_ext.runtime.programs import nnunet_processes
+from nnunet_ext.slides.geometry import Box
+from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
+
+_SURELY = 30.0
+
+
+def has_rgb_images(trainer: nnUNetTrainer) -> bool:
+    """Nothing else can be given to `segment`, so other data is left to nnU-Net's own validation."""
+    is_flat = trainer.plans_manager.plans["image_reader_writer"] == "NaturalImage2DIO"
+    return is_flat and len(trainer.configuration_manager.normalization_schemes) == 3
+
+
+def validate(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: bool) -> None:
+    """Under DDP each process predicts its share of the cases."""
+    for name in (VALIDATION_FOLDER, LOGITS_FOLDER):
+        (Path(trainer.output_folder) / name).mkdir(exist_ok=True)
+    trainer.set_deep_supervision_enabled(False)
+    _predict(trainer, network.eval(), save_probabilities)
+    trainer.set_deep_supervision_enabled(True)
+    if trainer.is_ddp:
+        dist.barrier()
+    if trainer.local_rank == 0:
+        _summarise(trainer)
+
+
+def _predict(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: bool) -> None:
+    card = describe(
+        trainer.plans_manager,
+        trainer.configuration_manager.configuration,
+        trainer.dataset_json,
+        trainer.inference_allowed_mirroring_axes,
+        type(trainer).__name__,
+    )
+    backend = Backend.for_engines([TorchEngine(network, trainer.device)], card.patch_size, trainer.device)
+    blender = Blender(card, backend, card.prediction.mirror)
+    names = trainer.do_split()[1][trainer.local_rank :: dist.get_world_size() if trainer.is_ddp else 1]
+    cases = trainer.dataset_class(trainer.preprocessed_dataset_folder, names)
+    trainer.print_to_log_file(f"Validating {len(names)} cases.")
+    writing: Future[None] | None = None
+    with ThreadPoolExecutor(1) as writer:
+        for name in names:
+            data, _, _, properties = cases.load_case(name)
+            logits = _logits_of(blender, data[:][:, 0])
+            if writing:
+                writing.result()
+            writing = writer.submit(_write, trainer, name, logits, properties, save_probabilities)
+    if writing:
+        writing.result()
+
+
+def _logits_of(blender: Blender, channels: Any) -> Tensor:
+    whole = Box(0, 0, channels.shape[2], channels.shape[1])
+    overlap = blender.card.prediction.overlap
+    return blender.region_logits(whole, whole, lambda box: channels[:, *box.within(whole)], overlap).cpu()
+
+
+def _write(trainer: nnUNetTrainer, case: str, logits: Tensor, properties: Any, save_probabilities: bool) -> None:
+    fold = Path(trainer.output_folder)
+    export_prediction_from_logits(
+        logits[:, None],
+        properties,
+        trainer.configuration_manager,
+        trainer.plans_manager,
+        trainer.dataset_json,
+        str(fold / VALIDATION_FOLDER / case),
+        save_probabilities,
+        torch.get_num_threads(),
+    )
+    # Preprocessing cuts off black margins, which are background.
+    whole = np.zeros((len(logits), *properties["shape_before_cropping"][1:]), np.float32)
+    whole[0] = _SURELY
+    _, rows, columns = properties["bbox_used_for_cropping"]
+    whole[:, slice(*rows), slice(*columns)] = logits.numpy()
+    write_logits(fold / LOGITS_FOLDER / f"{case}.png", whole)
+
+
+def _summarise(trainer: nnUNetTrainer) -> None:
+    folder = Path(trainer.output_folder) / VALIDATION_FOLDER
+    metrics = compute_metrics_on_folder(
+        str(Path(trainer.preprocessed_dataset_folder_base) / REFERENCE_FOLDER),
+        str(folder),
+        str(folder / "summary.json"),
+        trainer.plans_manager.image_reader_writer_class(),
+        trainer.dataset_json["file_ending"],
+        trainer.label_manager.foreground_labels,
+        trainer.label_manager.ignore_label,
+        nnunet_processes(),
+    )
+    dice = metrics["foreground_mean"]["Dice"]
+    trainer.logger.log_summary("final_val/foreground_dice", dice)
+    trainer.print_to_log_file("Mean Validation Dice: ", dice)
