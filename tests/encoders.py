@@ -14,3 +14,10 @@ TINY_DINOV2 = (f"network.encoder={DINOV2}", *_SHRINK)
 def stand_in_weights(name=DINOV3, **options):
     state = timm.create_model(name, num_classes=0, **SHRUNK | options).state_dict()
     return {key: value + 0.02 * torch.randn_like(value) for key, value in state.items()}
+
+
+def tiny_convnext(folder):
+    """The settings that name a small ConvNeXt and a file of its weights, and what the file holds."""
+    state = timm.create_model("test_convnext").state_dict()
+    torch.save(state, folder / "encoder.pth")
+    return ("network.encoder=test_convnext.r160_in1k", f"network.encoder_weights={folder / 'encoder.pth'}"), state

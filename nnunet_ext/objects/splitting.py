@@ -11,12 +11,8 @@ from nnunet_ext.slides.geometry import Box
 _REACH = 48
 _CORELESS = -1
 GAP = 255
-_LATER_NEIGHBOURS = (
-    (np.s_[:, :-1], np.s_[:, 1:]),
-    (np.s_[:-1], np.s_[1:]),
-    (np.s_[:-1, :-1], np.s_[1:, 1:]),
-    (np.s_[:-1, 1:], np.s_[1:, :-1]),
-)
+_SIDE_BY_SIDE = ((np.s_[:, :-1], np.s_[:, 1:]), (np.s_[:-1], np.s_[1:]))
+_CORNER_TO_CORNER = ((np.s_[:-1, :-1], np.s_[1:, 1:]), (np.s_[:-1, 1:], np.s_[1:, :-1]))
 
 
 def split_at_borders(plane: AnyPlane, least_cores: NDArray[np.float64]) -> AnyPlane:
@@ -29,7 +25,7 @@ def split_at_borders(plane: AnyPlane, least_cores: NDArray[np.float64]) -> AnyPl
     for parts in connected_parts(plane, lambda mask: mask * (mask <= classes)):
         is_core = parts.areas >= least_cores[parts.labels]
         cores.write(parts.block, (parts.ids * is_core)[parts.numbers])
-    result, margin = plane.blank(np.uint8), _REACH + 1
+    result, margin = plane.blank(np.uint8), _REACH + 2
     for block in plane.blocks():
         around = Box(block.left - margin, block.top - margin, block.width + 2 * margin, block.height + 2 * margin)
         around = around.overlap(plane.box)
@@ -59,7 +55,8 @@ def _grown(mask: Mask, cores: NDArray[np.int32], reach: int) -> tuple[Mask, NDAr
 
 def _with_gaps(mask: Mask, objects: NDArray[np.int32]) -> Mask:
     """Not even corners touch, so any program finds the same objects in the mask."""
-    result = mask.copy()
-    for own, other in _LATER_NEIGHBOURS:
-        result[own][(objects[own] != objects[other]) & (mask[own] == mask[other])] = GAP
-    return result
+    for neighbours in (_SIDE_BY_SIDE, _CORNER_TO_CORNER):
+        before, mask = mask, mask.copy()
+        for own, other in neighbours:
+            mask[own][(objects[own] != objects[other]) & (before[own] == before[other])] = GAP
+    return mask

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -63,9 +63,7 @@ class SlideSettings:
     as_nnunet: bool = False
 
     def record(self) -> Summary:
-        """`as_nnunet` is left out, since the others say nearly as much."""
-        kept = ("overlap", "mirror", "exact", "probabilities", "disagreement", "asap")
-        return {key: getattr(self, key) for key in kept} | {"cleanup": self.cleanup.model_dump()["classes"]}
+        return asdict(self) | {"cleanup": self.cleanup.model_dump()["classes"]}
 
 
 @dataclass(frozen=True)

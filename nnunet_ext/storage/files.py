@@ -104,6 +104,8 @@ def reuse_key(*inputs: object) -> str:
     def plain(value: Any) -> object:
         if is_dataclass(value) and not isinstance(value, type):
             return asdict(value)
+        if hasattr(value, "model_dump"):
+            return value.model_dump()
         return sorted(value) if isinstance(value, set | frozenset) else os.fspath(value)
 
     return hashlib.sha256(json.dumps(inputs, default=plain).encode()).hexdigest()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import torch
 from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform, ImageOnlyTransform
@@ -96,7 +97,9 @@ class JpegArtefacts(ImageOnlyTransform):
 
     def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
         pixels = img.mul(255).round_().clamp_(0, 255).to(torch.uint8)
-        return v2.functional.jpeg(pixels, int(np.random.randint(*_JPEG_QUALITIES))) / 255
+        quality = int(np.random.randint(*_JPEG_QUALITIES))
+        encoded = imagecodecs.jpeg8_encode(pixels.permute(1, 2, 0).contiguous().numpy(), quality)
+        return torch.from_numpy(imagecodecs.jpeg8_decode(encoded)).permute(2, 0, 1).contiguous() / 255
 
 
 class OnStandardized(ImageOnlyTransform):

@@ -60,6 +60,7 @@ class RecipeTrainer(GuardedTrainer):
             self.recipe.optimizer.weight_decay,
         )
         torch.manual_seed(self._seed)
+        self._steps = itertools.count()
         super().initialize()
         self.network.to(memory_format=training_layout(self.device))
 

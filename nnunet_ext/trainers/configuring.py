@@ -20,6 +20,8 @@ from nnunet_ext.trainers.plans import Json, plans_section
 # The diameter, in the encoder's pixels, at which it sees an object whole and still in detail.
 _WORKING_DIAMETER = 80
 _LARGEST_SCALE = 4
+_SMALLEST_WORKING_SIDE = 128
+_MOST_BATCH_GROWTH = 4
 _PATCH_STEP = 16
 _PAPERS_WEIGHT = 5.0
 
@@ -73,12 +75,16 @@ def configured(recipe: Recipe, findings: Findings) -> Recipe:
     """With no "auto" and no `hf-hub:` name left."""
     network, changes = _with_hub_arguments(recipe.network, findings), {}
     if str(network.get("scale")).lower() == "auto":
-        network["scale"] = working_scale(findings.labels, recipe.working_patch_size)
+        network["scale"] = working_scale(findings.labels)
     if recipe.patch_size == "auto":
         scale = network.get("scale")
         # Any other value is refused when the network's keys are checked.
         scale = scale if type(scale) is int and scale > 0 else 1
-        changes["patch_size"] = patch_side(findings.labels, recipe.working_patch_size, scale)
+        side = changes["patch_size"] = patch_side(findings.labels, recipe.working_patch_size, scale)
+        if recipe.batch_size != "planned":
+            # Small cases get smaller patches, and more of them for the same work.
+            more = min((recipe.working_patch_size * scale / side) ** 2, _MOST_BATCH_GROWTH)
+            changes["batch_size"] = max(recipe.batch_size, int(recipe.batch_size * more))
     loss = recipe.loss
     if loss.foreground_weight == "auto":
         loss = loss.model_copy(update={"foreground_weight": foreground_weight(findings.labels.foreground_share)})
@@ -96,10 +102,10 @@ def _with_hub_arguments(network: Json, findings: Findings) -> Json:
     return published | network | {"encoder": published["encoder"], "encoder_options": merged}
 
 
-def working_scale(labels: LabelSurvey, working_patch: int) -> int:
-    """Large objects are shrunk, but not so far that a case is smaller than the encoder's patch."""
+def working_scale(labels: LabelSurvey) -> int:
+    """Large objects are shrunk, but not so far that too little of a case is left to learn from."""
     wanted = round(labels.object_diameter / _WORKING_DIAMETER)
-    return max(1, min(wanted, labels.case_side // working_patch, _LARGEST_SCALE))
+    return max(1, min(wanted, labels.case_side // _SMALLEST_WORKING_SIDE, _LARGEST_SCALE))
 
 
 def patch_side(labels: LabelSurvey, working_patch: int, scale: int) -> int:

@@ -110,7 +110,7 @@ class GuardedTrainer(nnUNetTrainer):
             patch_size=patch_size_of(settled, planned),
             planned_architecture=planned["architecture"],
         )
-        applied = with_recipe(plans, configuration, recipe, planned, task, cls.architecture(settled, task))
+        applied = with_recipe(plans, configuration, recipe, settled, planned, cls.architecture(settled, task))
         applied[SECTION]["found"] = findings.found
         return applied
 

@@ -100,7 +100,11 @@ def _check_encoder(recipe: Recipe, announce: Announce) -> None:
 
 def _announce_choices(recipe: Recipe, settled: Recipe, announce: Announce) -> None:
     asked, chosen = (flattened(each.model_dump()) for each in (recipe, settled))
-    if choices := [f"{key} = {chosen[key]}" for key, value in asked.items() if value == "auto"]:
+    if choices := [
+        f"{key} = {chosen[key]}"
+        for key, value in asked.items()
+        if value == "auto" or (key == "batch_size" and value != chosen[key])
+    ]:
         announce(f"Chosen from the training labels: {', '.join(choices)}.")
 
 

@@ -57,15 +57,15 @@ def patch_size_of(recipe: Recipe, planned: Json) -> tuple[int, int]:
     return (recipe.patch_size, recipe.patch_size) if isinstance(recipe.patch_size, int) else recipe.patch_size
 
 
-def with_recipe(plans: Json, name: str, recipe: Recipe, planned: Json, task: Task, architecture: Json) -> Json:
-    """A copy of `plans` whose configuration `name` follows `recipe`."""
+def with_recipe(plans: Json, name: str, recipe: Recipe, settled: Recipe, planned: Json, architecture: Json) -> Json:
+    """A copy of `plans` whose configuration `name` follows `recipe`, which is `settled` once it is configured."""
     plans = deepcopy(plans)
     section = plans_section(plans)
     recipes = section.get("recipes", {}) | {recipe.trainer: recipe.model_dump(mode="json")}
     plans[SECTION] = section | {"format_version": FORMAT_VERSION, "planned": planned, "recipes": recipes}
     plans["configurations"][name] |= {
-        "patch_size": list(task.patch_size),
-        "batch_size": planned["batch_size"] if recipe.batch_size == "planned" else recipe.batch_size,
+        "patch_size": list(patch_size_of(settled, planned)),
+        "batch_size": planned["batch_size"] if settled.batch_size == "planned" else settled.batch_size,
         "architecture": architecture,
     }
     return plans

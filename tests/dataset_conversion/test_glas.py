@@ -72,5 +72,5 @@ def test_borders_part_touching_glands(workspace):
     workspace.ext("convert", "glas", write_release(workspace.root / "glas", ["train"]), "-d", 1, "--borders")
     labels = np.asarray(Image.open(workspace.raw() / "labelsTr" / "train_1.png"))
     assert workspace.description()["labels"] == {"background": 0, "gland": 1, "border": 2}
-    # 3.5 micrometres are 6 pixels, and the image's edge is no border.
-    assert labels[12].tolist() == [1] * 24 + [2] * 16 + [0] * 20
+    # Glands so small get the narrowest border, and the image's edge is none.
+    assert labels[12].tolist() == [1] * 28 + [2] * 4 + [1] * 6 + [2] * 2 + [0] * 20

@@ -124,10 +124,29 @@ def test_object_hausdorff_equals_a_plain_loop_over_scikit_images(seed):
     assert compare_objects(truth, guess).scores()["hausdorff"] == pytest.approx(np.mean(sides))
 
 
-def test_a_border_parts_glands_and_is_given_back():
-    labels = np.array([[1, 1, 2, 2, 1, 2, 0, 2]], np.uint8)
-    assert predicted_instances(labels, (1, 8), border=2).tolist() == [[1, 1, 1, 2, 2, 2, 0, 0]]
-    assert predicted_instances(labels, (1, 16), border=None).tolist() == [[1] * 12 + [0, 0, 2, 2]]
+@pytest.mark.parametrize("seed", range(5))
+def test_aji_and_panoptic_quality_equal_their_definitions_on_sets_of_pixels(seed):
+    generator = np.random.default_rng(seed)
+    truth = ndimage.label(ndimage.gaussian_filter(generator.standard_normal((60, 60)), 2) > 0.08)[0]
+    guess = ndimage.label(ndimage.gaussian_filter((truth > 0) + generator.normal(0, 1, truth.shape), 1) > 0.55)[0]
+    own, others = ([set(np.flatnonzero(each == n)) for n in range(1, each.max() + 1)] for each in (truth, guess))
+    shared, united, unused, matched = 0, 0, list(others), []
+    for annotated in own:
+        best = max(others, key=lambda other: len(annotated & other) / len(annotated | other))
+        best = best if annotated & best else set()
+        shared, united = shared + len(annotated & best), united + len(annotated | best)
+        unused = [other for other in unused if other != best]
+        if (iou := len(annotated & best) / len(annotated | best)) > 0.5:
+            matched.append(iou)
+    errors = len(own) + len(others) - 2 * len(matched)
+    scores = compare_objects(truth, guess).scores()
+    assert matched and errors
+    assert scores["aji"] == pytest.approx(shared / (united + sum(map(len, unused))))
+    assert scores["panoptic_quality"] == pytest.approx(sum(matched) / (len(matched) + errors / 2))
+
+
+def test_neighbours_of_different_classes_are_different_objects():
+    assert predicted_instances(np.array([[1, 2, 0, 2]], np.uint8), (1, 8)).tolist() == [[1, 1, 2, 2, 0, 0, 3, 3]]
 
 
 def scores_with(dice, patients):

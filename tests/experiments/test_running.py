@@ -33,9 +33,9 @@ def test_a_failed_fold_stops_no_other_and_finished_ones_are_passed_over(prepared
     fold = prepared.model("nnUNetTrainerStock", "stock-cpu") / "fold_1"
     result = load(fold.parents[1] / "report" / "report.json")
     expected = load(fold / "validation" / "summary.json")["foreground_mean"]["Dice"]
-    assert result["sets"]["cross_validation"]["stock-cpu"]["per_case"]["dice"]["mean"] == pytest.approx(
-        expected, abs=1e-12
-    )
+    assert result["sets"]["cross_validation"]["stock-cpu"]["without_cleanup"]["per_case"]["dice"][
+        "mean"
+    ] == pytest.approx(expected, abs=1e-12)
     assert checkpoint(fold / "checkpoint_final.pth")["optimizer_state"]["param_groups"][0]["momentum"] == 0.99
 
     # The report's own command names the same settings, so nothing is left to train.

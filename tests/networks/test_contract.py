@@ -18,11 +18,14 @@ from nnunet_ext.trainers.plans import Task
 from tests.encoders import TINY_DINOV2, TINY_DINOV3
 
 CONTESTANTS = {
-    "htnet": ("htnet", "network.width=8"),
+    "pretrained": ("pretrained-cpu", "network.encoder=test_convnext", "network.scale=2"),
+    "pretrained-efficientnet": ("pretrained", "network.encoder=test_efficientnet", "network.scale=1"),
+    "pretrained-vit": ("pretrained", *TINY_DINOV2, "network.scale=1"),
+    "htnet": ("htnet", "network.width=8", "loss.foreground_weight=5"),
     "htnet-unet": ("htnet-ablation-unet", "network.width=4"),
     "htnet-dual-se": ("htnet-ablation-dual-se", "network.width=4"),
     "htnet-dual-se-hmsa": ("htnet-ablation-dual-se-hmsa", "network.width=4"),
-    "dino-unet": ("dino-unet-cpu", *TINY_DINOV3),
+    "dino-unet": ("dino-unet-cpu", *TINY_DINOV3, "network.frozen=false"),
     "dino-nestedunet": ("dino-nestedunet-cpu", *TINY_DINOV2),
     "wnet": ("wnet", "network.widths=[4, 4, 8, 8, 8]"),
     "unetplusplus": ("unetplusplus-cpu",),

@@ -9,7 +9,8 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.networks import DinoNestedUNet, DinoUNet
 from nnunet_ext.networks.dino.decoders import NestedDecoder
 from nnunet_ext.networks.dino.deformable import DeformableAttention, cell_centres
-from nnunet_ext.networks.encoders.vit import FrozenViT
+from nnunet_ext.networks.encoders.catalogue import encoder_spec
+from nnunet_ext.networks.encoders.vit import ViT
 from tests.encoders import DINOV2, DINOV3, SHRUNK, stand_in_weights
 from tests.workspace import same_weights
 
@@ -71,7 +72,7 @@ def test_the_full_models_run_on_dinov3(kind):
     [(DINOV2, 0.485), ("vit_tiny_patch16_224.augreg_in21k", 0.5), ("vit_small_patch8_224.dino", 0.485)],
 )
 def test_any_vit_gives_a_grid_at_one_sixteenth_and_uses_its_own_mean(name, mean):
-    vit = FrozenViT(name, SHRUNK, unit_rgb_input=True)
+    vit = ViT(encoder_spec(name, SHRUNK), unit_rgb_input=True)
     assert [layer.shape for layer in vit(torch.rand(1, 3, 64, 96))] == [(1, 64, 4, 6)] * 4
     assert vit.scale_input.mean.flatten()[0].item() == pytest.approx(mean)
 

@@ -28,7 +28,9 @@ def test_the_dataset_and_a_finished_fold_give_the_same_report_in_its_old_folder(
     before = load(folder / "report.json")
     released.ext("report", "-d", 1)
     after = load(folder / "report.json")
-    assert after["sets"] == before["sets"]
+    # Its figures are now those without clean-up.
+    then, now = (each["sets"]["cross_validation"]["mine"] for each in (before, after))
+    assert now["without_cleanup"] | {"intervals": then["intervals"]} == then
     assert any("made by nnunet-ext 0.1.0" in warning for warning in after["warnings"])
 
     before, labels = load(released.root / "evaluated.json"), released.raw() / "labelsTr"
@@ -42,7 +44,12 @@ def test_the_recipe_finds_its_finished_fold_and_the_plans_resume_the_other(relea
     assert "0 folds to train, 1 finished" in text
     fold = released.model(TRAINER, "mine") / "fold_1"
     so_far = checkpoint(fold / "checkpoint_latest.pth")["logging"]["train_losses"]
-    released.trainer(TRAINER, "mine", fold=1, resume=True).run_training()
+    trainer = released.trainer(TRAINER, "mine", fold=1, resume=True)
+    assert not trainer.recipe.augmentation.zoom_probability and not trainer.recipe.augmentation.blur_probability
+    trainer.run_training()
+    assert "zoom_probability" in released.refusal(
+        "run", "-d", 1, "--recipe", released.root / "mine.toml", *budget, "--set=augmentation.zoom_probability=0.5"
+    )
     losses = checkpoint(fold / "checkpoint_final.pth")["logging"]["train_losses"]
     assert len(so_far) < len(losses) == 6 and losses[: len(so_far)] == so_far and losses[-1] < so_far[0] / 2
 
@@ -50,7 +57,9 @@ def test_the_recipe_finds_its_finished_fold_and_the_plans_resume_the_other(relea
 @pytest.mark.parametrize("model", ["results", "export-histology", "export-stock"])
 def test_models_predict_as_they_did(released, model):
     folder = released.model(TRAINER, "mine") if model == "results" else released.root / model
-    released.ext("segment", released.root / "slides/s1.tif", "-m", folder, "-o", released.root / "new", "--exact")
+    released.ext(
+        "segment", released.root / "slides/s1.tif", "-m", folder, "-o", released.root / "new", "--exact", "--no-cleanup"
+    )
     now, before = (tifffile.imread(released.root / name / "s1/mask.ome.tif") for name in ("new", "segmented"))
     # The stand-in model gets the one pixel of the square that the trained one misses.
     assert before.sum() == 1599 and (now != before).sum() == (model == "export-stock")

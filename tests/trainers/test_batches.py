@@ -7,7 +7,8 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 
 from nnunet_ext.recipes.schema import Augmentation
 from nnunet_ext.trainers.augmentation import histology_transforms
-from nnunet_ext.trainers.batches import Patches, Shard, TrainingBatches, ValidationBatches, stream
+from nnunet_ext.trainers.batches import Patches, Shard, TrainingBatches, ValidationBatches, Window, stream
+from nnunet_ext.trainers.warping import Warp
 
 
 class Cases:
@@ -82,3 +83,17 @@ def test_validation_counts_each_pixel_once(seed):
             counted.update(batch["data"][batch["target"] >= 0].tolist())
     assert set(counted.values()) == {1}
     assert len(counted) == sum(height * width for height, width in shapes)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_warped_patch_keeps_image_and_labels_together_and_shows_no_padding(seed):
+    generator = np.random.default_rng(seed)
+    warp = Warp(1.3 ** generator.uniform(-1, 1), generator.uniform(-3, 3))
+    rows, columns = np.indices((70, 90), np.float32)
+    data, labels = 1 + np.stack([rows, columns])[:, None], (columns // 10).astype(np.int8)[None, None]
+    window = Window("0", 0, *generator.integers(0, 38, 2).tolist())
+    image, target = Patches(None, (32, 32), None).cut(data, labels, window, warp)
+    assert image.shape == (2, 32, 32) and image.min() >= 1
+    assert torch.equal(target[0], ((image[1] - 0.5) // 10).short())
+    step = (image[:, 16, 17] - image[:, 16, 16]).tolist()
+    assert step == pytest.approx([warp.step * np.sin(warp.angle), warp.step * np.cos(warp.angle)], abs=1e-3)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from nnunet_ext.networks import DinoUNet
 from nnunet_ext.trainers.catalogue import TRAINERS
-from tests.encoders import DINOV2, TINY_DINOV3, stand_in_weights
+from tests.encoders import DINOV2, TINY_DINOV3, stand_in_weights, tiny_convnext
 from tests.workspace import checkpoint, load, same_weights
 
 DINO = "nnUNetTrainerDinoNestedUNet"
@@ -33,6 +33,8 @@ def encoder(tmp_path):
 def test_learns_a_batch_on_stock_plans(prepared, name):
     trainer = prepared.trainer(name, "nnUNetPlans")
     trainer.initialize()
+    # Past any warm-up.
+    trainer.current_epoch = trainer.num_epochs // 10
     data = torch.rand(2, 3, 80, 80, generator=torch.Generator().manual_seed(0)) / 4
     data[..., :40] += 0.7
     target = (data[:, :1] > 0.5).long()
@@ -51,7 +53,8 @@ def stop_at_second_epoch(trainer):
 @pytest.mark.parametrize("name", TRAINERS)
 def test_trains_resumes_and_predicts(prepared, encoder, name, monkeypatch):
     monkeypatch.setenv("nnUNet_n_proc_DA", "0")
-    prepared.plan(f"{TRAINERS[name].default_recipe}-cpu", *(encoder[0] if "Dino" in name else ()))
+    settings = tiny_convnext(prepared.root)[0] if "Pretrained" in name else encoder[0] if "Dino" in name else ()
+    prepared.plan(f"{TRAINERS[name].default_recipe}-cpu", *settings)
     first = prepared.trainer(name)
     first.on_train_epoch_start = partial(stop_at_second_epoch, first)
     with pytest.raises(KeyboardInterrupt):

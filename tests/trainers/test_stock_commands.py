@@ -27,7 +27,8 @@ def threads_of_the_stock_command():
 
 def test_train_kill_resume_and_predict(prepared, threads_of_the_stock_command):
     for name in ("tiny", "unbroken"):
-        prepared.plan("htnet-cpu", "network.width=4", "epochs=4", "iterations_per_epoch=10", name=name)
+        as_nnunet = ("prediction.overlap=0.5", "prediction.mirror=true")
+        prepared.plan("htnet-cpu", "network.width=4", "epochs=4", "iterations_per_epoch=10", *as_nnunet, name=name)
     fold = prepared.model("nnUNetTrainerHTNet", "tiny") / "fold_0"
     process = prepared.start("nnUNetv2_train", 1, "2d", 0, *MODEL)
     while not (fold / "checkpoint_latest.pth").exists():

@@ -38,7 +38,7 @@ class EncoderSpec:
         return builder.__module__.rpartition(".")[2] in _VIT_MODULES
 
     def build(self, **arguments: Any) -> Any:
-        """With random weights, unless `arguments` bring others."""
+        """With random weights. It never downloads."""
         options: dict[str, Any] = dict(self.options)
         if options.pop("swiglu", False):
             options |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}

@@ -24,7 +24,6 @@ class PyramidEncoder(Encoder):
             raise ValueError(f"'{spec.architecture}' has no maps at a stride of {coarsest} or less")
         model = spec.build(features_only=True, out_indices=stages)
         super().__init__(spec, separate_activations(model), unit_rgb_input, frozen)
-        self.stages = stages
         self.widths, self.strides = model.feature_info.channels(), model.feature_info.reduction()
         published = model.pretrained_cfg
         self.fixed_size = published["input_size"][1:] if published.get("fixed_input_size") else None
@@ -57,12 +56,14 @@ class PyramidEncoder(Encoder):
         self.train()
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """The file must fit the whole model. timm then knows which of its weights the stages have, and their names."""
+        """The file must fit the whole model, though only the first stages are kept."""
         whole = self.spec.build(num_classes=0)
         state = without_classifier(state, whole.pretrained_cfg)
         refuse_misfit(state, whole.state_dict())
-        overlay = {"state_dict": state}
-        loaded = self.spec.build(
-            features_only=True, out_indices=self.stages, pretrained=True, pretrained_cfg_overlay=overlay
-        )
-        self.model.load_state_dict(loaded.state_dict())
+        by_name = {_plain_name(key): value for key, value in (whole.state_dict() | state).items()}
+        self.model.load_state_dict({key: by_name[_plain_name(key)] for key in self.model.state_dict()})
+
+
+def _plain_name(key: str) -> str:
+    """timm's feature extractors wrap a model, or flatten it so that stages.0 becomes stages_0."""
+    return key.replace("_", ".").removeprefix("model.").removeprefix("body.")

@@ -1,0 +1,163 @@
+"""The clean-up is chosen on out-of-fold predictions, stored with the model and used wherever it predicts."""
+
+import json
+
+import numpy as np
+import pytest
+import shapely
+import tifffile
+from PIL import Image
+
+import nnunet_ext
+from nnunet_ext.experiments.reporting import ReportRequest, make_report
+from nnunet_ext.objects.stored_logits import write_logits
+from tests.pyramids import TUMOUR, painted_slide, write_pyramid
+from tests.stand_ins import STROMA, write_model
+from tests.workspace import load
+
+MPP = 0.5
+
+
+def convert(workspace, small=None):
+    """Ten cases with four lesions of 20 x 20 pixels, and one of `small` x `small`."""
+    mask = np.zeros((96, 96), bool)
+    for top, left in ((8, 8), (8, 40), (40, 8), (40, 40)):
+        mask[top : top + 20, left : left + 20] = True
+    if small:
+        mask[70 : 70 + small, 8 : 8 + small] = True
+    for kind in ("images", "masks"):
+        (workspace.root / "source" / kind).mkdir(parents=True)
+    for number in range(10):
+        Image.fromarray(painted_slide([], (96, 96), 0, number)).save(workspace.root / f"source/images/c{number}.png")
+        Image.fromarray(mask).save(workspace.root / f"source/masks/c{number}.png")
+    workspace.ext("convert", "patches", workspace.root / "source", "-d", 1, "--mpp", MPP, "--labels", "tumor=1")
+    return np.where(mask, 5, -5).astype(np.float32)
+
+
+def choose(workspace, logits_by_fold):
+    """Gives each fold's cases these log-odds, and reports as `run` does."""
+    model = workspace.model("nnUNetTrainer", "nnUNetPlans")
+    write_model(model, range(len(logits_by_fold)), description=workspace.description())
+    for number, odds in enumerate(logits_by_fold):
+        fold, cases = model / f"fold_{number}", workspace.folds()[number]["val"]
+        for folder in ("validation", "validation_logits"):
+            (fold / folder).mkdir()
+        for case in cases:
+            Image.fromarray((odds > 0).astype(np.uint8)).save(fold / "validation" / f"{case}.png")
+            write_logits(fold / "validation_logits" / f"{case}.png", np.stack([0 * odds, odds]))
+        listed = [{"prediction_file": f"{case}.png"} for case in cases]
+        (fold / "validation" / "summary.json").write_text(json.dumps({"metric_per_case": listed}))
+        (fold / "training.json").write_text(json.dumps({"prediction": {"overlap": 0.25}}))
+    with workspace.activated():
+        report = make_report(ReportRequest(1, choose_cleanups=True))
+    (scores,) = load(report.page.with_name("report.json"))["sets"]["cross_validation"].values()
+    return model, load(model / "cleanup.json"), scores
+
+
+def in_pixels(cleanup):
+    own = cleanup["classes"]["tumor"]
+    return own["min_size"] / MPP**2, own["max_hole"] / MPP**2, own["threshold"]
+
+
+def test_each_step_is_kept_where_it_helps_and_goes_with_the_model(workspace):
+    odds = convert(workspace)
+    # A false lesion of 36 pixels, a hole of 25 and a rim of 20 that is barely taken for tumour.
+    odds[80:86, 80:86], odds[15:20, 15:20], odds[28, 8:28] = 5, -5, 0.2
+    model, chosen, scores = choose(workspace, [odds] * 5)
+    assert in_pixels(chosen["cleanup"]) == (40, 40, 0.6)
+    assert scores["pooled"]["dice"] == 1
+    assert scores["without_cleanup"]["pooled"]["dice"] == pytest.approx(2 * 1575 / (1600 + 1631))
+
+    slide = write_pyramid(workspace.root / "s.tif", painted_slide([(100, 100, 40), (200, 200, 6)]), mpp=MPP)
+    workspace.ext("export", model, "-o", workspace.root / "exported", "--folds", 0)
+    for number, source in enumerate((model, workspace.root / "exported")):
+        workspace.ext("segment", slide, "-m", source, "-o", workspace.root / f"out{number}", "--exact", "--folds", 0)
+        assert load(workspace.root / f"out{number}/s/summary.json")["classes"]["tumor"]["lesions"] == 1
+
+
+def test_nothing_is_added_to_a_model_that_makes_no_mistake(workspace):
+    assert in_pixels(choose(workspace, [convert(workspace)] * 5)[1]["cleanup"]) == (10, 10, 0.5)
+
+
+def test_objects_as_large_as_annotated_ones_are_never_dropped(workspace):
+    odds = convert(workspace, small=5)
+    for left in range(30, 90, 8):
+        odds[80:86, left : left + 6] = 5
+    assert in_pixels(choose(workspace, [odds] * 5)[1]["cleanup"])[0] <= 25
+
+
+def test_a_fold_is_scored_with_a_choice_that_has_not_seen_it(workspace):
+    right = convert(workspace)
+    wrong = right.copy()
+    wrong[80:86, 80:86] = 5
+    _, chosen, scores = choose(workspace, [wrong, right, right])
+    assert in_pixels(chosen["cleanup"])[0] == in_pixels(chosen["without_fold"]["1"])[0] == 40
+    assert in_pixels(chosen["without_fold"]["0"])[0] == 10
+    assert scores["pooled"]["dice"] == pytest.approx(2 * 4800 / (9600 + 36))
+
+
+@pytest.mark.parametrize(
+    ("options", "lesions", "pixels"),
+    [
+        ((), 2, 1600 + 36),
+        (("--no-cleanup",), 3, 1600 - 4 + 36 + 4),
+        (("--overlap", 0.5, "--mirror"), 3, 1600 - 4 + 36 + 4),
+        (("--min-size", 37), 1, 1600),
+        (("--min-size", "Tumour=36", "--min-size", 1000, "--max-hole", 0), 2, 1600 - 4 + 36),
+        (("--threshold", 0.99999999), 0, 0),
+    ],
+)
+def test_a_model_with_no_stored_choice_has_no_specks_unless_asked(workspace, options, lesions, pixels):
+    image = painted_slide([(100, 100, 40), (200, 200, 6), (300, 300, 2)])
+    image[110:112, 110:112] = image[90, 90]
+    slide, model = write_pyramid(workspace.root / "s.tif", image, mpp=1), write_model(workspace.root / "model")
+    workspace.ext("segment", slide, "-m", model, "-o", workspace.root / "out", "--exact", *options)
+    assert load(workspace.root / "out/s/summary.json")["classes"]["tumor"]["lesions"] == lesions
+    assert tifffile.imread(workspace.root / "out/s/mask.ome.tif").sum() == pixels
+
+
+def test_images_in_memory_get_the_same_cleanup(workspace):
+    model = nnunet_ext.load_model(write_model(workspace.root / "model"), exact=True)
+    image = painted_slide([(100, 100, 40), (200, 200, 6), (300, 300, 2)])
+    options = ({}, {"cleanup": False}, {"min_size": {"tumor": 50}}, {"min_size": 50.0})
+    assert [model.predict(image, mpp=1, **each).sum() for each in options] == [1636, 1640, 1600, 1600]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--min-size", "gland=5", "no such class. Choose from: tumor"),
+        ("--max-hole", "-1", "an area of 0 or more"),
+        ("--min-size", "1,5", "an area of 0 or more"),
+        ("--threshold", "60", "between 0 and 1"),
+    ],
+)
+def test_unclear_overrides_are_refused(workspace, option, value, message):
+    model = write_model(workspace.root / "model")
+    assert message in workspace.refusal("segment", workspace.root, "-m", model, "-o", "out", f"{option}={value}")
+
+
+def test_touching_objects_are_separate_outlines_of_their_class_across_blocks(workspace):
+    """The stand-in takes the second colour for the border. The four glands meet where four blocks do."""
+    image = painted_slide([], (1200, 1200), 0)
+    corners = [(left, top) for top in (960, 1020) for left in (970, 1030)]
+    for left, top in corners:
+        image[top : top + 60, left : left + 60] = STROMA
+        image[top + 5 : top + 55, left + 5 : left + 55] = TUMOUR
+    description = {
+        "channel_names": dict(enumerate("RGB")),
+        "labels": {"background": 0, "gland": 1, "border": 2},
+        "nnunet_ext": {"mpp_x": 1, "mpp_y": 1, "settings": {"borders": True}},
+    }
+    model = write_model(workspace.root / "model", names=("gland", "border"), description=description)
+    slide = write_pyramid(workspace.root / "s.tif", image, mpp=1)
+    results = nnunet_ext.segment(slide, model, workspace.root / "out", exact=True, block_size=512).results
+    outlines = results.outlines("s")
+    assert list(outlines["class"]) == ["gland"] * 4 and not any("border" in column for column in results.slides)
+    for left, top in corners:
+        gland = shapely.box(left, top, left + 60, top + 60)
+        assert max(gland.intersection(each).area / gland.union(each).area for each in outlines.geometry) > 0.96
+
+    as_nnunet = nnunet_ext.segment(slide, model, workspace.root / "raw", exact=True, overlap=0.5, mirror=True).results
+    assert np.bincount(as_nnunet.mask("s").ravel())[1:].tolist() == [4 * 2500, 4 * 1100]
+    assert list(as_nnunet.outlines("s")["class"]) == ["gland"] * 4

@@ -1,0 +1,112 @@
+"""The recommended model: what it chooses by itself, how it learns, and that it ships what it scored."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import nnunet_ext
+from nnunet_ext.experiments.following import standing_in
+from nnunet_ext.recipes.loading import load_recipe, shipped_recipes
+from nnunet_ext.trainers.configuring import LabelSurvey, foreground_weight, patch_side, working_scale
+from tests.encoders import tiny_convnext
+from tests.workspace import TINY, checkpoint, load
+
+TRAINER = "nnUNetTrainerPretrained"
+
+
+@pytest.mark.parametrize(
+    ("diameter", "side", "scale", "patch"),
+    [
+        (25, 1000, 1, 160),
+        (230, 522, 3, 480),
+        (900, 1024, 4, 640),
+        (240, 283, 2, 256),
+        (100, 100, 1, 96),
+        (0, 20, 1, 32),
+    ],
+)
+def test_scale_and_patch_follow_the_objects_and_fit_the_cases(diameter, side, scale, patch):
+    labels = LabelSurvey(diameter, side, 0.5)
+    assert (working_scale(labels), patch_side(labels, 160, scale)) == (scale, patch)
+
+
+def test_the_foreground_weight_comes_from_the_labels(prepared):
+    assert [foreground_weight(share) for share in (0, 0.02, 0.1, 0.5, 0.9)] == [5, 5, 3, 1, 1]
+    share = np.mean([Image.open(file) for file in (prepared.raw() / "labelsTr").iterdir()])
+    prepared.plan("htnet", "network.width=4")
+    trainer = prepared.trainer()
+    assert trainer._build_loss().foreground_weight == pytest.approx((1 / share - 1) ** 0.5, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_recipes() if {"paper", "glas", "ablation", "camelyon16"} & set(name.split("-"))]
+)
+def test_paper_recipes_have_none_of_our_later_defaults(name):
+    recipe = load_recipe(name)
+    chances = {key for key, value in recipe.augmentation if key.endswith("probability") and value}
+    assert chances == {"colour_probability"} and recipe.loss.foreground_weight == 5
+
+
+def test_the_encoder_starts_pretrained_and_learns_more_slowly_after_a_warm_up(prepared):
+    settings, state = tiny_convnext(prepared.root)
+    prepared.plan(
+        "pretrained-cpu",
+        *settings,
+        "schedule.warm_up=0.5",
+        "optimizer.encoder_rate=0.25",
+        "optimizer.learning_rate=0.01",
+    )
+    trainer, rates = prepared.trainer(TRAINER), []
+    step = trainer.train_step
+
+    def watched_step(batch):
+        result = step(batch)
+        rates.append([group["lr"] for group in trainer.optimizer.param_groups])
+        return result
+
+    trainer.train_step = watched_step
+    trainer.run_training()
+    elapsed = np.array([1, 3, 5, 7]) / 8
+    expected = 0.01 * np.minimum(2 * elapsed, 1) * (1 + np.cos(np.pi * elapsed)) / 2
+    assert np.allclose(rates, np.outer(expected, [1, 0.25]))
+    saved = checkpoint(trainer.fold_folder / "checkpoint_final.pth")["network_weights"]
+    moved = [
+        (
+            saved[f"encoder.model.stages_{stage}.blocks.0.mlp.fc1.weight"]
+            - state[f"stages.{stage}.blocks.0.mlp.fc1.weight"]
+        )
+        .abs()
+        .max()
+        for stage in (0, 2)
+    ]
+    assert moved[0] == 0 < moved[1] < 0.005
+
+
+@pytest.mark.slow
+def test_run_needs_no_recipe_shows_its_progress_and_scores_what_it_ships(prepared):
+    settings = (*TINY, *tiny_convnext(prepared.root)[0], "iterations_per_epoch=40", "optimizer.encoder_rate=1")
+    text = prepared.ext("run", "-d", 1, "--folds", 0, "--device", "cpu", *(f"--set={each}" for each in settings))
+    assert "pretrained-cpu fold 0: epoch 2 of 2, loss " in text
+    model = prepared.model(TRAINER, "pretrained-cpu")
+    assert load(model / "cleanup.json")["without_fold"].keys() == {"0"}
+    scores = load(model.parent / "report/report.json")["sets"]["cross_validation"]["pretrained-cpu"]
+    stock_dice = load(model / "fold_0/validation/summary.json")["foreground_mean"]["Dice"]
+    assert scores["without_cleanup"]["per_case"]["dice"]["mean"] == pytest.approx(stock_dice) and stock_dice > 0.6
+
+    predictor = nnunet_ext.load_model(model, exact=True)
+    for case in prepared.folds()[0]["val"]:
+        shipped = predictor.predict(Image.open(prepared.raw() / f"imagesTr/{case}_0000.png"), mpp=1, cleanup=False)
+        assert (shipped == np.asarray(Image.open(model / f"fold_0/validation/{case}.png"))).mean() > 0.995
+    assert nnunet_ext.export(model, prepared.root / "exported").graph_difference < 1e-3
+
+
+def test_progress_is_read_from_nnunets_log():
+    def epoch(number, seconds):
+        lines = ["", f"Epoch {number}", "Current learning rate: 0.01", "train_loss -0.25", "val_loss 0.5"]
+        lines += [f"Pseudo dice {[np.float64(0.5), np.float64('nan'), np.float64(0.7)]}", f"Epoch time: {seconds} s"]
+        return "".join(f"2027-01-01 10:00:00.1: {line} \n" for line in lines)
+
+    recipe, cut_off = load_recipe("htnet", ["epochs=100"]), epoch(2, 1)[:90]
+    assert standing_in(cut_off, recipe) is None
+    standing = standing_in(epoch(0, 500) + epoch(1, 60) + cut_off + "\n" + epoch(2, 60) + epoch(3, 1)[:90], recipe)
+    assert str(standing) == "epoch 3 of 100, loss -0.250, Dice 0.600, about 1 h 37 min left"
