@@ -34,6 +34,7 @@ def planned_unet(channels: int, classes: int) -> nn.Module:
 
 
 NETWORKS: dict[str, Callable[[int, int], nn.Module]] = {
+    "Pretrained, at scale 1": networks.PretrainedNet,
     **{
         f"HT-Net, {variant}": partial(networks.HTNet, variant=variant)
         for variant in ("full", "dual-se-hmsa", "dual-se", "unet")

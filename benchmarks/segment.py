@@ -19,7 +19,7 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
 
     from nnunet_ext.inference.backend import Backend
     from nnunet_ext.inference.engines.torch_engine import TorchEngine
-    from nnunet_ext.models.model import ModelCard
+    from nnunet_ext.models.card import ModelCard
     from nnunet_ext.results.slide_result import SlideSettings, SlideTask, segment_slide
     from nnunet_ext.slides.geometry import Resolution
     from nnunet_ext.slides.inputs import SlideFile
@@ -59,7 +59,7 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
 
 def write_specks(path: Path, a_side: int) -> Path:
     pixels, step = np.full((SPECK_SIDE, SPECK_SIDE, 3), (225, 150, 200), np.uint8), SPECK_SIDE // a_side
-    for row, column in np.ndindex(3, 3):
+    for row, column in np.ndindex(4, 4):
         pixels[row : a_side * step : step, column : a_side * step : step] = (90, 40, 150)
     tifffile.imwrite(
         path, pixels, tile=(256, 256), compression="zlib", resolution=(1e4 / MPP,) * 2, resolutionunit=3, metadata=None

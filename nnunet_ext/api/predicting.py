@@ -9,6 +9,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models import model as stored
+from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup, clean_mask
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.slides.geometry import Frame, Resolution
@@ -20,7 +21,7 @@ _MOST_PIXELS = 2**26
 class Predictor:
     """A model that is ready to run. `labels` names each value of its masks, and `mpp` is the resolution it works at."""
 
-    def __init__(self, card: stored.ModelCard, backend: Backend) -> None:
+    def __init__(self, card: ModelCard, backend: Backend) -> None:
         self._card, self._backend = card, backend
         self.labels = card.classes
         self.mpp = card.resolution

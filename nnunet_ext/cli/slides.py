@@ -30,10 +30,10 @@ def segment(
     ] = False,
     overlap: Annotated[
         float | None,
-        typer.Option(min=0, max=0.9, help="Of neighbouring windows; nnU-Net's is 0.5. [the model's: 0.25]"),
+        typer.Option(min=0, max=0.9, help="Of neighbouring windows; nnU-Net's is 0.5. [the recipe's]"),
     ] = None,
     mirror: Annotated[
-        bool | None, typer.Option(help="Average over mirrored windows, as nnU-Net does. [the model's: no]")
+        bool | None, typer.Option(help="Average over mirrored windows, as nnU-Net does. [the recipe's]")
     ] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Compute in torch with fp32, which is slower.")] = False,
     cleanup: Annotated[bool | None, typer.Option(help="Apply the model's thresholds and sizes. [yes]")] = None,

@@ -23,7 +23,7 @@ from nnunet_ext.runtime.workers import run_each, usable_cores
 from nnunet_ext.slides.geometry import Resolution
 
 _THRESHOLDS = (0.3, 0.4, 0.6, 0.7)
-_SIZES = SPECK_PIXELS * 2 ** np.arange(1, 15)
+_SIZES = np.round(SPECK_PIXELS * 2 ** np.arange(0.5, 15, 0.5))
 _HOLES = SPECK_PIXELS * 4 ** np.arange(1, 8)
 _LEAST_GAIN = 0.002
 _FEWEST_OBJECTS = 5
@@ -62,6 +62,7 @@ class CleanupChooser:
     ) -> None:
         """`cases` are all that can be scored, and `predictions` are of some of them."""
         self.rules, self.resolution = rules, resolution
+        cases = [replace(case, resolution=case.resolution or resolution) for case in cases]
         self.names = rules.class_names[1:]
         self.annotated = {case.name: self._annotated_in(case) for case in sizes.surveyed(cases)}
         tried = self._sample([case for case in cases if case.name in predictions], predictions)

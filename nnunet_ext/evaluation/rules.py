@@ -102,12 +102,17 @@ class Rules:
         if IGNORE_NAME in self.labels and mask.max() == self.labels[IGNORE_NAME] and cleanup:
             raise FileError(path, "predicts the ignore label, which is no class. Predict the case again.")
         if cleanup is None:
-            # Masks that have been split already have no border left.
-            is_unsplit = self.has_borders and len(self.class_names) <= mask.max() < 2 * len(self.class_names) - 1
-            return clean_mask(mask, Cleanup.off(self.class_names[1:]), True) if is_unsplit else mask
+            return self._split(mask) if self.has_borders else mask
         outputs = range(1 + len(cleanup.classes) * (1 + prediction.has_borders))
         offsets = cleanup.offsets(outputs)
         if prediction.logits and (offsets.any() or prediction.relabel):
             mask = (read_logits(Path(prediction.logits), len(outputs)) - offsets).argmax(0).astype(np.uint8)
         mask = clean_mask(mask, cleanup, prediction.has_borders)
         return np.array(prediction.relabel, np.uint8)[mask] if prediction.relabel else mask
+
+    def _split(self, mask: Mask) -> Mask:
+        """For any mask in the dataset's labels. One that has no border left stays as it is."""
+        classes = len(self.class_names) - 1
+        is_ignored = mask > 2 * classes
+        split = clean_mask(mask * ~is_ignored, Cleanup.off(self.class_names[1:]), has_borders=True)
+        return np.where(is_ignored, np.uint8(classes + 1), split)

@@ -116,9 +116,23 @@ class _Case:
         self.truth = rules.read_reference(reference.labels)
         self.is_ignored = self.truth == self.ignored if self.truth.max() == self.ignored else None
         self.outlines: dict[int, Outline] = {}
+        self._scored: dict[str, tuple[Mask, Scores, int]] = {}
 
     def score(self, prediction: Prediction, scores: Scores, row: int) -> None:
-        path, predicted = Path(prediction.mask), self.rules.read_prediction(prediction)
+        """A clean-up often changes nothing, and the case is then scored once for both."""
+        predicted, name = self.rules.read_prediction(prediction), self.reference.name
+        earlier, source, source_row = self._scored.setdefault(prediction.mask, (predicted, scores, row))
+        if source is scores or not np.array_equal(earlier, predicted):
+            self._score(prediction, predicted, scores, row)
+            return
+        scores.counts[row], scores.hd95[row] = source.counts[source_row], source.hd95[source_row]
+        scores.surface_dice[row] = source.surface_dice[source_row]
+        for method, by_case in source.objects.items():
+            if name in by_case:
+                scores.objects.setdefault(method, {})[name] = by_case[name]
+
+    def _score(self, prediction: Prediction, predicted: Mask, scores: Scores, row: int) -> None:
+        path = Path(prediction.mask)
         if predicted.shape != self.truth.shape:
             sizes = [f"{shape[1]} x {shape[0]}" for shape in (predicted.shape, self.truth.shape)]
             raise FileError(path, f"is {sizes[0]}, but {self.reference.labels} is {sizes[1]}. Predict that case again.")

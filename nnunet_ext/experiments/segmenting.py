@@ -11,7 +11,8 @@ from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import BLOCK_SIZE
 from nnunet_ext.inference.windows import NNUNET_OVERLAP
-from nnunet_ext.models.model import ModelCard, load_model
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.models.model import load_model
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.reports.slide_index import INDEX_SIGNATURES, write_index

@@ -84,6 +84,7 @@ class CasePredictions:
             return
         if self._stored_record != self._record:
             self._start_afresh()
+        (self.folder / "logits").mkdir(exist_ok=True)
         card = self.model.card
         blender = Blender(card, Backend.for_model(self.model, device), card.prediction.mirror)
         waiting = [case for case in self.cases if not self._files(case)[0].exists()]
@@ -92,6 +93,7 @@ class CasePredictions:
 
     def write_cleaned(self, rules: Rules) -> None:
         """The masks as they are scored, for use elsewhere."""
+        (self.folder / "cleaned").mkdir(exist_ok=True)
         for case, prediction in self.predictions.items():
             with atomic_path(self.folder / "cleaned" / f"{case}.png") as partial:
                 write_png(partial, rules.read_prediction(prediction))

@@ -7,7 +7,7 @@ from nnunetv2.preprocessing.cropping.cropping import create_nonzero_mask
 from nnunetv2.preprocessing.normalization import default_normalization_schemes
 from numpy.typing import NDArray
 
-from nnunet_ext.models.model import ModelCard
+from nnunet_ext.models.card import ModelCard
 from nnunet_ext.slides.geometry import Box
 
 # (3, height, width): normalised floats, or 8-bit values that the back end divides by 255.

@@ -17,7 +17,7 @@ from torch.nn import functional
 from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.normalizing import Channels, WholeImage
-from nnunet_ext.models.model import ModelCard
+from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution

@@ -1,28 +1,25 @@
-"""A trained model as data: a description, and weights that are read without running any of their code."""
+"""A trained model as data: a card, and weights that are read without running any of their code."""
 
 import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any
 
 import safetensors
 from dynamic_network_architectures.architectures import unet
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import ValidationError
 from torch import nn
 
 from nnunet_ext import networks
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash, has_borders, our_section
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash, our_section
 from nnunet_ext.errors import FileError, some_of
-from nnunet_ext.imaging.label_names import BACKGROUND_NAME, BORDER_NAME, IGNORE_NAME, class_names
+from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import final_checkpoints, read_checkpoint
 from nnunet_ext.models.chosen_cleanup import read_chosen_cleanup
 from nnunet_ext.models.weights import load_weights
-from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
-from nnunet_ext.recipes.schema import PredictionSettings
-from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import digest_of, read_json
 
 CARD_FILE = "model.json"
@@ -35,76 +32,6 @@ _LAYERS = {
     for layer in (nn.Conv2d, nn.InstanceNorm2d, nn.BatchNorm2d, nn.Dropout2d, nn.LeakyReLU, nn.ReLU, nn.GELU, nn.SiLU)
     for module in ("torch.nn", layer.__module__)
 }
-Scheme = Literal[
-    "RGBTo01Normalization", "ZScoreNormalization", "RescaleTo01Normalization", "NoNormalization", "CTNormalization"
-]
-
-
-class ModelCard(BaseModel):
-    """`labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them.
-
-    `cleanup` is the one that was chosen for the model, if any was.
-    """
-
-    format_version: Literal[1] = 1
-    name: str
-    dataset: str
-    labels: dict[str, int]
-    region_labels: list[int] | None = None
-    mpp: tuple[PositiveFloat, PositiveFloat] | None
-    patch_size: tuple[PositiveInt, PositiveInt]
-    normalization: tuple[Scheme, Scheme, Scheme]
-    normalize_without_black: list[bool]
-    intensities: dict[str, dict[str, float]]
-    mirror_axes: list[Literal[0, 1]]
-    architecture: dict[str, Any]
-    folds: list[str]
-    has_borders: bool = False
-    prediction: PredictionSettings = PredictionSettings()
-    cleanup: Cleanup | None = None
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        # Release 0.1.0 exported no such field, and gave borders only to GlaS.
-        if "has_borders" not in self.model_fields_set:
-            self.has_borders = list(self.labels) == [BACKGROUND_NAME, "gland", BORDER_NAME]
-        if self.cleanup and list(self.cleanup.classes) != self.class_names:
-            raise ValueError("its clean-up is not for its classes")
-        return self
-
-    @property
-    def class_names(self) -> list[str]:
-        """Without background and borders."""
-        return class_names(self.labels, self.has_borders)
-
-    @property
-    def classes(self) -> dict[str, int]:
-        """What each value means in a finished mask, which has no borders."""
-        return dict(list(self.labels.items())[: 1 + len(self.class_names)])
-
-    @property
-    def shipped_cleanup(self) -> Cleanup:
-        return (self.cleanup or Cleanup.of_specks(self.class_names, None)).in_micrometres(self.resolution)
-
-    @property
-    def resolution(self) -> Resolution | None:
-        return Resolution(*self.mpp) if self.mpp else None
-
-    @property
-    def output_labels(self) -> list[int]:
-        """The label that each of the network's outputs stands for."""
-        return self.region_labels or list(range(len(self.labels)))
-
-    @property
-    def class_outputs(self) -> list[int]:
-        """The same without the borders."""
-        return self.region_labels or list(self.classes.values())
-
-    def cleanup_in_pixels(self, cleanup: Cleanup, resolution: Resolution | None) -> Cleanup:
-        """For a mask at `resolution`, with an entry for every value up to the highest, since regions can skip some."""
-        by_label = {self.labels[name]: each for name, each in cleanup.in_pixels(resolution).classes.items()}
-        labels = range(1, max(by_label) + 1)
-        return Cleanup(classes={str(label): by_label.get(label, ClassCleanup()) for label in labels})
 
 
 @dataclass(frozen=True)
@@ -203,39 +130,3 @@ def _card_of_results(folder: Path, checkpoint_file: Path) -> ModelCard:
     card = describe(plans, configuration, description, checkpoint.get("inference_allowed_mirroring_axes"), trainer)
     chosen = read_chosen_cleanup(folder, data_hash(description), card.class_names)
     return card.model_copy(update={"name": folder.name, "cleanup": chosen and chosen.cleanup})
-
-
-def describe(
-    plans: PlansManager,
-    configuration: dict[str, Any],
-    description: dict[str, Any],
-    mirror_axes: Sequence[Any] | None,
-    trainer: str,
-) -> ModelCard:
-    """The card of what `trainer` makes of these plans and this dataset, with no fold yet."""
-    labels = {name: value for name, value in description["labels"].items() if name != IGNORE_NAME}
-    regions = (
-        description.get("regions_class_order") if any(isinstance(each, list) for each in labels.values()) else None
-    )
-    if regions:
-        labels = {BACKGROUND_NAME: 0} | dict(
-            zip([name for name in labels if name != BACKGROUND_NAME], regions, strict=True)
-        )
-    section = our_section(description, DESCRIPTION_FILE)
-    recipe = our_section(plans.plans, "plans.json").get("recipes", {}).get(trainer, {})
-    return ModelCard(
-        name=trainer,
-        dataset=plans.dataset_name,
-        labels=dict(sorted(labels.items(), key=lambda label: int(label[1]))),
-        region_labels=regions,
-        mpp=(section["mpp_x"], section["mpp_y"]) if section.get("mpp_x") else None,
-        patch_size=configuration["patch_size"],
-        normalization=configuration["normalization_schemes"],
-        normalize_without_black=configuration["use_mask_for_norm"],
-        intensities=plans.foreground_intensity_properties_per_channel,
-        mirror_axes=list(mirror_axes or []),
-        architecture=configuration["architecture"],
-        folds=[],
-        has_borders=has_borders(description),
-        prediction=recipe.get("prediction", {}),
-    )

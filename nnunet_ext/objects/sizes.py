@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import cc3d
 import numpy as np
 from numpy.typing import NDArray
-from skimage import measure
 
 Item = TypeVar("Item")
 Areas = NDArray[np.int64]
@@ -20,7 +20,10 @@ def surveyed(cases: Sequence[Item]) -> Sequence[Item]:
 
 def connected_areas(labels: NDArray[Any]) -> NDArray[np.int32]:
     """Numbers each 4-connected area of one value, other than 0."""
-    return measure.label(labels, connectivity=1).astype(np.int32, copy=False)
+    # cc3d takes no read-only array, such as Pillow gives.
+    return cc3d.connected_components(np.require(labels, requirements="CW"), connectivity=4, out_dtype=np.uint32).view(
+        np.int32
+    )
 
 
 def areas_of(objects: NDArray[Any], without_cut: bool = False) -> Areas:

@@ -24,7 +24,9 @@ class Loss(_Section):
 
     @model_validator(mode="after")
     def _weights_have_an_effect(self) -> Self:
-        used = {"name", "foreground_weight"} if self.name == "weighted_ce" else {"name"}
+        # "auto" is no choice of the user's, but comes with extending `htnet`.
+        may_weigh = self.name == "weighted_ce" or self.foreground_weight == "auto"
+        used = {"name", "foreground_weight"} if may_weigh else {"name"}
         if self.name != "htnet" and self.model_dump(exclude_defaults=True, exclude=used):
             raise ValueError("the weights belong to the loss 'htnet' and would have no effect")
         return self
@@ -67,9 +69,9 @@ class SegmentationAugmentation(Augmentation):
     zoom: Annotated[float, Field(ge=1, le=2, strict=True)] = 1.3
     zoom_probability: Fraction = 0.5
     free_rotation_probability: Fraction = 0.2
-    blur_probability: Fraction = 0.15
-    noise_probability: Fraction = 0.1
-    jpeg_probability: Fraction = 0.15
+    blur_probability: Fraction = 0.0
+    noise_probability: Fraction = 0.0
+    jpeg_probability: Fraction = 0.0
 
 
 class PredictionSettings(_Section):

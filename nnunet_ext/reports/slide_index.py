@@ -10,7 +10,7 @@ from PIL import Image
 from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.overlays import data_url
-from nnunet_ext.models.model import ModelCard
+from nnunet_ext.models.card import ModelCard
 from nnunet_ext.reports.figure_tables import Table, figure
 from nnunet_ext.reports.pages import write_page
 from nnunet_ext.results.outline_files import RESEARCH_ONLY

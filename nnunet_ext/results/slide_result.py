@@ -17,7 +17,7 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import BLOCK_SIZE, Planes, SlideStream
 from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
 from nnunet_ext.inference.windows import DEFAULT_OVERLAP, Blender
-from nnunet_ext.models.model import ModelCard
+from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup, clean_plane
 from nnunet_ext.results import outline_files
 from nnunet_ext.results.lesions import Lesion, find_lesions

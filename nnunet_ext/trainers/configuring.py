@@ -18,7 +18,7 @@ from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 from nnunet_ext.trainers.plans import Json, plans_section
 
 # The diameter, in the encoder's pixels, at which it sees an object whole and still in detail.
-_WORKING_DIAMETER = 80
+_WORKING_DIAMETER = 100
 _LARGEST_SCALE = 4
 _SMALLEST_WORKING_SIDE = 128
 _MOST_BATCH_GROWTH = 4

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.inference.windows import Blender
+from nnunet_ext.models.card import describe
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, VALIDATION_FOLDER
-from nnunet_ext.models.model import describe
 from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.runtime.programs import nnunet_processes
 from nnunet_ext.slides.geometry import Box

@@ -10,6 +10,8 @@ from PIL import Image
 
 import nnunet_ext
 from nnunet_ext.experiments.reporting import ReportRequest, make_report
+from nnunet_ext.inference.export import export_model
+from nnunet_ext.models.model import load_model
 from nnunet_ext.objects.stored_logits import write_logits
 from tests.pyramids import TUMOUR, painted_slide, write_pyramid
 from tests.stand_ins import STROMA, write_model
@@ -69,7 +71,7 @@ def test_each_step_is_kept_where_it_helps_and_goes_with_the_model(workspace):
     assert scores["without_cleanup"]["pooled"]["dice"] == pytest.approx(2 * 1575 / (1600 + 1631))
 
     slide = write_pyramid(workspace.root / "s.tif", painted_slide([(100, 100, 40), (200, 200, 6)]), mpp=MPP)
-    workspace.ext("export", model, "-o", workspace.root / "exported", "--folds", 0)
+    export_model(load_model(model, [0]), workspace.root / "exported", onnx=False)
     for number, source in enumerate((model, workspace.root / "exported")):
         workspace.ext("segment", slide, "-m", source, "-o", workspace.root / f"out{number}", "--exact", "--folds", 0)
         assert load(workspace.root / f"out{number}/s/summary.json")["classes"]["tumor"]["lesions"] == 1
@@ -157,6 +159,13 @@ def test_touching_objects_are_separate_outlines_of_their_class_across_blocks(wor
     for left, top in corners:
         gland = shapely.box(left, top, left + 60, top + 60)
         assert max(gland.intersection(each).area / gland.union(each).area for each in outlines.geometry) > 0.96
+
+    # An export of 0.1.0 says nothing of borders.
+    export_model(load_model(model), workspace.root / "exported", onnx=False)
+    card = load(workspace.root / "exported/model.json")
+    older = {key: value for key, value in card.items() if key not in ("has_borders", "prediction", "cleanup")}
+    (workspace.root / "exported/model.json").write_text(json.dumps(older))
+    assert nnunet_ext.load_model(workspace.root / "exported", exact=True).labels == {"background": 0, "gland": 1}
 
     as_nnunet = nnunet_ext.segment(slide, model, workspace.root / "raw", exact=True, overlap=0.5, mirror=True).results
     assert np.bincount(as_nnunet.mask("s").ravel())[1:].tolist() == [4 * 2500, 4 * 1100]

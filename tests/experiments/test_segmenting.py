@@ -86,7 +86,13 @@ def test_outlines_read_back_as_the_mask(workspace, seed):
         workspace.root / "s.tif", np.array([NORMAL, TUMOUR, STROMA], np.uint8)[labels], mpp=1, downsamples=[1]
     )
     folder = segment(
-        workspace, slide, write_model(workspace.root / "m", names=("tumor", "stroma")), "--asap", "--overlap", 0
+        workspace,
+        slide,
+        write_model(workspace.root / "m", names=("tumor", "stroma")),
+        "--asap",
+        "--overlap",
+        0,
+        "--no-cleanup",
     )
     assert np.array_equal(mask_of(folder), labels)
     polygons = [shapely.geometry.shape(each["geometry"]) for each in load(folder / "outlines.geojson")["features"]]
@@ -231,7 +237,16 @@ def test_a_model_of_nested_regions(workspace):
     )
     image = synthetic_tissue(64, 64, np.random.default_rng(0))[0]
     Image.fromarray(image).save(workspace.root / "i.png")
-    folder = segment(workspace, workspace.root / "i.png", model, "--model-mpp", 1, "--at-model-mpp", "--probabilities")
+    folder = segment(
+        workspace,
+        workspace.root / "i.png",
+        model,
+        "--model-mpp",
+        1,
+        "--at-model-mpp",
+        "--probabilities",
+        "--no-cleanup",
+    )
     whole, core = tifffile.imread(folder / "probabilities.ome.tif") > 127
     assert (mask_of(folder) == np.where(core, 2, whole)).mean() > 0.999 and len(np.unique(mask_of(folder))) == 3
 
@@ -250,7 +265,7 @@ def test_running_out_of_memory_halves_the_batch():
 @pytest.mark.parametrize("name", ["cmu-1-small-region", "tcga-cr-7395-01a-01-ts1"])
 def test_the_real_slides(workspace, real_data, name):
     path, model = real_data / "slides" / f"{name}.svs", write_model(workspace.root / "m", mpp=(2, 2))
-    folder = segment(workspace, path, model, "--slide-mpp", 0.5, "--exact")
+    folder = segment(workspace, path, model, "--slide-mpp", 0.5, "--exact", "--no-cleanup")
     mask = mask_of(folder)
     # The stand-in model's rule, on pixels that were read and shrunk by other code.
     with tifffile.TiffFile(path) as file:

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.pyramids import TUMOUR, painted_slide
-from tests.stand_ins import write_model
+from tests.stand_ins import STROMA, write_model
 from tests.workspace import load
 
 HOSTILE = "=<b>a&b_$x$"
@@ -214,3 +214,33 @@ def test_test_predictions_of_other_weights_are_not_scored(trained):
     assert report(trained, "--predict-test")["sets"]["test"]["nnUNetTrainer"]["pooled"]["dice"] == 1
     write_model(trained.model("nnUNetTrainer", "nnUNetPlans"), range(5), random=True, description=trained.description())
     assert list(report(trained)["sets"]["test"]) == [HOSTILE]
+
+
+def test_borders_count_as_their_class_on_a_dataset_that_has_none(workspace):
+    convert_squares(workspace, 1, mpp=1)
+    workspace.ext(
+        "convert",
+        "patches",
+        workspace.root / "source1",
+        "-d",
+        1,
+        "--mpp",
+        1,
+        "--labels",
+        "tumor=1",
+        "--borders",
+        "--overwrite",
+    )
+    model = add_model(workspace, "nnUNetTrainer", "nnUNetPlans", shift=8)
+    write_model(model, range(5), names=("tumor", "border"), description=workspace.description())
+    (own,) = report(workspace)["sets"]["cross_validation"].values()
+    assert own["pooled"]["dice"] == pytest.approx(0.8) and list(own["classes"]) == ["background", "tumor"]
+    assert own["objects"][0]["aji"] == pytest.approx(32 / 48)
+
+    convert_squares(workspace, 2, mpp=1, prefix="d")
+    for file in (workspace.raw(2) / "imagesTr").iterdir():
+        image = np.array(Image.open(file))
+        image[20:22, 20:60] = STROMA
+        Image.fromarray(image).save(file)
+    (external,) = report(workspace, "--external", 2)["sets"]["external"].values()
+    assert external["pooled"]["dice"] == 1

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
 from nnunet_ext.inference.engines.openvino_engine import OpenVinoEngine, has_openvino
 from nnunet_ext.inference.engines.torch_engine import COMPILE_AFTER_SECONDS, TorchEngine
-from nnunet_ext.models.model import Model, ModelCard
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.models.model import Model
 from nnunet_ext.storage.cache import cache_entry
 from nnunet_ext.storage.files import digest_of, reuse_key
 from nnunet_ext.storage.work import atomic_folder, locked

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from nnunet_ext.inference.engines.openvino_engine import OpenVinoEngine, has_openvino
 from nnunet_ext.inference.normalizing import normalized
-from nnunet_ext.models.model import ModelCard
+from nnunet_ext.models.card import ModelCard
 
 _TOLERANCE = 1e-3
 
