@@ -7,7 +7,7 @@ from skimage.color import hed_from_rgb, rgb_from_hed
 from torchvision.transforms.v2.functional import adjust_hue
 
 from dataset_conversion.synthetic import synthetic_tissue
-from nnunet_ext.recipes.schema import Augmentation
+from nnunet_ext.recipes.schema import Augmentation, SegmentationAugmentation
 from nnunet_ext.trainers.augmentation import StainJitter, histology_transforms, turn_hue
 
 ALWAYS = Augmentation(rotate=False, flip=False, colour_probability=1, stain_probability=1)
@@ -75,3 +75,14 @@ def test_only_the_allowed_orientations_occur(rotate, flip, square):
     allowed = [np.flip(each, axes) for each in turned for axes in ([(), 0, 1, (0, 1)] if flip else [()])]
     found = {str(transform(image=torch.tensor(numbers)[None])["image"][0].tolist()) for _ in range(200)}
     assert found == {str(each.tolist()) for each in allowed}
+
+
+@pytest.mark.parametrize("unit_rgb", [True, False])
+@pytest.mark.parametrize(("kind", "is_rougher"), [("blur", False), ("noise", True), ("jpeg", False)])
+def test_blur_noise_and_jpeg_change_the_detail_and_keep_the_colours(image, kind, is_rougher, unit_rgb):
+    plain = {"rotate": False, "flip": False, "colour_probability": 0, "stain_probability": 0}
+    transform = histology_transforms(SegmentationAugmentation(**plain, **{f"{kind}_probability": 1}), 3, unit_rgb, True)
+    image = image if unit_rgb else z_scored(image)
+    changed = transform(image=image.clone(), segmentation=torch.zeros(1, 40, 40))["image"]
+    assert (changed.diff().abs().mean() > image.diff().abs().mean()) == is_rougher and not torch.equal(changed, image)
+    assert torch.allclose(changed.mean((1, 2)), image.mean((1, 2)), atol=0.02)

@@ -146,7 +146,9 @@ def test_the_histology_network_is_the_planned_one_with_batch_norm(prepared):
 
 @pytest.mark.slow
 def test_best_configuration_ensemble_and_model_zip(prepared, encoder):
-    prepared.plan("dino-nestedunet-cpu", *encoder[0], "patch_size=64")
+    prepared.plan(
+        "dino-nestedunet-cpu", *encoder[0], "patch_size=64", "prediction.overlap=0.5", "prediction.mirror=true"
+    )
     prepared.plan("wnet-cpu", "patch_size=80")
     names = (DINO, "nnUNetTrainerWNet")
     for name in names:

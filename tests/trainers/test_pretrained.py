@@ -1,5 +1,7 @@
 """The recommended model: what it chooses by itself, how it learns, and that it ships what it scored."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,7 @@ from PIL import Image
 import nnunet_ext
 from nnunet_ext.experiments.following import standing_in
 from nnunet_ext.recipes.loading import load_recipe, shipped_recipes
+from nnunet_ext.recipes.schema import Augmentation
 from nnunet_ext.trainers.configuring import LabelSurvey, foreground_weight, patch_side, working_scale
 from tests.encoders import tiny_convnext
 from tests.workspace import TINY, checkpoint, load
@@ -110,3 +113,16 @@ def test_progress_is_read_from_nnunets_log():
     assert standing_in(cut_off, recipe) is None
     standing = standing_in(epoch(0, 500) + epoch(1, 60) + cut_off + "\n" + epoch(2, 60) + epoch(3, 1)[:90], recipe)
     assert str(standing) == "epoch 3 of 100, loss -0.250, Dice 0.600, about 1 h 37 min left"
+
+
+def test_a_fold_that_the_first_release_began_on_stock_plans_keeps_its_recipe(prepared):
+    model = prepared.model("nnUNetTrainerHTNet", "nnUNetPlans")
+    plans = prepared.trainer(plans="nnUNetPlans").plans_manager.plans
+    stored = plans["nnunet_ext"]["recipes"]["nnUNetTrainerHTNet"]
+    assert (stored["loss"]["foreground_weight"], stored["augmentation"]["zoom_probability"]) == ("auto", 0.5)
+    stored["loss"]["foreground_weight"], stored["augmentation"] = 5.0, Augmentation().model_dump()
+    del stored["has_first_defaults"], stored["prediction"]
+    (model / "plans.json").write_text(json.dumps(plans))
+    (model / "fold_0" / "checkpoint_latest.pth").touch()
+    trainer = prepared.trainer(plans="nnUNetPlans", fold=1)
+    assert (trainer._build_loss().foreground_weight, trainer.recipe.augmentation.zoom_probability) == (5, 0)
