@@ -13,6 +13,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.evaluation.objects import Instances, Overlaps
 from nnunet_ext.evaluation.overlap import Floats, count_pixels, dice, ratio
 from nnunet_ext.evaluation.rules import Prediction, Rules
+from nnunet_ext.evaluation.summary import pooled_by
 from nnunet_ext.imaging.images import resized_labels
 from nnunet_ext.imaging.mask_values import read_instances
 from nnunet_ext.objects import sizes
@@ -64,6 +65,7 @@ class CleanupChooser:
         self.rules, self.resolution = rules, resolution
         cases = [replace(case, resolution=case.resolution or resolution) for case in cases]
         self.names = rules.class_names[1:]
+        self.patient_of = {case.name: case.patient for case in cases}
         self.annotated = {case.name: self._annotated_in(case) for case in sizes.surveyed(cases)}
         tried = self._sample([case for case in cases if case.name in predictions], predictions)
         self.trials = self._trials(with_thresholds=all(each.logits for each in predictions.values()))
@@ -71,24 +73,31 @@ class CleanupChooser:
 
     def choose(self, unseen: set[str]) -> Cleanup:
         """From all cases but the `unseen`."""
-        counts = [each for case, each in self.counts.items() if case not in unseen]
-        total = np.sum(counts, axis=0) if counts else None
+        seen = [case for case in self.counts if case not in unseen]
+        counts = np.array([self.counts[case] for case in seen])
+        by_patient = pooled_by([self.patient_of[case] for case in seen], counts)[1]
         classes = {}
         for index, name in enumerate(self.names):
             limit = self._small_area(index, unseen)
             chosen = {"min_size": min(SPECK_PIXELS, limit), "max_hole": SPECK_PIXELS}
-            if total is not None and sum(each[0, index, -1] for each in counts) >= _FEWEST_OBJECTS:
-                chosen |= self._steps_that_help(index, total[:, index], limit)
+            if seen and counts[:, 0, index, -1].sum() >= _FEWEST_OBJECTS:
+                chosen |= self._steps_that_help(index, by_patient[:, :, index], limit)
             classes[name] = ClassCleanup(**chosen)
         return Cleanup(classes=classes).in_micrometres(self.resolution)
 
-    def _steps_that_help(self, index: int, counts: Floats, limit: float) -> dict[str, float]:
+    def _steps_that_help(self, index: int, by_patient: Floats, limit: float) -> dict[str, float]:
         """A threshold is judged by Dice. Sizes barely move that, so they are judged by Dice plus object F1."""
+        counts = by_patient.sum(0)
+        # One oddly stained patient can pull the pooled Dice towards a threshold that harms the rest.
+        changes = dice(by_patient[..., :3]) - dice(by_patient[:, :1, :3])
+        helps_most = (changes > 0).sum(0) > (changes < 0).sum(0)
         pixel_gains = dice(counts[:, :3]) - dice(counts[0, :3])
         f1 = ratio(2 * counts[:, 3], counts[:, 4])
         chosen, best = {}, dict.fromkeys(ClassCleanup.model_fields, _LEAST_GAIN)
         for number, trial in enumerate(self.trials, start=1):
             if index + 1 not in trial.labels or (trial.key == "min_size" and trial.value > limit):
+                continue
+            if trial.key == "threshold" and not helps_most[number]:
                 continue
             gain = pixel_gains[number] + (0 if trial.key == "threshold" else f1[number] - f1[0])
             if gain > best[trial.key] and pixel_gains[number] > -_LEAST_GAIN:

@@ -21,9 +21,9 @@ def surveyed(cases: Sequence[Item]) -> Sequence[Item]:
 def connected_areas(labels: NDArray[Any]) -> NDArray[np.int32]:
     """Numbers each 4-connected area of one value, other than 0."""
     # cc3d takes no read-only array, such as Pillow gives.
-    return cc3d.connected_components(np.require(labels, requirements="CW"), connectivity=4, out_dtype=np.uint32).view(
-        np.int32
-    )
+    return cc3d.connected_components(
+        np.require(labels, requirements=["C", "W"]), connectivity=4, out_dtype=np.uint32
+    ).view(np.int32)
 
 
 def areas_of(objects: NDArray[Any], without_cut: bool = False) -> Areas:

@@ -203,7 +203,9 @@ class GuardedTrainer(nnUNetTrainer):
             (self.fold_folder / VALIDATION_FOLDER / "summary.json").unlink(missing_ok=True)
         is_batched = validation.has_rgb_images(self)
         if is_batched:
-            validation.validate(self, self.bare_network(), save_probabilities)
+            is_saved = self.loaded_checkpoint and not self.disable_checkpointing
+            checkpoint = self.fold_folder / str(self.loaded_checkpoint) if is_saved else None
+            validation.validate(self, self.bare_network(), checkpoint, save_probabilities)
         else:
             super().perform_actual_validation(save_probabilities)
         if self.local_rank == 0:

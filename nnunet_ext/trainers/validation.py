@@ -1,5 +1,6 @@
 """The validation after training, on the windows and the back end of `segment`, into nnU-Net's own files."""
 
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,17 @@ from torch import Tensor, nn
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.inference.windows import Blender
-from nnunet_ext.models.card import describe
+from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, VALIDATION_FOLDER
+from nnunet_ext.models.model import Model
 from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.runtime.programs import nnunet_processes
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 
 _SURELY = 30.0
+# In pixels. Less is done in torch before a network has been converted for OpenVINO.
+_WORTH_CONVERTING = 2**25
 
 
 def has_rgb_images(trainer: nnUNetTrainer) -> bool:
@@ -31,12 +35,12 @@ def has_rgb_images(trainer: nnUNetTrainer) -> bool:
     return is_flat and len(trainer.configuration_manager.normalization_schemes) == 3
 
 
-def validate(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: bool) -> None:
-    """Under DDP each process predicts its share of the cases."""
+def validate(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None, save_probabilities: bool) -> None:
+    """`checkpoint` holds the weights of `network`, if a file does. Under DDP the processes share the cases."""
     for name in (VALIDATION_FOLDER, LOGITS_FOLDER):
         (Path(trainer.output_folder) / name).mkdir(exist_ok=True)
     trainer.set_deep_supervision_enabled(False)
-    _predict(trainer, network.eval(), save_probabilities)
+    _predict(trainer, network.eval(), checkpoint, save_probabilities)
     trainer.set_deep_supervision_enabled(True)
     if trainer.is_ddp:
         dist.barrier()
@@ -44,7 +48,7 @@ def validate(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: boo
         _summarise(trainer)
 
 
-def _predict(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: bool) -> None:
+def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None, save_probabilities: bool) -> None:
     card = describe(
         trainer.plans_manager,
         trainer.configuration_manager.configuration,
@@ -52,11 +56,14 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: boo
         trainer.inference_allowed_mirroring_axes,
         type(trainer).__name__,
     )
-    backend = Backend.for_engines([TorchEngine(network, trainer.device)], card.patch_size, trainer.device)
-    blender = Blender(card, backend, card.prediction.mirror)
     names = trainer.do_split()[1][trainer.local_rank :: dist.get_world_size() if trainer.is_ddp else 1]
     cases = trainer.dataset_class(trainer.preprocessed_dataset_folder, names)
-    trainer.print_to_log_file(f"Validating {len(names)} cases.")
+    if checkpoint and trainer.device.type == "cpu" and _pixels_to_predict(cases, card) > _WORTH_CONVERTING:
+        backend = Backend.for_model(Model(checkpoint.parent, card, [checkpoint]), trainer.device)
+    else:
+        backend = Backend.for_engines([TorchEngine(network, trainer.device)], card.patch_size, trainer.device)
+    blender = Blender(card, backend, card.prediction.mirror)
+    trainer.print_to_log_file(f"Validating {len(names)} cases in {backend.engines[0].name}.")
     writing: Future[None] | None = None
     with ThreadPoolExecutor(1) as writer:
         for name in names:
@@ -67,6 +74,13 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, save_probabilities: boo
             writing = writer.submit(_write, trainer, name, logits, properties, save_probabilities)
     if writing:
         writing.result()
+
+
+def _pixels_to_predict(cases: Any, card: ModelCard) -> float:
+    """Roughly, from the first case."""
+    each = math.prod(cases.load_case(cases.identifiers[0])[0].shape[1:]) if cases.identifiers else 0
+    passes = 2 ** len(card.mirror_axes) if card.prediction.mirror else 1
+    return len(cases.identifiers) * each * passes / (1 - card.prediction.overlap) ** 2
 
 
 def _logits_of(blender: Blender, channels: Any) -> Tensor:

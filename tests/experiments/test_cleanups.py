@@ -1,6 +1,7 @@
 """The clean-up is chosen on out-of-fold predictions, stored with the model and used wherever it predicts."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -79,6 +80,20 @@ def test_each_step_is_kept_where_it_helps_and_goes_with_the_model(workspace):
 
 def test_nothing_is_added_to_a_model_that_makes_no_mistake(workspace):
     assert in_pixels(choose(workspace, [convert(workspace)] * 5)[1]["cleanup"]) == (10, 10, 0.5)
+
+
+def test_a_threshold_that_helps_few_patients_and_harms_the_rest_is_not_kept(workspace):
+    faint = convert(workspace)
+    usual = faint.copy()
+    faint[faint > 0], usual[28, 8:28] = -0.2, -0.2
+    _, chosen, _ = choose(workspace, [faint, faint, usual, usual, usual])
+    assert in_pixels(chosen["cleanup"])[2] == 0.5
+    assert in_pixels(choose_again(workspace, [faint, faint, faint, usual, usual])["cleanup"])[2] == 0.4
+
+
+def choose_again(workspace, logits_by_fold):
+    shutil.rmtree(workspace.root / "results")
+    return choose(workspace, logits_by_fold)[1]
 
 
 def test_objects_as_large_as_annotated_ones_are_never_dropped(workspace):

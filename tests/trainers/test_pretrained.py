@@ -1,6 +1,7 @@
 """The recommended model: what it chooses by itself, how it learns, and that it ships what it scored."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,7 +87,7 @@ def test_the_encoder_starts_pretrained_and_learns_more_slowly_after_a_warm_up(pr
 
 
 @pytest.mark.slow
-def test_run_needs_no_recipe_shows_its_progress_and_scores_what_it_ships(prepared):
+def test_run_needs_no_recipe_shows_its_progress_and_scores_what_it_ships(prepared, monkeypatch):
     settings = (*TINY, *tiny_convnext(prepared.root)[0], "iterations_per_epoch=40", "optimizer.encoder_rate=1")
     text = prepared.ext("run", "-d", 1, "--folds", 0, "--device", "cpu", *(f"--set={each}" for each in settings))
     assert "pretrained-cpu fold 0: epoch 2 of 2, loss " in text
@@ -100,6 +101,14 @@ def test_run_needs_no_recipe_shows_its_progress_and_scores_what_it_ships(prepare
     for case in prepared.folds()[0]["val"]:
         shipped = predictor.predict(Image.open(prepared.raw() / f"imagesTr/{case}_0000.png"), mpp=1, cleanup=False)
         assert (shipped == np.asarray(Image.open(model / f"fold_0/validation/{case}.png"))).mean() > 0.995
+    validation = model / "fold_0" / "validation"
+    in_torch = [np.asarray(Image.open(file)) for file in sorted(validation.glob("*.png"))]
+    monkeypatch.setattr("nnunet_ext.trainers.validation._WORTH_CONVERTING", 0)
+    trainer = prepared.trainer(TRAINER, "pretrained-cpu", resume=True)
+    with prepared.activated():
+        trainer.perform_actual_validation()
+    assert "2 cases in OpenVINO" in Path(trainer.log_file).read_text()
+    assert np.mean(np.equal(in_torch, [Image.open(file) for file in sorted(validation.glob("*.png"))])) > 0.99
     assert nnunet_ext.export(model, prepared.root / "exported").graph_difference < 1e-3
 
 
