@@ -144,7 +144,7 @@ def _cleanup_table(cleanups: Mapping[str, Cleanup]) -> Table:
     unit = "µm²" if next(iter(cleanups.values())).unit == "um2" else "px"
     return Table(
         "The clean-up that each model ships with",
-        "`run` chooses it on the finished folds. It is used on test sets, by `segment` and in exports.",
+        "It was chosen on all finished folds, or is the default. Test sets, slides and exports use it.",
         ["Model", "Class", "Threshold", f"Least object ({unit})", f"Largest filled hole ({unit})"],
         [
             [model, name, f"{each.threshold:g}", f"{each.min_size:,.1f}", f"{each.max_hole:,.1f}"]
