@@ -23,7 +23,8 @@ from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
 from nnunet_ext.slides.geometry import Resolution
 
-_THRESHOLDS = (0.3, 0.4, 0.6, 0.7)
+# Of values that help equally the first is kept, so the mildest come first.
+_THRESHOLDS = (0.4, 0.6, 0.3, 0.7)
 _SIZES = np.round(SPECK_PIXELS * 2 ** np.arange(0.5, 15, 0.5))
 _HOLES = SPECK_PIXELS * 4 ** np.arange(1, 8)
 _LEAST_GAIN = 0.002
