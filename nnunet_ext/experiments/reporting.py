@@ -57,7 +57,7 @@ class Report:
     @property
     def comparison(self) -> DataFrame:
         """A row for each model in each set, with columns such as `pooled.dice` and `per_case.dice.mean`."""
-        return read_frame(self.page.with_name("comparison.csv"), numbers="(?!(set|model|distance_unit|.*absent)$).*")
+        return read_frame(self.page.with_name("comparison.csv"), numbers="(?!(set|model|.*distance_unit|.*absent)$).*")
 
     @property
     def cases(self) -> DataFrame:

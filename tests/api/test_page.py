@@ -40,7 +40,8 @@ for case in converted.cases.query("fold == 0")["case"]:
 """
 CHECKS = """
 assert sorted(folds_by_patient) == [0, 1, 2, 3, 4]
-assert dice_by_model["my-recipe"] > 0.7 and abs(dice_by_model["my-recipe"] - evaluation.pooled_dice) < 1e-6
+assert dice_by_model["my-recipe"] > 0.7
+assert abs(report.comparison["without_cleanup.pooled.dice"][0] - evaluation.pooled_dice) < 1e-6
 assert len(segmented.summaries) == len(results.slides) == 2 and results.pooled_dice > 0.7
 assert mask.shape == (768, 1152) and sum(shape.area for shape in outlines["geometry"]) == mask.sum()
 assert (labels == (np.asarray(Image.open("my-patches/masks/synthetic_p0_1.png")) > 0)).mean() > 0.8
