@@ -10,7 +10,7 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models import model as stored
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.objects.cleanup import Cleanup, clean_mask
+from nnunet_ext.objects.cleanup import clean_mask
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.tissue import tissue_in_image
@@ -44,10 +44,8 @@ class Predictor:
         """
         card, pixels, resolution = self._card, np.asarray(image), arguments.as_optional_resolution(mpp, "mpp")
         self._refuse_unfit(pixels, resolution)
-        chosen = card.shipped_cleanup if cleanup else Cleanup.off(card.class_names).in_micrometres(card.resolution)
-        chosen = card.cleanup_in_pixels(
-            arguments.as_overrides(min_size, max_hole, threshold).applied_to(chosen), resolution
-        )
+        asked = card.cleanup_as_asked(cleanup, arguments.as_overrides(min_size, max_hole, threshold), card.resolution)
+        chosen = card.cleanup_in_pixels(asked, resolution)
         blender = Blender(card, self._backend, card.prediction.mirror if mirror is None else mirror)
         logits = blender.resampled_logits(pixels, resolution, card.prediction.overlap)
         labels: NDArray[np.uint8] = labels_of(logits, card, chosen)[0].cpu().numpy()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_ext.errors import FileError
+from nnunet_ext.slides.geometry import Resolution
 
 SECTION = "nnunet_ext"
 FORMAT_VERSION = 1
@@ -23,6 +24,12 @@ def our_section(content: dict[str, Any], source: Path | str, version: int = FORM
 def has_borders(dataset_json: dict[str, Any]) -> bool:
     """Whether it was converted with `--borders`. The name of a label would not tell."""
     return bool(our_section(dataset_json, DESCRIPTION_FILE).get("settings", {}).get("borders"))
+
+
+def median_resolution(dataset_json: dict[str, Any]) -> Resolution | None:
+    """Of the training cases."""
+    section = our_section(dataset_json, DESCRIPTION_FILE)
+    return Resolution(section["mpp_x"], section["mpp_y"]) if section.get("mpp_x") else None
 
 
 def data_hash(dataset_json: dict[str, Any]) -> str | None:

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, has_borders, our_section
+from nnunet_ext.datasets.format import (
+    DESCRIPTION_FILE,
+    MANIFEST_FILE,
+    SPLITS_FILE,
+    has_borders,
+    median_resolution,
+    our_section,
+)
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
@@ -73,8 +80,7 @@ class RawDataset:
 
     @property
     def resolution(self) -> Resolution | None:
-        """The median of the training cases'."""
-        return Resolution(self.section["mpp_x"], self.section["mpp_y"]) if self.section.get("mpp_x") else None
+        return median_resolution(self.description)
 
     @cached_property
     def manifest(self) -> dict[str, dict[str, str]]:

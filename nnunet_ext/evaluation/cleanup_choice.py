@@ -206,13 +206,7 @@ def _count(truth: Mask, objects: Instances, mask: Mask, classes: int) -> Floats:
     pixels = count_pixels(truth, np.where(is_ignored, truth, mask), classes + 1)[1:]
     predicted = sizes.connected_areas(mask * ~is_ignored)
     overlaps = Overlaps.between(objects, predicted)
-    own, others = (_labels_by_object(*each) for each in ((objects, truth), (predicted, mask)))
+    own, others = sizes.labels_by_number(objects, truth)[1:], sizes.labels_by_number(predicted, mask)[1:]
     matches = own[overlaps.own][overlaps.are_matches & (own[overlaps.own] == others[overlaps.others])]
     matched, annotated, found = (np.bincount(each, minlength=classes + 2)[1:-1] for each in (matches, own, others))
     return np.column_stack([pixels, matched, annotated + found, annotated]).astype(float)
-
-
-def _labels_by_object(objects: Instances, mask: Mask) -> Mask:
-    labels = np.zeros(int(objects.max()) + 1, np.uint8)
-    labels[objects] = mask
-    return labels[1:]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -148,11 +148,16 @@ class _Case:
                 self.outlines[label], outline, self.rules.tolerance
             )
         if self.reference.instances:
-            method, sums = self._objects(read_instances(self.reference.instances), prediction, masked)
+            method, sums = self._objects(prediction, masked)
             scores.objects.setdefault(method, {})[self.reference.name] = sums
 
-    def _objects(self, instances: Instances, prediction: Prediction, masked: Mask) -> tuple[str, ObjectSums]:
-        predicted = masked * (masked != self.ignored)
+    @cached_property
+    def _instances(self) -> Instances:
+        assert self.reference.instances
+        return read_instances(self.reference.instances)
+
+    def _objects(self, prediction: Prediction, masked: Mask) -> tuple[str, ObjectSums]:
+        instances, predicted = self._instances, masked * (masked != self.ignored)
         if self.rules.masks and self.rules.masks.legend.others:
             # Both folders hold one value an object, though a prediction of a single value may be a plain mask.
             own = read_instances(Path(prediction.mask)) * (predicted == 1)

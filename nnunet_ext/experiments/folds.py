@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnunet_ext.errors import UserError
-from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, RECORD_FILE
+from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, RECORD_FILE, VALIDATION_FOLDER
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.programs import run_nnunet
 from nnunet_ext.trainers import model_folder
@@ -29,7 +29,10 @@ class FoldJob:
 
     @property
     def is_finished(self) -> bool:
-        return all((self.folder / name).exists() for name in (FINAL_CHECKPOINT, RECORD_FILE, "validation/summary.json"))
+        return all(
+            (self.folder / name).exists()
+            for name in (FINAL_CHECKPOINT, RECORD_FILE, f"{VALIDATION_FOLDER}/summary.json")
+        )
 
     @property
     def log_size(self) -> int:

@@ -13,8 +13,8 @@ from nnunet_ext.inference.streaming import BLOCK_SIZE
 from nnunet_ext.inference.windows import NNUNET_OVERLAP
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.model import load_model
-from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.objects.overrides import CleanupOverrides
+from nnunet_ext.recipes.schema import MOST_OVERLAP
 from nnunet_ext.reports.slide_index import INDEX_SIGNATURES, write_index
 from nnunet_ext.results.reading import Results, open_results
 from nnunet_ext.results.result_folders import INDEX_FILE, SCORES_FILE, UNFINISHED, result_names
@@ -35,8 +35,6 @@ from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import FoundSlides, SlideFile, copies_among, find_slides
 from nnunet_ext.slides.resolution import Override, StatedResolution, decide_resolutions
 from nnunet_ext.storage.outputs import OutputFolder
-
-_MOST_OVERLAP = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +205,6 @@ def _model_resolution(card: ModelCard, model: Path, options: SegmentOptions) -> 
 def _settings(card: ModelCard, model_mpp: Resolution, options: SegmentOptions) -> SlideSettings:
     as_nnunet = options.overlap == NNUNET_OVERLAP and bool(options.mirror) and options.exact
     cleans = not as_nnunet if options.cleanup is None else options.cleanup
-    cleanup = card.shipped_cleanup if cleans else Cleanup.off(card.class_names)
     return SlideSettings(
         overlap=card.prediction.overlap if options.overlap is None else options.overlap,
         mirror=card.prediction.mirror if options.mirror is None else options.mirror,
@@ -215,14 +212,14 @@ def _settings(card: ModelCard, model_mpp: Resolution, options: SegmentOptions) -
         probabilities=options.probabilities,
         disagreement=options.disagreement,
         asap=options.asap,
-        cleanup=options.overrides.applied_to(cleanup.in_micrometres(model_mpp)),
+        cleanup=card.cleanup_as_asked(cleans, options.overrides, model_mpp),
         as_nnunet=as_nnunet,
     )
 
 
 def _refuse_unfit_options(card: ModelCard, options: SegmentOptions) -> None:
-    if options.overlap is not None and not 0 <= options.overlap <= _MOST_OVERLAP:
-        raise UserError(f"--overlap {options.overlap} is out of range. Give a share from 0 to {_MOST_OVERLAP}.")
+    if options.overlap is not None and not 0 <= options.overlap <= MOST_OVERLAP:
+        raise UserError(f"--overlap {options.overlap} is out of range. Give a share from 0 to {MOST_OVERLAP}.")
     if options.disagreement and len(card.folds) < 2:
         raise UserError(f"--disagreement compares folds, and {card.name} is used with one. Leave it out, or use more.")
     if options.at_model_mpp and options.slide_mpp:

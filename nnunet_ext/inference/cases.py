@@ -1,6 +1,7 @@
 """Predicts a dataset's cases with the model's own settings, at the model's resolution if need be."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -60,10 +61,11 @@ class CasePredictions:
     def predictions(self) -> dict[str, Prediction]:
         """With the clean-up that the model ships with."""
         card, predictions = self.model.card, {}
+        in_pixels = cache(card.shipped_cleanup.in_pixels)
         for case in self.cases:
             mask, logits = self._files(case)
             resolution = (case.resolution if self.resample else None) or card.resolution
-            cleanup = card.shipped_cleanup.in_pixels(resolution)
+            cleanup = in_pixels(resolution)
             kept = str(logits) if logits.exists() else None
             predictions[case.name] = Prediction(str(mask), kept, cleanup, card.has_borders, self._relabel)
         return predictions

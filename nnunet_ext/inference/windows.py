@@ -18,6 +18,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.normalizing import Channels, WholeImage
 from nnunet_ext.models.card import ModelCard
+from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution
@@ -172,8 +173,9 @@ def labels_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None = None) -
     if cleanup and (offsets := cleanup.offsets(card.output_labels)).any():
         logits = logits - torch.from_numpy(offsets).to(logits.device)
     if card.region_labels is None:
-        labels, classes = logits.max(0).indices, len(card.class_names)
-        return labels.to(torch.uint8), labels - classes * (labels > classes) if card.has_borders else labels
+        labels = logits.max(0).indices
+        outputs = without_borders(labels, len(card.class_names)) if card.has_borders else labels
+        return labels.to(torch.uint8), outputs
     labels = torch.zeros(logits.shape[1:], dtype=torch.uint8, device=logits.device)
     outputs = torch.zeros_like(labels, dtype=torch.long)
     for output, label in enumerate(card.region_labels):

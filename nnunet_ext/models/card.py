@@ -6,9 +6,10 @@ from typing import Any, Literal, Self
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders, our_section
+from nnunet_ext.datasets.format import has_borders, median_resolution, our_section
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, BORDER_NAME, IGNORE_NAME, class_names
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
+from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.geometry import Resolution
 
@@ -77,6 +78,11 @@ class ModelCard(BaseModel):
         """The same without the borders."""
         return self.region_labels or list(self.classes.values())
 
+    def cleanup_as_asked(self, is_on: bool, overrides: CleanupOverrides, resolution: Resolution | None) -> Cleanup:
+        """`resolution` is the one that the model works at. `overrides` also apply where the rest is off."""
+        cleanup = self.shipped_cleanup if is_on else Cleanup.off(self.class_names)
+        return overrides.applied_to(cleanup.in_micrometres(resolution))
+
     def cleanup_in_pixels(self, cleanup: Cleanup, resolution: Resolution | None) -> Cleanup:
         """For a mask at `resolution`, with an entry for every value up to the highest, since regions can skip some."""
         by_label = {self.labels[name]: each for name, each in cleanup.in_pixels(resolution).classes.items()}
@@ -100,14 +106,13 @@ def describe(
         labels = {BACKGROUND_NAME: 0} | dict(
             zip([name for name in labels if name != BACKGROUND_NAME], regions, strict=True)
         )
-    section = our_section(description, DESCRIPTION_FILE)
     recipe = our_section(plans.plans, "plans.json").get("recipes", {}).get(trainer, {})
     return ModelCard(
         name=trainer,
         dataset=plans.dataset_name,
         labels=dict(sorted(labels.items(), key=lambda label: int(label[1]))),
         region_labels=regions,
-        mpp=(section["mpp_x"], section["mpp_y"]) if section.get("mpp_x") else None,
+        mpp=median_resolution(description),
         patch_size=configuration["patch_size"],
         normalization=configuration["normalization_schemes"],
         normalize_without_black=configuration["use_mask_for_norm"],

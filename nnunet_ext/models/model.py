@@ -126,6 +126,7 @@ def _card_of_results(folder: Path, checkpoint_file: Path) -> ModelCard:
     if trainer.startswith("nnUNetTrainerBN"):
         # This stock variant changes its network without saying so in the plans.
         configuration["architecture"]["arch_kwargs"]["norm_op"] = "torch.nn.BatchNorm2d"
+    # Refuses a newer format here, where the error can name the whole path.
     our_section(description, folder / DESCRIPTION_FILE)
     card = describe(plans, configuration, description, checkpoint.get("inference_allowed_mirroring_axes"), trainer)
     chosen = read_chosen_cleanup(folder, data_hash(description), card.class_names)

@@ -10,7 +10,13 @@ import numpy as np
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, our_section
-from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, final_checkpoints, read_checkpoint
+from nnunet_ext.models.checkpoints import (
+    LOGITS_FOLDER,
+    RECORD_FILE,
+    VALIDATION_FOLDER,
+    final_checkpoints,
+    read_checkpoint,
+)
 from nnunet_ext.storage.files import read_json
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "is_pretrained")
@@ -94,13 +100,13 @@ def _name_of(folder: Path, every_model: list[Path]) -> str:
 
 
 def _is_validated(fold: Path) -> bool:
-    return fold.name != "fold_all" and (fold / "validation" / "summary.json").exists()
+    return fold.name != "fold_all" and (fold / VALIDATION_FOLDER / "summary.json").exists()
 
 
 def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
     folder, checkpoint = checkpoint_file.parent, read_checkpoint(checkpoint_file)
     log = checkpoint["logging"]
-    scored = read_json(folder / "validation" / "summary.json")["metric_per_case"]
+    scored = read_json(folder / VALIDATION_FOLDER / "summary.json")["metric_per_case"]
     # nnU-Net's U-Net lists each tensor under several names.
     sizes = {
         tensor.data_ptr(): tensor.numel()
@@ -109,7 +115,7 @@ def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
     }
     return TrainedFold(
         number,
-        folder / "validation",
+        folder / VALIDATION_FOLDER,
         cases=[re.split(r"[/\\]", case["prediction_file"])[-1].rpartition(".")[0] for case in scored],
         losses=list(map(float, log["train_losses"])),
         dice=list(map(float, log["mean_fg_dice"])),

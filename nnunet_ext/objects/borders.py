@@ -4,7 +4,7 @@ With K classes, the labels 1 to K are the objects' cores, K + 1 to 2K their bord
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.imaging.label_names import BORDER_NAME, MOST_CLASSES, class_names
 
 Mask = NDArray[np.uint8]
+# A numpy array or a torch tensor.
+Labels = TypeVar("Labels", bound=Any)
 _SHARE_OF_DIAMETER = 1 / 28
 _NARROWEST, _WIDEST = 2, 16
 
@@ -30,7 +32,7 @@ def labels_with_borders(labels: Mapping[str, int]) -> dict[str, int]:
     return {name: label for label, name in enumerate(names)}
 
 
-def without_borders(mask: Mask, classes: int) -> Mask:
+def without_borders(mask: Labels, classes: int) -> Labels:
     """Gives each border pixel its class, and the ignore label the number that follows the classes."""
     return mask - (mask > classes) * np.uint8(classes)
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from nnunet_ext.objects.sizes import connected_areas
+from nnunet_ext.objects.sizes import connected_areas, labels_by_number
 from nnunet_ext.slides.geometry import Box
 
 Values = NDArray[Any]
@@ -79,10 +79,7 @@ class Parts:
     @property
     def labels(self) -> Values:
         """The value of each part, where a part has only one."""
-        labels = np.zeros(len(self.ids), self.values.dtype)
-        labels[self.numbers] = self.values
-        labels[0] = 0
-        return labels
+        return labels_by_number(self.numbers, self.values)
 
 
 def connected_parts(plane: Plane, key: Key, opening: int | None = None) -> Iterator[Parts]:

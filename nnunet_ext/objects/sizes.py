@@ -26,6 +26,14 @@ def connected_areas(labels: NDArray[Any]) -> NDArray[np.int32]:
     ).view(np.int32)
 
 
+def labels_by_number(objects: NDArray[Any], mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The label in `mask` of each numbered object, after a 0 for what is no object."""
+    labels = np.zeros(int(objects.max()) + 1, np.uint8)
+    labels[objects] = mask
+    labels[0] = 0
+    return labels
+
+
 def areas_of(objects: NDArray[Any], without_cut: bool = False) -> Areas:
     """The pixels of each numbered object. `without_cut` leaves out those that the image's edge cuts."""
     areas = np.bincount(objects.ravel())

@@ -14,6 +14,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.losses.targets import IGNORED
 from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, LATEST_CHECKPOINT
 from nnunet_ext.networks.base import SegmentationNetwork
+from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import mixed_precision, training_layout
 from nnunet_ext.trainers.augmentation import histology_transforms
@@ -145,7 +146,7 @@ class RecipeTrainer(GuardedTrainer):
         if has_borders(self.dataset_json):
             # A border counts as its class, as it does in reports.
             classes = (classes + 1) // 2
-            both -= (classes - 1) * (both >= classes)
+            both = without_borders(both, classes - 1)
         confusion = (
             torch.bincount(both[0] * classes + both[1], minlength=classes**2).view(classes, classes).cpu().numpy()
         )

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass
-from functools import cached_property
 
 import numpy as np
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -42,7 +41,7 @@ class Findings:
         self._plans, self._dataset_json = plans, dataset_json
         self.found: Json = dict(plans_section(plans).get("found", {}))
 
-    @cached_property
+    @property
     def labels(self) -> LabelSurvey:
         if "labels" not in self.found:
             self.found["labels"] = asdict(_survey(self._plans, self._dataset_json))
