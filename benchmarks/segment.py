@@ -83,7 +83,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         for side in (31_623, 100_000):
             measure(f"{side:,} pixels a side", write_tissue_pyramid(Path(name) / f"{side}.tif", side, side // 2), 1, 16)
-        for a_side in (10, 317):
+        for a_side in (10, 317, 1000):
             measure(f"{a_side**2:,} specks", write_specks(Path(name) / f"specks{a_side}.tif", a_side), MPP, 1)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nnunet_ext.api.predicting import load_model
     from nnunet_ext.api.slides import export, segment
     from nnunet_ext.api.training import plan, report, run
+    from nnunet_ext.api.viewing import view
     from nnunet_ext.results.reading import open_results
     from nnunet_ext.runtime.slurm import Slurm
 
@@ -33,6 +34,7 @@ _MODULES = {
     "run": "api.training",
     "segment": "api.slides",
     "train_classifier": "api.classifying",
+    "view": "api.viewing",
 }
 __all__ = [
     "FileError",
@@ -49,6 +51,7 @@ __all__ = [
     "run",
     "segment",
     "train_classifier",
+    "view",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

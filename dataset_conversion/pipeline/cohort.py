@@ -7,6 +7,7 @@ from typing import Literal
 from dataset_conversion.pipeline.cases import Case
 from nnunet_ext.datasets import splits
 from nnunet_ext.errors import some_of
+from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 
 Grouping = Literal["patient", "slide", "case"]
@@ -31,6 +32,7 @@ class Cohort:
     warnings: list[str] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)
     slide_figures: list[Figure] = field(default_factory=list)
+    colours: dict[str, Colour] = field(default_factory=dict)
     # The group that another must share its fold with, since they hold the same image.
     _tied_to: dict[str, str] = field(default_factory=dict, init=False)
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from dataset_conversion.pipeline.cases import Case, case_files
 from dataset_conversion.pipeline.cohort import Cohort, Figure
+from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.imaging.images import decode, read_rgb
-from nnunet_ext.imaging.overlays import data_url, label_colours, overlay
+from nnunet_ext.imaging.overlays import data_url, overlay
 from nnunet_ext.reports.pages import write_page
 
 _SAMPLE_COUNT = 12
@@ -27,10 +28,12 @@ def write_overview(path: Path, title: str, cohort: Cohort, mpp: tuple[float, flo
         }
         for name, value in cohort.labels.items()
     ]
-    galleries = {"Slides": cohort.slide_figures, "Sample cases": _samples(path.parent, cohort)}
+    units = "Tiles" if cohort.slide_figures else "Images"
+    galleries = {"Slides": cohort.slide_figures, f"Sample {units.lower()}": _samples(path.parent, cohort)}
     write_page(
         path,
         "overview.html",
+        units=units,
         title=title,
         cohort=cohort,
         mpp=mpp,

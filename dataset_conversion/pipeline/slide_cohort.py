@@ -1,8 +1,10 @@
 """Converts a cohort of annotated slides, in parallel. Every slide converter ends here."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import mode
 from typing import Any, Literal
 
 from dataset_conversion.pipeline.cases import Case, Content, Split
@@ -13,6 +15,7 @@ from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from nnunet_ext.datasets.patients import Groups, find_patients
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all
 from nnunet_ext.imaging.classes import ClassMap, Meaning
+from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.objects.borders import labels_with_borders
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
@@ -260,6 +263,18 @@ def _collect(cohort: Cohort, entries: Sequence[SlideEntry], results: Mapping[Sli
         cohort.slide_figures.append(Figure(result.picture, f"{entry.file.name}: {notes}"))
         if not result.cases:
             cohort.skipped.append((entry.file.name, f"gave no tile: {notes}"))
+    cohort.colours = _drawn_colours(cohort.labels, list(results.values()))
+
+
+def _drawn_colours(labels: Mapping[str, int], results: Sequence[SlideResult]) -> dict[str, Colour]:
+    """Each class's most usual colour, unless another class has it too, as where nobody changed a default."""
+    usual = {
+        name: mode(drawn)
+        for name, label in labels.items()
+        if (drawn := [result.colours[label] for result in results if label in result.colours])
+    }
+    uses = Counter(usual.values())
+    return {name: colour for name, colour in usual.items() if uses[colour] == 1}
 
 
 def _disk_needed(results: Sequence[SlideResult]) -> tuple[float, float]:

@@ -24,8 +24,9 @@ from dataset_conversion.pipeline.cases import (
 from dataset_conversion.pipeline.quality import quality_fault
 from dataset_conversion.pipeline.tiling import Tiler, TileRules
 from nnunet_ext.imaging.classes import ClassMap
+from nnunet_ext.imaging.colours import Colour, label_colours
 from nnunet_ext.imaging.images import encode_png
-from nnunet_ext.imaging.overlays import data_url, label_colours, outline_onto, overlay
+from nnunet_ext.imaging.overlays import data_url, outline_onto, overlay
 from nnunet_ext.objects.borders import Mask
 from nnunet_ext.slides.annotations.loading import LabelSource
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
@@ -61,7 +62,7 @@ class SlideJob:
 class SlideResult:
     """`cases` have the slide as their patient, and `pixels` is equal for copies of the slide.
 
-    `png_bytes` is what a pixel takes on disk, measured in dry runs.
+    `png_bytes` is what a pixel takes on disk, measured in dry runs. `colours` are those its labels were drawn in.
     """
 
     key: str
@@ -71,6 +72,7 @@ class SlideResult:
     picture: str = ""
     pixels: str = ""
     png_bytes: float = 0.0
+    colours: dict[int, Colour] = field(default_factory=dict)
 
 
 _RECORD = TypeAdapter(SlideResult)
@@ -109,6 +111,11 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     loaded = job.source.load(slide, tissue)
     labels = loaded.labels
     result = SlideResult(key, notes=loaded.notes, warnings=loaded.warnings)
+    outlined = loaded.annotations.names
+    for name, colour in loaded.annotations.colours.items():
+        label = job.source.classes.meaning_of(name)
+        if name in outlined and isinstance(label, int) and label:
+            result.colours.setdefault(label, colour)
     if tissue.mask.any():
         result.pixels = tissue.digest()
     else:

@@ -209,6 +209,7 @@ def _description(cohort: Cohort, mpp: tuple[float, float] | None) -> dict[str, o
             "hash": hashlib.sha256(json.dumps([cohort.labels, contents, cohort.folds]).encode()).hexdigest(),
             "grouped_by": cohort.grouped_by,
             "settings": cohort.settings,
+            "colours": cohort.colours,
         },
     }
 

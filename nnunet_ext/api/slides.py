@@ -15,6 +15,7 @@ from nnunet_ext.results.scoring import ReferenceAnnotations
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.slides.annotations.loading import AnnotationOptions
+from nnunet_ext.slides.regions import RegionFiles
 
 
 def segment(
@@ -37,6 +38,12 @@ def segment(
     probabilities: bool = False,
     disagreement: bool = False,
     asap: bool = False,
+    regions: PathLike | None = None,
+    groups: PathLike | Mapping[str, str] | None = None,
+    patient_pattern: str | None = None,
+    tumour: Texts = None,
+    stroma: Texts = None,
+    lymph_nodes: bool = False,
     annotations: PathLike | None = None,
     label: Pairs = None,
     labels: Pairs = None,
@@ -60,7 +67,9 @@ def segment(
     reading = arguments.annotation_options(
         label, labels, negative, confirm_outlines, annotation_frame, objects, instances
     )
-    if reading != AnnotationOptions() and annotations is None:
+    # These two say where outlines lie, and so apply to regions as well.
+    for_regions = AnnotationOptions(confirmed=reading.confirmed, origin=reading.origin)
+    if annotations is None and reading != (AnnotationOptions() if regions is None else for_regions):
         raise UserError(
             "--label, --negative and their like describe annotations. Add --annotations DIR, or leave them out."
         )
@@ -80,6 +89,12 @@ def segment(
         asap=asap,
         annotations=None if annotations is None else ReferenceAnnotations(arguments.as_path(annotations), reading),
         camelyon16=camelyon16,
+        regions=None if regions is None else RegionFiles(arguments.as_path(regions), for_regions),
+        groups=arguments.as_groups(groups),
+        patient_pattern=patient_pattern,
+        tumour=arguments.as_texts(tumour),
+        stroma=arguments.as_texts(stroma),
+        lymph_nodes=lymph_nodes,
         device=device,
         batch_size=batch_size,
         block_size=block_size or BLOCK_SIZE,

@@ -57,6 +57,7 @@ def report(
     match: Pairs = None,
     same_resolution: bool = False,
     distinct_patients: bool = False,
+    case: Texts = None,
     device: str | None = None,
 ) -> Report:
     """Compares every model trained on `dataset`, on its own cases or on those of the dataset `external`.
@@ -74,5 +75,6 @@ def report(
         same_resolution=same_resolution,
         device=device,
         distinct_patients=distinct_patients,
+        cases=arguments.as_texts(case),
     )
     return make_report(request)

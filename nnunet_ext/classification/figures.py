@@ -1,8 +1,9 @@
-"""The charts and example pictures of a classifier's report, as data URLs."""
+"""The charts and example pictures of a classifier's report."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from sklearn import metrics
@@ -11,27 +12,20 @@ from nnunet_ext.classification.metrics import Decisions
 from nnunet_ext.classification.patches import Layers, cut, patch_grid
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.networks.danet.network import decompose
-from nnunet_ext.reports.plots import chart, chart_url, line_style
+from nnunet_ext.reports.charts import chart, draw_confusion, line_style
 
 _PICTURE_SIDE = 300
 
 
-def confusion_matrices(levels: Mapping[str, Decisions], classes: Sequence[str]) -> str:
+def confusion_matrices(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figure:
     with chart(3 + 0.35 * len(classes)) as figure:
         for axes, (level, decisions) in zip(figure.subplots(1, len(levels)), levels.items(), strict=True):
             counts = metrics.confusion_matrix(decisions.truth, decisions.predicted, labels=range(len(classes)))
-            shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-            axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-            for (row, column), count in np.ndenumerate(counts):
-                colour = "white" if shares[row, column] > 0.6 else "black"
-                axes.text(column, row, f"{count:,}\n{shares[row, column]:.0%}", ha="center", va="center", color=colour)
-            axes.set_xticks(range(len(classes)), classes, rotation=30 if len(classes) > 3 else 0)
-            axes.set_yticks(range(len(classes)), classes)
-            axes.set(title=level.capitalize(), xlabel="Predicted", ylabel="Reference")
-        return chart_url(figure)
+            draw_confusion(axes, counts, classes, level.capitalize(), with_counts=True)
+        return figure
 
 
-def roc_curves(levels: Mapping[str, Decisions], classes: Sequence[str]) -> str:
+def roc_curves(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figure:
     with chart(4.2) as figure:
         for axes, (level, decisions) in zip(figure.subplots(1, len(levels)), levels.items(), strict=True):
             lines, names = [], []
@@ -43,10 +37,10 @@ def roc_curves(levels: Mapping[str, Decisions], classes: Sequence[str]) -> str:
             axes.plot([0, 1], [0, 1], color="grey", linewidth=0.6)
             axes.set(title=level.capitalize(), xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
             axes.legend(lines, names, loc="lower right", frameon=False)
-        return chart_url(figure)
+        return figure
 
 
-def loss_curves(losses: Mapping[int, Sequence[float]]) -> str:
+def loss_curves(losses: Mapping[int, Sequence[float]]) -> Figure:
     with chart(3) as figure:
         axes = figure.subplots()
         for fold, values in losses.items():
@@ -54,7 +48,7 @@ def loss_curves(losses: Mapping[int, Sequence[float]]) -> str:
         axes.set(xlabel="Epoch", ylabel="Training loss")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         figure.legend(loc="outside right upper", frameon=False)
-        return chart_url(figure)
+        return figure
 
 
 def decomposed(layers: Layers, side: int) -> list[tuple[str, str]]:

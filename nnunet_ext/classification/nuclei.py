@@ -69,5 +69,4 @@ class NucleiMasks:
                 slide, frame, tissue, self._blender, planes, work, DEFAULT_OVERLAP, BLOCK_SIZE, as_nnunet=True
             )
             stream.run(show_progress=False)
-            labels = planes.labels.read(frame.box)
-        return np.zeros((frame.height, frame.width), np.uint8) if labels is None else (labels > 0) * np.uint8(255)
+            return (planes.labels.pixels(frame.box) > 0) * np.uint8(255)

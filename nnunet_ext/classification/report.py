@@ -18,6 +18,7 @@ from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import some_of
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.reports.cautions import about_intervals
+from nnunet_ext.reports.charts import publish, svg_file
 from nnunet_ext.reports.figure_tables import Table, figure
 from nnunet_ext.reports.pages import write_page
 from nnunet_ext.storage.files import flattened, read_json, write_json
@@ -27,7 +28,9 @@ from nnunet_ext.storage.tables import read_frame, write_table
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_CHARTS = {name: svg_file(name) for name in ("confusion", "roc", "losses")}
 REPORT_SIGNATURES = {
+    **dict.fromkeys(_CHARTS.values()),
     "report.html": page_signature("<h1>DANet: "),
     "metrics.json": json_signature("classes", "split_by"),
     "held_out.csv": "image,label,reference,patient,fold,patches,",
@@ -115,6 +118,7 @@ def write_report(
     settings = flattened(
         card.recipe.model_dump(mode="json", exclude={"description": True, "network": {"backbone_weights"}})
     )
+    losses = {fold: record["losses"] for fold, record in records.items()}
     with output.writing("report.html") as file:
         write_page(
             file,
@@ -123,15 +127,15 @@ def write_report(
             summary=summary,
             credit=collection.credit,
             scores=_score_tables(summary),
-            confusion=figures.confusion_matrices(levels, classes),
-            roc=figures.roc_curves(levels, classes),
+            confusion=publish(figures.confusion_matrices(levels, classes), output, _CHARTS["confusion"]),
+            roc=publish(figures.roc_curves(levels, classes), output, _CHARTS["roc"]),
             attention=_attention_table(summary["attention"]),
             examples=[
                 (title, each.prediction.attention, figures.decomposed(layers(each.image), card.recipe.input_size))
                 for title, each in _examples(scored, classes)
             ],
             folds=_fold_table(summary["folds"]),
-            losses=figures.loss_curves({fold: record["losses"] for fold, record in records.items()}),
+            losses=publish(figures.loss_curves(losses), output, _CHARTS["losses"]),
             mpp=card.mpp,
             settings=", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()),
             versions={package: version(package) for package in ("nnunet-ext", "torch", "timm")},

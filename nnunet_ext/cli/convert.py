@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 import nnunet_ext
 from nnunet_ext.api.cohorts import COHORTS
+from nnunet_ext.cli import options
 from nnunet_ext.cli.options import DatasetId, Instances, Labels, MaskLabels, print_warnings
 
 if TYPE_CHECKING:
@@ -26,11 +27,7 @@ Borders = Annotated[
     bool, typer.Option("--borders", help="Teach the rim of each object, so that touching glands or nuclei come apart.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seed for the split and for sampling.")]
-Groups = Annotated[Path | None, typer.Option(metavar="CSV", help="A table with the columns case and patient.")]
 ImageMpp = Annotated[float | None, typer.Option(help="The images' resolution in micrometres per pixel.")]
-PatientPattern = Annotated[
-    str | None, typer.Option(metavar="REGEX", help="Finds the patient in a file's name, as in '^(P\\d+)_'.")
-]
 
 
 class GlasProtocol(StrEnum):
@@ -79,8 +76,8 @@ def patches(
     labels: MaskLabels = None,
     label: Labels = None,
     instances: Instances = False,
-    groups: Groups = None,
-    patient_pattern: PatientPattern = None,
+    groups: options.Groups = None,
+    patient_pattern: options.PatientPattern = None,
     mpp: ImageMpp = None,
     borders: Borders = False,
     name: Name = COHORTS["patches"].dataset_name,

@@ -10,10 +10,8 @@ from nnunet_ext.api.cohorts import SLIDE_COHORTS, CohortKind
 from nnunet_ext.cli import options
 from nnunet_ext.cli.convert import (
     Borders,
-    Groups,
     Name,
     Overwrite,
-    PatientPattern,
     Seed,
     Source,
     app,
@@ -52,8 +50,8 @@ def _add_command(cohort: str, kind: CohortKind) -> None:
         skip: Annotated[
             list[str] | None, typer.Option(metavar="NAME", help="A slide to leave out. Repeatable; takes *.")
         ] = None,
-        groups: Groups = None,
-        patient_pattern: PatientPattern = None,
+        groups: options.Groups = None,
+        patient_pattern: options.PatientPattern = None,
         protocol: Annotated[
             Protocol | None,
             typer.Option(

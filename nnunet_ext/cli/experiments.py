@@ -66,6 +66,10 @@ def report(
     distinct_patients: Annotated[
         bool, typer.Option("--distinct-patients", help="--external has other patients, even where names agree.")
     ] = False,
+    case: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An image or tile to make a figure of. Repeatable; takes *."),
+    ] = None,
     device: options.Device = None,
 ) -> None:
     """Compare every model trained on a dataset."""

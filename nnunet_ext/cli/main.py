@@ -17,7 +17,7 @@ app.command()(training.demo)
 convert_slides.add_commands()
 app.add_typer(convert.app, name="convert")
 app.command()(training.plan)
-for command in (experiments.run, experiments.evaluate, experiments.report, slides.segment, slides.export):
+for command in (experiments.run, experiments.evaluate, experiments.report, slides.segment, slides.view, slides.export):
     app.command()(command)
 app.add_typer(classify.app, name="classify")
 app.command("list")(installation.list_recipes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -62,6 +63,12 @@ OverrideMpp = Annotated[
 Workers = Annotated[int | None, typer.Option(min=1, help="Slides at a time. The default suits the machine.")]
 Negative = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="A slide with nothing to annotate. Repeatable; takes *.")
+]
+Groups = Annotated[
+    Path | None, typer.Option(metavar="CSV", help="A table with the columns slide, or image, and patient.")
+]
+PatientPattern = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="Finds the patient in a file's name, as in '^(P\\d+)_'.")
 ]
 Baseline = Annotated[
     str | None, typer.Option(metavar="MODEL", help="What to compare against. The default is stock nnU-Net.")

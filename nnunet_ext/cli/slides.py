@@ -1,5 +1,7 @@
-"""`nnunet-ext segment` and `export`."""
+"""`nnunet-ext segment`, `view` and `export`."""
 
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +54,20 @@ def segment(
         bool, typer.Option("--disagreement", help="Write disagreement.ome.tif, between folds.")
     ] = False,
     asap: Annotated[bool, typer.Option("--asap", help="Write outlines.xml for ASAP.")] = False,
+    regions: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Segment only inside these outlines, and measure each.")
+    ] = None,
+    groups: options.Groups = None,
+    patient_pattern: options.PatientPattern = None,
+    tumour: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS", help="A class that is tumour. Repeatable. [tumour]")
+    ] = None,
+    stroma: Annotated[
+        list[str] | None, typer.Option(metavar="CLASS", help="A class that is stroma. Repeatable. [stroma]")
+    ] = None,
+    lymph_nodes: Annotated[
+        bool, typer.Option("--lymph-nodes", help="Give each slide's largest deposit and its category.")
+    ] = False,
     annotations: Annotated[Path | None, typer.Option(metavar="DIR", help="Score against these annotations.")] = None,
     label: options.Labels = None,
     labels: options.MaskLabels = None,
@@ -78,14 +94,30 @@ def segment(
     memory: options.Memory = None,
     cpus: options.Cpus = None,
 ) -> None:
-    """Segment whole slides into masks, QuPath outlines and areas. For research, not for diagnosis."""
+    """Segment whole slides into masks, QuPath outlines and tables. For research, not for diagnosis."""
     segmented = nnunet_ext.segment(**options.with_slurm(context.params), announce=typer.echo)
     for key, value in flattened(segmented.scores).items():
         if key in _HEADLINE_SCORES and value is not None:
             typer.echo(f"{key}: {value:.3f}")
     if segmented.summaries:
         typer.echo(f"Index: {segmented.index}")
+        typer.echo(f"To look at the slides: {shlex.join(['nnunet-ext', 'view', str(output)])}")
     refuse_all("These failed. Put them right and run again; finished slides are passed over:", segmented.failures)
+
+
+def view(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `segment -o` wrote.")],
+    slides: Annotated[
+        list[Path] | None, typer.Option(metavar="FOLDER", help="Where to look for slides that have moved. Repeatable.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The default is any free one.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open the address in a browser.")] = True,
+) -> None:
+    """Zoom into segmented slides in a browser, on this machine only."""
+    with suppress(KeyboardInterrupt), nnunet_ext.view(**context.params) as viewer:
+        typer.echo(f"Open {viewer.url}\nAnyone on this machine who has that address can see the slides. Ctrl+C stops.")
+        viewer.wait()
 
 
 def export(

@@ -1,5 +1,6 @@
 """`nnunet-ext plan` and `demo`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -37,3 +38,4 @@ def demo(
     typer.echo(f"Dice on an unseen synthetic slide: {outcome.dice:.3f}")
     typer.echo(f"Report: {outcome.report}")
     typer.echo(f"Overlay: {outcome.overlay}")
+    typer.echo(f"To zoom into the slide: {shlex.join(['nnunet-ext', 'view', str(outcome.overlay.parents[1])])}")

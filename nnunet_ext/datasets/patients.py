@@ -41,7 +41,7 @@ def _from_table(files: Mapping[str, Sequence[str]], table: Groups) -> dict[str, 
         for name, names in files.items()
     }
     if missing := [name for name, patient in patients.items() if not patient]:
-        raise FileError(source, f"has no row for {some_of(missing)}. Add each file's name to the column 'case'.")
+        raise FileError(source, f"has no row for {some_of(missing)}. Add a row with each file's name and its patient.")
     return patients
 
 

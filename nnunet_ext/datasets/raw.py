@@ -88,6 +88,16 @@ class RawDataset:
         return {row["case"]: row for row in read_table(path)} if self.section and path.exists() else {}
 
     @property
+    def is_tiled(self) -> bool:
+        """Whether its cases are tiles that were cut from slides, and not whole images."""
+        return "grid_limit" in self.section.get("settings", {})
+
+    @property
+    def unit(self) -> str:
+        """What pages call a case, since to a pathologist that word means a patient's slides."""
+        return "tile" if self.is_tiled else "image"
+
+    @property
     def folds(self) -> list[Fold]:
         """The split that training uses, which is the one beside the preprocessed data."""
         places = [self.folder]

@@ -21,6 +21,13 @@ def count_pixels(reference: NDArray[np.uint8], prediction: NDArray[np.uint8], cl
     return counts
 
 
+def confusion(reference: NDArray[np.uint8], prediction: NDArray[np.uint8], counts: Counts) -> Counts:
+    """A row for each reference class and a column for each predicted one, of the masks that gave `counts`."""
+    classes, wrong = len(counts), reference != prediction
+    pairs = reference[wrong].astype(np.intp) * classes + prediction[wrong]
+    return np.bincount(pairs, minlength=classes**2).reshape(classes, classes) + np.diag(counts[:, HITS])
+
+
 def ratio(numerator: Any, denominator: Any) -> Floats:
     with np.errstate(invalid="ignore", divide="ignore"):
         return np.where(denominator > 0, numerator / denominator, np.nan)

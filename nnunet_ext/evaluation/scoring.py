@@ -10,7 +10,7 @@ import numpy as np
 from nnunet_ext.datasets.raw import Reference
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.evaluation.objects import Instances, ObjectSums, compare_objects, predicted_instances
-from nnunet_ext.evaluation.overlap import FALSE_POSITIVES, MISSES, Counts, Floats, count_pixels
+from nnunet_ext.evaluation.overlap import FALSE_POSITIVES, MISSES, Counts, Floats, confusion, count_pixels
 from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.evaluation.surfaces import Outline, surface_scores
 from nnunet_ext.imaging.images import resized_labels
@@ -29,12 +29,16 @@ _OBJECT_COST = 40
 
 @dataclass
 class Scores:
-    """One model's scores, a row for each of `references`. The surface scores have a column a foreground class."""
+    """One model's scores, a row for each of `references`. The surface scores have a column a foreground class.
+
+    `confusion` is the weighted sum over all of them.
+    """
 
     references: list[Reference]
     counts: Counts
     hd95: Floats
     surface_dice: Floats
+    confusion: Floats
     # By the way that objects were told apart, then by case.
     objects: dict[str, dict[str, ObjectSums]] = field(default_factory=dict)
 
@@ -82,6 +86,7 @@ def score_models(
             np.concatenate([part.counts for part in parts]),
             np.concatenate([part.hd95 for part in parts]),
             np.concatenate([part.surface_dice for part in parts]),
+            np.sum([part.confusion for part in parts], axis=0),
         )
         for part in parts:
             for method, sums in part.objects.items():
@@ -96,7 +101,9 @@ def _score_chunk(rules: Rules, chunk: _Chunk) -> list[Scores]:
     for files in chunk.predictions:
         rows = sum(file is not None for file in files)
         hd95, surface_dice = np.full((2, rows, classes - 1), np.nan)
-        results.append(Scores([], np.zeros((rows, classes, 3), np.int64), hd95, surface_dice))
+        results.append(
+            Scores([], np.zeros((rows, classes, 3), np.int64), hd95, surface_dice, np.zeros((classes, classes)))
+        )
     filled = [0] * len(results)
     for position, reference in enumerate(chunk.references):
         case = None
@@ -117,6 +124,7 @@ class _Case:
         self.is_ignored = self.truth == self.ignored if self.truth.max() == self.ignored else None
         self.outlines: dict[int, Outline] = {}
         self._scored: dict[str, tuple[Mask, Scores, int]] = {}
+        self._confusions: dict[str, Floats] = {}
 
     def score(self, prediction: Prediction, scores: Scores, row: int) -> None:
         """A clean-up often changes nothing, and the case is then scored once for both."""
@@ -127,6 +135,7 @@ class _Case:
             return
         scores.counts[row], scores.hd95[row] = source.counts[source_row], source.hd95[source_row]
         scores.surface_dice[row] = source.surface_dice[source_row]
+        scores.confusion += self._confusions[prediction.mask]
         for method, by_case in source.objects.items():
             if name in by_case:
                 scores.objects.setdefault(method, {})[name] = by_case[name]
@@ -140,6 +149,9 @@ class _Case:
         counts = scores.counts[row] = count_pixels(self.truth, masked, self.ignored)
         if counts[:, FALSE_POSITIVES].sum() != counts[:, MISSES].sum():
             raise FileError(path, "predicts the ignore label, which is no class. Are the two folders swapped?")
+        weighted = confusion(self.truth, masked, counts) * self.reference.weight
+        scores.confusion += weighted
+        self._confusions.setdefault(prediction.mask, weighted)
         for label in (np.flatnonzero(counts[1:].any(axis=1)) + 1).tolist():
             if label not in self.outlines:
                 self.outlines[label] = Outline(self.truth, label, self.ignored, self.resolution)

@@ -66,6 +66,7 @@ def summarise(scores: Scores, rules: Rules, fold_of: Mapping[str, int] | None = 
             }
             for label, name in enumerate(rules.class_names)
         },
+        "confusion": scores.confusion.tolist(),
         "cases_with_one_outline": int((np.isnan(scores.hd95) & ~np.isnan(scores.surface_dice)).any(axis=1).sum()),
         "foreground_free": _false_positives(counts),
         "objects": _objects(scores),
@@ -80,10 +81,15 @@ def summarise(scores: Scores, rules: Rules, fold_of: Mapping[str, int] | None = 
     return summary
 
 
-def dice_by(unit: str, scores: Scores) -> dict[str, float | None]:
-    """Foreground Dice from the pooled counts of each `slide` or `patient`."""
+def counts_by(unit: str, scores: Scores) -> dict[str, Counts]:
+    """Pooled over each `slide` or `patient`."""
     names, pooled = pooled_by([getattr(reference, unit) for reference in scores.references], scores.weighted_counts)
-    return dict(zip(names, map(number, overlap.foreground_dice(pooled)), strict=True))
+    return dict(zip(names, pooled, strict=True))
+
+
+def dice_by(unit: str, scores: Scores) -> dict[str, float | None]:
+    """Of the foreground."""
+    return {name: number(overlap.foreground_dice(counts)) for name, counts in counts_by(unit, scores).items()}
 
 
 def _false_positives(counts: Counts) -> Summary:

@@ -16,15 +16,17 @@ from nnunet_ext.inference.cases import CasePredictions
 from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.trained import TrainedModel, find_models
+from nnunet_ext.models.training_images import APPEARANCE_FILE, describe_training_images
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.reports import cautions
 from nnunet_ext.reports.comparison import Comparison, Predictions, compare, validation_predictions
-from nnunet_ext.reports.report_files import REPORT_SIGNATURES, ReportContent, write_report
+from nnunet_ext.reports.report_files import ReportContent, report_signatures, write_report
 from nnunet_ext.runtime.devices import pick_device
-from nnunet_ext.storage.names import class_key
+from nnunet_ext.storage.names import class_key, matches_any
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_frame
 
+_MOST_NAMED_CASES = 50
 _STOCK_TRAINERS = ("nnUNetTrainer", "nnUNetTrainerStock")
 
 
@@ -33,7 +35,7 @@ class ReportRequest:
     """`matches` are `OURS=THEIRS` texts for classes that the `external` dataset names differently.
 
     `distinct_patients` says that its patients are others than the training set's, even where their names agree.
-    Only `run` asks to `choose_cleanups`, so that writing a report never changes a model.
+    Only `run` asks to `choose_cleanups`, so that writing a report never changes a model. `cases` get a figure each.
     """
 
     dataset_id: int
@@ -47,6 +49,7 @@ class ReportRequest:
     device: str | None = None
     distinct_patients: bool = False
     choose_cleanups: bool = False
+    cases: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,23 @@ def report_folder(request: ReportRequest) -> OutputFolder:
     """Refuses at once if writing the report would replace somebody's file."""
     name = "report" if request.external is None else f"report_on_{folders.dataset_name(request.external)}"
     default = folders.root(folders.RESULTS) / folders.dataset_name(request.dataset_id) / name
-    return OutputFolder(request.output or default, REPORT_SIGNATURES)
+    sets = ["cross_validation", "test"] if request.external is None else ["external"]
+    return OutputFolder(request.output or default, report_signatures(sets, _named_cases(request)))
+
+
+def _named_cases(request: ReportRequest) -> list[str]:
+    """As the dataset spells them. Each of the request's may have * and ? in it."""
+    if not request.cases:
+        return []
+    dataset = RawDataset.with_id(request.dataset_id if request.external is None else request.external)
+    known, named = [case.name for case in dataset.references], []
+    for pattern in request.cases:
+        if not (found := [name for name in known if matches_any([name], [pattern])]):
+            raise UserError(f"--case {pattern} is no scored case of {dataset.folder.name}. It has {some_of(known)}.")
+        named += found
+    if len(set(named)) > _MOST_NAMED_CASES:
+        raise UserError(f"--case names {len(set(named))} cases, and a report shows {_MOST_NAMED_CASES}. Name fewer.")
+    return list(dict.fromkeys(named))
 
 
 def make_report(request: ReportRequest) -> Report:
@@ -81,6 +100,8 @@ def make_report(request: ReportRequest) -> Report:
     if not models:
         raise FileError(results, " ".join(["has no finished model. Train one with `nnunet-ext run`.", *warnings]))
     baseline = _baseline(models, request.baseline)
+    for model in models if request.choose_cleanups else ():
+        _describe_training_images(model, dataset)
     chosen = {
         model.name: (choose_cleanup if request.choose_cleanups else stored_cleanup)(model, dataset) for model in models
     }
@@ -109,8 +130,19 @@ def make_report(request: ReportRequest) -> Report:
     ]
     default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
     cleanups = {name: each.cleanup if each else default for name, each in chosen.items()}
-    report = ReportContent(title, models, comparisons, warnings, commands, dataset.section, cleanups)
+    named = _named_cases(request)
+    predicted = {case for each in comparisons for entry in each.entries for case in entry.predictions.by_case}
+    if unseen := [case for case in named if case not in predicted]:
+        warnings.append(f"There is no figure of {some_of(unseen)}, since no model has a held-out prediction of it.")
+    report = ReportContent(title, models, comparisons, warnings, commands, dataset.section, cleanups, named)
     return Report(write_report(report, folder), warnings)
+
+
+def _describe_training_images(model: TrainedModel, dataset: RawDataset) -> None:
+    """For folds whose trainer did not."""
+    for fold in model.folds:
+        if not (fold.validation.parent / APPEARANCE_FILE).exists() and fold.number < len(dataset.folds):
+            describe_training_images(fold.validation.parent, dataset, dataset.folds[fold.number]["train"])
 
 
 def _baseline(models: Sequence[TrainedModel], wanted: str | None) -> str:
@@ -132,9 +164,9 @@ def _cross_validation(
 ) -> Comparison:
     cases = dataset.in_split("train")
     predictions = {model.name: validation_predictions(model, dataset, chosen[model.name]) for model in models}
-    note = "Each case is predicted by the fold that did not train on it."
+    note = f"Each {dataset.unit} is predicted by the fold that did not train on it."
     rules = Rules.for_dataset(dataset, cases, request.tolerance)
-    return compare("cross_validation", "Cross-validation", note, cases, predictions, rules, baseline)
+    return compare("cross_validation", "Cross-validation", note, cases, predictions, rules, baseline, dataset.unit)
 
 
 def _test_set(
@@ -159,8 +191,8 @@ def _test_set(
         warnings.append(f"The test set is not scored for {some_of(unpredicted)}. Add --predict-test to predict it.")
     if not predictions:
         return []
-    note = "Each case is predicted by the ensemble of a model's finished folds."
-    return [compare("test", "Test set", note, cases, predictions, rules, baseline)]
+    note = f"Each {dataset.unit} is predicted by the ensemble of a model's finished folds."
+    return [compare("test", "Test set", note, cases, predictions, rules, baseline, dataset.unit)]
 
 
 def _external(
@@ -192,8 +224,8 @@ def _external(
         warnings.append("The models are ensembles of different folds.")
     unscored = tuple(label for label in range(1, len(other.class_names) + 1) if label not in relabel.values())
     rules = replace(Rules.for_dataset(other, cases, request.tolerance), unscored=unscored)
-    note = f"Every scored case of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
-    return compare("external", "External test", note, cases, predictions, rules, baseline)
+    note = f"Every scored {other.unit} of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
+    return compare("external", "External test", note, cases, predictions, rules, baseline, other.unit)
 
 
 def _unseen(
@@ -260,6 +292,7 @@ def _commands(model: TrainedModel, dataset_id: int) -> list[str]:
 def _report_command(request: ReportRequest, baseline: str) -> str:
     options = ["--predict-test"] if request.external is None else ["--external", str(request.external)]
     options += [f"--match={match}" for match in request.matches]
+    options += [f"--case={case}" for case in request.cases]
     if request.same_resolution:
         options.append("--same-resolution")
     if request.distinct_patients:

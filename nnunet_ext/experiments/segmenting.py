@@ -1,12 +1,13 @@
 """`nnunet-ext segment`: a cohort of slides, on this machine's devices or on Slurm."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from nnunet_ext.errors import FileError, UserError, about_file
+from nnunet_ext.datasets.patients import Groups, find_patients
+from nnunet_ext.errors import FileError, UserError, about_file, some_of
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import BLOCK_SIZE
@@ -15,9 +16,20 @@ from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.model import load_model
 from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.recipes.schema import MOST_OVERLAP
-from nnunet_ext.reports.slide_index import INDEX_SIGNATURES, write_index
+from nnunet_ext.reports.charts import FIGURES_FOLDER
+from nnunet_ext.reports.slide_index import INDEX_SIGNATURES, SCORING_FILES, CohortRun, write_index
+from nnunet_ext.results.cohort_tables import warnings_of
+from nnunet_ext.results.interpreting import Interpretation
 from nnunet_ext.results.reading import Results, open_results
-from nnunet_ext.results.result_folders import INDEX_FILE, SCORES_FILE, UNFINISHED, result_names
+from nnunet_ext.results.result_folders import (
+    BY_PATIENT_FILE,
+    BY_REGION_FILE,
+    INDEX_FILE,
+    UNFINISHED,
+    recorded_slide,
+    result_names,
+    summaries_in,
+)
 from nnunet_ext.results.scoring import (
     CHALLENGE_FOLDER,
     ReferenceAnnotations,
@@ -33,6 +45,7 @@ from nnunet_ext.runtime.workers import run_each
 from nnunet_ext.slides.annotations.loading import LabelSource
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import FoundSlides, SlideFile, copies_among, find_slides
+from nnunet_ext.slides.regions import RegionFiles
 from nnunet_ext.slides.resolution import Override, StatedResolution, decide_resolutions
 from nnunet_ext.storage.outputs import OutputFolder
 
@@ -42,7 +55,8 @@ class SegmentOptions:
     """`at_model_mpp` takes images that record no resolution to be at the model's. No `folds` means all.
 
     `override_mpp` beats what slides record: one resolution for all, or a table by slide. `overlap` and `mirror` are
-    the model's own unless given, and `overrides` change its clean-up, or add to none.
+    the model's own unless given, and `overrides` change its clean-up, or add to none. `tumour` and `stroma` name
+    classes of the model.
     """
 
     overlap: float | None = None
@@ -65,6 +79,12 @@ class SegmentOptions:
     slurm: Slurm | None = None
     override_mpp: Override | None = None
     camelyon16: bool = False
+    regions: RegionFiles | None = None
+    groups: Groups | None = None
+    patient_pattern: str | None = None
+    tumour: Sequence[str] = ()
+    stroma: Sequence[str] = ()
+    lymph_nodes: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +105,7 @@ class Segmented:
 @dataclass(frozen=True)
 class _Job:
     task: SlideTask
+    interpretation: Interpretation
     model: Path
     device: str | None
     batch_size: int | None
@@ -104,10 +125,16 @@ def segment(
     model_mpp = _model_resolution(card, model, options)
     _refuse_unfit_options(card, options)
     settings = _settings(card, model_mpp, options)
+    interpretation = Interpretation.as_asked(
+        card.class_names, options.tumour, options.stroma, options.lymph_nodes or options.camelyon16, card.appearance
+    )
     # A model that cannot be built should stop the run once, and not fail every slide.
     replace(loaded, weights=loaded.weights[:1]).networks()
     cohort = _survey(slides, card, model_mpp, options)
-    names = result_names(list(cohort.resolutions), output, reserved=[*INDEX_SIGNATURES, CHALLENGE_FOLDER])
+    names = result_names(
+        list(cohort.resolutions), output, reserved=[*INDEX_SIGNATURES, CHALLENGE_FOLDER, FIGURES_FOLDER]
+    )
+    patient_of = _patients(names, output, digest, options)
     folder = _claim_output(output, names.values(), options)
     for note in cohort.notes:
         announce(note)
@@ -125,8 +152,9 @@ def segment(
             settings,
             options.block_size,
             show_progress=len(environments) == 1,
+            regions=cohort.regions.get(slide),
         )
-        jobs.append(_Job(task, loaded.folder, options.device, options.batch_size))
+        jobs.append(_Job(task, interpretation, loaded.folder, options.device, options.batch_size))
     if options.slurm:
         outcomes = wait_for(submit(_segment_one, jobs, options.slurm, output / UNFINISHED / ".slurm_logs"), jobs)
         announce("Submitted to Slurm. If you stop waiting, the jobs go on; run this again for the index.")
@@ -141,7 +169,7 @@ def segment(
             announce(f"{slide.name}: failed")
         else:
             summaries[result.name] = outcome
-            announce(" ".join([f"{slide.name}: {result}", *(f"Warning: {each}" for each in outcome["warnings"])]))
+            announce(" ".join([f"{slide.name}: {result}", *(f"Warning: {each}" for each in warnings_of(outcome))]))
     summaries = dict(sorted(summaries.items()))
     if options.camelyon16:
         write_challenge_files(folder, summaries)
@@ -150,16 +178,19 @@ def segment(
         sources = {name: cohort.references[slide] for slide, name in names.items() if name in summaries}
         scores = score_cohort(output, summaries, sources, failures, options.annotations, options.camelyon16, announce)
     if summaries:
-        write_index(folder, card, summaries, scores, failures, cohort.notes)
+        scores = write_index(
+            folder, CohortRun(card, summaries, interpretation, patient_of, scores, failures, cohort.notes)
+        )
     return Segmented(output / INDEX_FILE, summaries, scores, failures)
 
 
 @dataclass(frozen=True)
 class _Cohort:
-    """The slides that can be segmented, with their resolutions and, where they are scored, their `references`."""
+    """The slides that can be segmented, with their resolutions and, where given, their `references` and `regions`."""
 
     resolutions: dict[SlideFile, Resolution]
     references: dict[SlideFile, LabelSource]
+    regions: dict[SlideFile, LabelSource]
     failures: list[FileError]
     notes: list[str]
 
@@ -174,15 +205,40 @@ def _survey(inputs: Sequence[Path], card: ModelCard, model_mpp: Resolution, opti
     warnings: list[str] = []
     if options.annotations:
         references, warnings = options.annotations.for_slides(list(resolutions), card.classes, options.camelyon16)
-    passed_over = found.notes(used={source.slide.annotation for source in references.values()})
-    return _Cohort(resolutions, references, found.failures + decided.failures, passed_over + decided.notes + warnings)
+    regions = options.regions.for_slides(list(resolutions)) if options.regions else {}
+    passed_over = found.notes(used={source.slide.annotation for source in (*references.values(), *regions.values())})
+    notes = passed_over + decided.notes + warnings
+    return _Cohort(resolutions, references, regions, found.failures + decided.failures, notes)
+
+
+def _patients(names: Mapping[SlideFile, str], output: Path, digest: str, options: SegmentOptions) -> dict[str, str]:
+    """By result folder. The model's earlier results need theirs too, or a patient's sums would be incomplete."""
+    if not options.groups and not options.patient_pattern:
+        return {}
+    files = {name: slide for slide, name in names.items()}
+    for name, summary in summaries_in(output).items():
+        if summary["model"]["digest"] == digest and name not in files:
+            files[name] = recorded_slide(name, summary)
+    patients = find_patients(
+        {each.name: each.names for each in files.values()}, options.groups, options.patient_pattern
+    )
+    if options.groups and (
+        namesakes := [name for name, count in Counter(each.name for each in files.values()).items() if count > 1]
+    ):
+        raise UserError(
+            f"Several slides are called {some_of(namesakes)}, so --groups cannot tell whose each is. Rename them."
+        )
+    return {name: (patients or {})[slide.name] for name, slide in files.items()}
 
 
 def _claim_output(output: Path, names: Iterable[str], options: SegmentOptions) -> OutputFolder:
     signatures = dict(INDEX_SIGNATURES)
     if options.camelyon16:
         signatures |= dict.fromkeys(map(challenge_file, names))
-    return OutputFolder(output, signatures, spared=() if options.annotations else [SCORES_FILE])
+    spared = [] if options.annotations else list(SCORING_FILES)
+    spared += [] if options.regions else [BY_REGION_FILE]
+    spared += [] if options.groups or options.patient_pattern else [BY_PATIENT_FILE]
+    return OutputFolder(output, signatures, spared)
 
 
 def _pass_over_copies(found: FoundSlides) -> None:
@@ -222,6 +278,8 @@ def _refuse_unfit_options(card: ModelCard, options: SegmentOptions) -> None:
         raise UserError(f"--overlap {options.overlap} is out of range. Give a share from 0 to {MOST_OVERLAP}.")
     if options.disagreement and len(card.folds) < 2:
         raise UserError(f"--disagreement compares folds, and {card.name} is used with one. Leave it out, or use more.")
+    if options.camelyon16 and options.regions:
+        raise UserError("--camelyon16 scores whole slides. Leave it out, or leave out --regions.")
     if options.at_model_mpp and options.slide_mpp:
         raise UserError("Give either --slide-mpp or --at-model-mpp, not both.")
     if options.camelyon16 and len(card.class_names) != 1:
@@ -244,4 +302,4 @@ def _backend(
 def _segment_one(job: _Job) -> Summary:
     task = job.task
     backend = _backend(job.model, tuple(task.card.folds), task.digest, job.device, job.batch_size, task.settings.exact)
-    return segment_slide(task, backend)
+    return job.interpretation.applied_to(task.folder, segment_slide(task, backend))

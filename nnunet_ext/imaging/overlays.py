@@ -1,4 +1,4 @@
-"""Overlays of labels on images, in colours that colour-blind readers can tell apart."""
+"""Overlays of labels on images."""
 
 import base64
 import io
@@ -10,20 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-Colour = tuple[int, int, int]
-# Okabe and Ito's palette, with the colours that stand out best from H&E first.
-_CLASS_COLOURS = [(240, 228, 66), (86, 180, 233), (0, 158, 115), (230, 159, 0), (0, 114, 178), (213, 94, 0)]
-IGNORED_COLOUR = (110, 110, 110)
-
-
-def class_colour(label: int) -> Colour:
-    return _CLASS_COLOURS[(label - 1) % len(_CLASS_COLOURS)]
-
-
-def label_colours(labels: Mapping[str, int]) -> dict[int, Colour]:
-    return {
-        value: IGNORED_COLOUR if name == "ignore" else class_colour(value) for name, value in labels.items() if value
-    }
+from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour
 
 
 def overlay(
@@ -43,6 +30,21 @@ def overlay(
         picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(255 * opacity)))
         outline_onto(picture, small == value, colour)
     return picture
+
+
+def error_kinds(truth: NDArray[Any], predicted: NDArray[Any], ignored: int) -> NDArray[np.uint8]:
+    """0 where the prediction is right or not scored, and else a place in `ERROR_COLOURS`, from 1."""
+    is_right = (truth == predicted) | (truth == ignored)
+    return np.select([is_right, truth == 0, predicted == 0], [0, 1, 2], 3).astype(np.uint8)
+
+
+def error_overlay(
+    image: NDArray[np.uint8], truth: NDArray[Any], predicted: NDArray[Any], ignored: int, longest_side: int
+) -> Image.Image:
+    """On a pale grey image, so that only errors have colour."""
+    pale = np.asarray(Image.fromarray(image).convert("L").point(lambda grey: 100 + grey * 0.6).convert("RGB"))
+    colours = dict(enumerate(ERROR_COLOURS.values(), start=1))
+    return overlay(pale, error_kinds(truth, predicted, ignored), colours, longest_side, opacity=0.75)
 
 
 def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:

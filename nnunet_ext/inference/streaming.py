@@ -17,20 +17,21 @@ import torch
 from torch import Tensor
 
 from nnunet_ext.inference.normalizing import WholeImage, network_input
-from nnunet_ext.inference.tile_store import TILE, TileStore
+from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TILE, TileStore
 from nnunet_ext.inference.windows import Blender, Cut, WindowGrid, labels_of, probabilities_of
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.regions import Regions
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.files import read_json, write_json
 
-# Confidence is stored as log-odds, in steps of an eighth around 128, since probabilities crowd at 1.
-LOG_ODDS_STEP = 1 / 8
 BLOCK_SIZE = 2048
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
+_SAMPLING_STEP = 8
+_LEAST_MARKED_SHARE = 0.05
 
 
 @dataclass
@@ -39,6 +40,15 @@ class Progress:
     windows: int = 0
     seconds: float = 0.0
     peak_probability: float = 0.0
+    # Of a sample of each fold's pixels: how many there were, were a class by it or by all, and were not as by all.
+    sampled: int = 0
+    marked: int = 0
+    dissenting: int = 0
+
+    @property
+    def disagreement(self) -> float | None:
+        """Dissent over a few specks is not taken for dissent over all."""
+        return self.dissenting / max(self.marked, _LEAST_MARKED_SHARE * self.sampled) if self.sampled else None
 
 
 @dataclass(frozen=True)
@@ -73,12 +83,14 @@ class SlideStream:
         block_size: int,
         as_nnunet: bool = False,
         cleanup: Cleanup | None = None,
+        regions: Regions | None = None,
     ) -> None:
         """`as_nnunet` leaves a plain image's glass to the model, as nnU-Net's own predictor does.
 
-        Of `cleanup`, which is as `ModelCard.cleanup_in_pixels` gives it, only the thresholds are applied.
+        Of `cleanup`, which is as `ModelCard.cleanup_in_pixels` gives it, only the thresholds are applied. All outside
+        `regions` is background.
         """
-        self.slide, self.frame, self.tissue = slide, frame, tissue
+        self.slide, self.frame, self.tissue, self.regions = slide, frame, tissue, regions
         self.blender, self.planes, self.work, self.cleanup = blender, planes, work, cleanup
         card = blender.card
         # A block must be whole tiles, and so large that its windows reach only its direct neighbours.
@@ -100,7 +112,7 @@ class SlideStream:
             ):
                 progress.blocks += 1
                 if windows or any(file.exists() for file in self._overhangs_into(block)):
-                    self._keep(block, self._sums(block, windows, cut), progress)
+                    self._keep(block, self._sums(block, windows, cut, progress), progress)
                     progress.windows += len(windows)
                     progress.seconds = time.perf_counter() - started
                     write_json(record, asdict(progress))
@@ -121,6 +133,8 @@ class SlideStream:
 
     def _prepare(self, block: Box) -> tuple[Box, list[Box], Cut]:
         windows = self.grid.starting_in(block)
+        if self.regions:
+            windows = [window for window in windows if self.regions.meeting(self.frame, window)]
         if self.image:
             return block, windows, self.image.cut
         windows = [window for window in windows if self.tissue.share_of(self.frame.extent(window)) > 0]
@@ -138,9 +152,16 @@ class SlideStream:
         ]
 
     @torch.inference_mode()
-    def _sums(self, block: Box, windows: list[Box], cut: Cut) -> Tensor:
+    def _sums(self, block: Box, windows: list[Box], cut: Cut, progress: Progress) -> Tensor:
         canvas = Box.around([block, *windows]).overlap(self.frame.box)
-        sums = self.blender.sums(canvas, self.grid, windows, cut)
+        tallies: list[Tensor] = []
+        watch = (lambda logits: tallies.append(self._tally(logits))) if len(self.blender.card.folds) > 1 else None
+        sums = self.blender.sums(canvas, self.grid, windows, cut, watch)
+        if tallies:
+            sampled, marked, dissenting = torch.stack(tallies).sum(0).tolist()
+            progress.sampled += sampled
+            progress.marked += marked
+            progress.dissenting += dissenting
         if canvas != block:
             beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)
             below = Box(block.left, block.bottom, block.width, canvas.bottom - block.bottom)
@@ -165,6 +186,8 @@ class SlideStream:
                 # Glass becomes as if no window had reached it, which is background.
                 near_tissue = self.tissue.within(self.frame, tile, with_margin=True)
                 tile_sums[-1] *= torch.from_numpy(near_tissue).to(sums.device)
+            if self.regions:
+                tile_sums[-1] *= torch.from_numpy(self.regions.within(self.frame, tile)).to(sums.device)
             by_fold = self.blender.logits(tile_sums)
             logits = by_fold.mean(0)
             probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card, self.cleanup)
@@ -178,6 +201,12 @@ class SlideStream:
             for store, values in kept:
                 store.write(tile, values.float().round().clamp(0, 255).to(torch.uint8).cpu().numpy())
             progress.peak_probability = max(progress.peak_probability, probabilities[foreground].max().item())
+
+    def _tally(self, logits: Tensor) -> Tensor:
+        """What a batch adds to `Progress`."""
+        by_fold = logits[..., ::_SAMPLING_STEP, ::_SAMPLING_STEP].movedim(0, 2).flatten(2, 3)
+        agreed, own = self._class_of(by_fold.mean(0)), torch.stack([self._class_of(fold) for fold in by_fold])
+        return torch.stack([torch.ones_like(own).sum(), ((own > 0) | (agreed > 0)).sum(), (own != agreed).sum()])
 
     def _class_of(self, logits: Tensor) -> Tensor:
         """Folds that differ only on where a border lies agree."""

@@ -1,8 +1,10 @@
-"""A slide-sized 8-bit image on disk as compressed tiles, and its way into a pyramidal OME-TIFF."""
+"""A slide-sized 8-bit image on disk as compressed tiles, and its way into a pyramidal OME-TIFF and back."""
 
 import itertools
+import math
 import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +16,51 @@ from numpy.typing import DTypeLike, NDArray
 from PIL import Image
 
 from nnunet_ext.slides.geometry import Box, Resolution
+from nnunet_ext.slides.reader import naming_failures
 
 TILE = 512
+# Confidence is stored as log-odds, in steps of an eighth around 128, since probabilities crowd at 1.
+LOG_ODDS_STEP = 1 / 8
 _BLOCK = 2 * TILE
 _EMPTY_TILE = zlib.compress(bytes(TILE * TILE))
 
 
+class TiledPlane(ABC):
+    """Reads compressed tiles, wherever they are kept. All is zero outside `box`."""
+
+    box: Box
+    dtype: DTypeLike
+
+    @abstractmethod
+    def _has(self, tile: Box) -> bool:
+        """False for a tile of zeros."""
+
+    @abstractmethod
+    def _compressed(self, tile: Box) -> bytes: ...
+
+    def holds_any(self, box: Box) -> bool:
+        """Whether a tile under `box` is not all zeros."""
+        return bool(self._tiles_under(box))
+
+    def pixels(self, box: Box) -> NDArray[Any]:
+        pixels = np.zeros((box.height, box.width), self.dtype)
+        for tile in self._tiles_under(box):
+            stored = np.frombuffer(zlib.decompress(self._compressed(tile)), self.dtype).reshape(TILE, TILE)
+            shared = tile.overlap(box)
+            pixels[shared.within(box)] = stored[shared.within(tile)]
+        return pixels
+
+    def _tiles_under(self, box: Box) -> list[Box]:
+        box = box.overlap(self.box)
+        tops, lefts = range(box.top // TILE * TILE, box.bottom, TILE), range(box.left // TILE * TILE, box.right, TILE)
+        return list(filter(self._has, (Box(left, top, TILE, TILE) for top, left in itertools.product(tops, lefts))))
+
+    def blocks(self) -> list[Box]:
+        return list(filter(self.holds_any, self.box.tiles(_BLOCK)))
+
+
 @dataclass(frozen=True)
-class TileStore:
+class TileStore(TiledPlane):
     """Tiles of zeros have no file, so glass costs nothing. The files are the TIFF's tiles, ready compressed."""
 
     folder: Path
@@ -42,26 +81,11 @@ class TileStore:
             else:
                 self._file(tile).unlink(missing_ok=True)
 
-    def read(self, box: Box) -> NDArray[Any] | None:
-        """None where all is zero."""
-        return self.pixels(box) if self._tiles_under(box) else None
+    def _has(self, tile: Box) -> bool:
+        return self._file(tile).exists()
 
-    def pixels(self, box: Box) -> NDArray[Any]:
-        pixels = np.zeros((box.height, box.width), self.dtype)
-        for tile in self._tiles_under(box):
-            stored = np.frombuffer(zlib.decompress(self._file(tile).read_bytes()), self.dtype).reshape(TILE, TILE)
-            shared = tile.overlap(box)
-            pixels[shared.within(box)] = stored[shared.within(tile)]
-        return pixels
-
-    def _tiles_under(self, box: Box) -> list[Box]:
-        """Those that have a file."""
-        tops, lefts = range(box.top // TILE * TILE, box.bottom, TILE), range(box.left // TILE * TILE, box.right, TILE)
-        tiles = (Box(left, top, TILE, TILE) for top, left in itertools.product(tops, lefts))
-        return [tile for tile in tiles if self._file(tile).exists()]
-
-    def blocks(self) -> list[Box]:
-        return [block for block in self.box.tiles(_BLOCK) if self._tiles_under(block)]
+    def _compressed(self, tile: Box) -> bytes:
+        return self._file(tile).read_bytes()
 
     def blank(self, dtype: DTypeLike) -> "TileStore":
         """Beside this one, so it goes when their common folder does."""
@@ -69,7 +93,7 @@ class TileStore:
 
     def encoded(self) -> Iterator[bytes]:
         for tile in self.box.tiles(TILE):
-            yield file.read_bytes() if (file := self._file(tile)).exists() else _EMPTY_TILE
+            yield self._compressed(tile) if self._has(tile) else _EMPTY_TILE
 
     def pyramid(self, are_labels: bool) -> list["TileStore"]:
         """This level and its halvings, down to one tile and at least once. Labels are sampled, not averaged."""
@@ -77,12 +101,10 @@ class TileStore:
         while len(levels) == 1 or max(levels[-1].box.width, levels[-1].box.height) > TILE:
             finer = levels[-1]
             coarser = TileStore(self.folder / f"level{len(levels)}", _halved(finer.box))
-            for block in finer.box.tiles(2 * TILE):
-                if (pixels := finer.read(block)) is not None:
-                    coarser.write(
-                        _halved(block),
-                        pixels[::2, ::2] if are_labels else np.asarray(Image.fromarray(pixels).reduce(2)),
-                    )
+            for block in finer.blocks():
+                pixels = finer.pixels(block)
+                halved = pixels[::2, ::2] if are_labels else np.asarray(Image.fromarray(pixels).reduce(2))
+                coarser.write(_halved(block), halved)
             levels.append(coarser)
         return levels
 
@@ -119,3 +141,34 @@ def write_ome_tiff(
                 subfiletype=1 if number else 0,
                 metadata=None if number else metadata,
             )
+
+
+class StoredPlane(TiledPlane):
+    """One level of one channel of a file from `write_ome_tiff`. It holds no file open, so threads can share it."""
+
+    dtype = np.uint8
+
+    def __init__(self, path: Path, page: Any) -> None:
+        self.path, self.box = path, Box(0, 0, page.shape[1], page.shape[0])
+        self._offsets, self._sizes = page.dataoffsets, page.databytecounts
+
+    def _number(self, tile: Box) -> int:
+        return tile.top // TILE * math.ceil(self.box.width / TILE) + tile.left // TILE
+
+    def _has(self, tile: Box) -> bool:
+        return self._sizes[self._number(tile)] != len(_EMPTY_TILE) or self._compressed(tile) != _EMPTY_TILE
+
+    def _compressed(self, tile: Box) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self._offsets[self._number(tile)])
+            return file.read(self._sizes[self._number(tile)])
+
+
+def read_pyramid(path: Path, channel: int = 0) -> list[StoredPlane]:
+    with naming_failures(path), tifffile.TiffFile(path) as file:
+        return [StoredPlane(path, level.pages[channel]) for level in file.series[0].levels]
+
+
+def count_channels(path: Path) -> int:
+    with naming_failures(path), tifffile.TiffFile(path) as file:
+        return len(file.series[0].pages)

@@ -26,6 +26,8 @@ from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution
 NNUNET_OVERLAP = 0.5
 DEFAULT_OVERLAP = PredictionSettings().overlap
 Cut = Callable[[Box], Channels]
+# Is shown each batch's logits, as (windows, folds, outputs, height, width) without any padding.
+Watch = Callable[[Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ class Blender:
         return len(self.card.output_labels) * (len(self.card.folds) if self.keeps_folds else 1)
 
     @torch.inference_mode()
-    def sums(self, canvas: Box, grid: WindowGrid, windows: Sequence[Box], cut: Cut) -> Tensor:
+    def sums(
+        self, canvas: Box, grid: WindowGrid, windows: Sequence[Box], cut: Cut, watch: Watch | None = None
+    ) -> Tensor:
         """`cut` gives the normalised pixels of a box inside the grid's region."""
         device = self.backend.device
         weights = grid.weights.to(device)
@@ -106,6 +110,8 @@ class Blender:
             done += len(batch)
             inputs = self._padded([cut(window.overlap(grid.region)) for window in batch], batch, grid)
             logits = self.backend.logits(inputs, self.card.mirror_axes if self.mirror else ())
+            if watch:
+                watch(logits[..., *batch[0].overlap(grid.region).within(batch[0])])
             for planes, window in zip(logits.flatten(1, 2) if self.keeps_folds else logits.mean(1), batch, strict=True):
                 part = window.overlap(grid.region)
                 target, source = part.within(canvas), part.within(window)

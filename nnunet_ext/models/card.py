@@ -1,18 +1,20 @@
 """All that prediction needs to know of a model, apart from its weights."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from nnunet_ext.datasets.format import has_borders, median_resolution, our_section
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders, median_resolution, our_section
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, BORDER_NAME, IGNORE_NAME, class_names
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
 from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.recipes.schema import PredictionSettings
+from nnunet_ext.slides.appearance import UsualAppearance
 from nnunet_ext.slides.geometry import Resolution
 
+Byte = Annotated[int, Field(ge=0, le=255)]
 Scheme = Literal[
     "RGBTo01Normalization", "ZScoreNormalization", "RescaleTo01Normalization", "NoNormalization", "CTNormalization"
 ]
@@ -21,7 +23,8 @@ Scheme = Literal[
 class ModelCard(BaseModel):
     """`labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them.
 
-    `cleanup` is the one that was chosen for the model, if any was.
+    `cleanup` is the one that was chosen for the model, if any was. `colours` are those that its classes were drawn
+    in, and `appearance` is that of its training images.
     """
 
     format_version: Literal[1] = 1
@@ -40,6 +43,8 @@ class ModelCard(BaseModel):
     has_borders: bool = False
     prediction: PredictionSettings = PredictionSettings()
     cleanup: Cleanup | None = None
+    colours: dict[str, tuple[Byte, Byte, Byte]] = {}
+    appearance: UsualAppearance | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -122,4 +127,5 @@ def describe(
         folds=[],
         has_borders=has_borders(description),
         prediction=recipe.get("prediction", {}),
+        colours=our_section(description, DESCRIPTION_FILE).get("colours", {}),
     )

@@ -19,6 +19,7 @@ from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import final_checkpoints, read_checkpoint
 from nnunet_ext.models.chosen_cleanup import read_chosen_cleanup
+from nnunet_ext.models.training_images import read_usual_appearance
 from nnunet_ext.models.weights import load_weights
 from nnunet_ext.storage.files import digest_of, read_json
 
@@ -44,7 +45,7 @@ class Model:
 
     def digest(self) -> str:
         """Identifies the logits of a window, so not what is done around the networks."""
-        left_out = {"name", "dataset", "has_borders", "prediction", "cleanup"}
+        left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance"}
         settings = self.card.model_dump(mode="json", exclude=left_out)
         return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()
 
@@ -93,6 +94,7 @@ def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:
         elif (path / "plans.json").exists():
             weights = _chosen(path, final_checkpoints(path), names)
             card = _card_of_results(path, next(iter(weights.values())))
+            card.appearance = read_usual_appearance([file.parent for file in weights.values()])
         else:
             inside = [each.parent.name for each in path.glob("*/plans.json")]
             hint = (

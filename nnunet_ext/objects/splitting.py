@@ -5,7 +5,6 @@ from numpy.typing import NDArray
 
 from nnunet_ext.objects.borders import Mask, without_borders
 from nnunet_ext.objects.parts import AnyPlane, connected_parts
-from nnunet_ext.slides.geometry import Box
 
 # In a plane of several blocks, the most steps from a core to a pixel that joins it: three times the widest border.
 _REACH = 48
@@ -27,8 +26,7 @@ def split_at_borders(plane: AnyPlane, least_cores: NDArray[np.float64]) -> AnyPl
         cores.write(parts.block, (parts.ids * is_core)[parts.numbers])
     result, margin = plane.blank(np.uint8), _REACH + 2
     for block in plane.blocks():
-        around = Box(block.left - margin, block.top - margin, block.width + 2 * margin, block.height + 2 * margin)
-        around = around.overlap(plane.box)
+        around = block.grown(margin).overlap(plane.box)
         reach = _REACH if block != plane.box else block.width * block.height
         mask, objects = _grown(without_borders(plane.pixels(around), classes), cores.pixels(around), reach)
         result.write(block, _with_gaps(mask, objects)[block.within(around)])

@@ -33,12 +33,15 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
+    """`unit` is what a case is called on the page: a tile of a slide, or an image."""
+
     key: str
     title: str
     note: str
     rules: Rules
     baseline: str
     entries: list[Entry]
+    unit: str
 
 
 def compare(
@@ -49,6 +52,7 @@ def compare(
     models: Mapping[str, Predictions],
     rules: Rules,
     baseline: str,
+    unit: str,
 ) -> Comparison:
     shipped = [each.by_case for each in models.values()]
     plain = [{case: _without_cleanup(each) for case, each in by_case.items()} for by_case in shipped]
@@ -61,7 +65,7 @@ def compare(
             summary["difference"] = paired_differences(scores, scored[baseline])
         summary["without_cleanup"] = summarise(uncleaned[name], rules, models[name].fold_of)
         entries.append(Entry(name, models[name], scores, summary))
-    return Comparison(key, title, note, rules, baseline, entries)
+    return Comparison(key, title, note, rules, baseline, entries, unit)
 
 
 def _without_cleanup(prediction: Prediction) -> Prediction:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nnunet_ext.evaluation.summary import Summary
 
-_STATISTICS = {"per_case_dice": "Dice by case", "pooled_dice": "Dice, pooled", "mdice": "mDice"}
+_STATISTICS = {"per_case_dice": "Dice by {unit}", "pooled_dice": "Dice, pooled", "mdice": "mDice"}
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -65,7 +65,7 @@ def _with_deviation(spread: Summary, style: str = ".3f") -> str:
     return figure(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")
 
 
-def _with_interval(interval: Summary, style: str = ".3f") -> str:
+def with_interval(interval: Summary, style: str = ".3f") -> str:
     bounds = "" if interval["low"] is None else f" ({interval['low']:{style}} to {interval['high']:{style}})"
     return figure(interval["value"], style) + bounds
 
@@ -74,7 +74,7 @@ def _difference_rows(summary: Summary) -> list[list[str]]:
     difference = summary.get("difference")
     if not difference:
         return []
-    return [[f"{difference['cases']:,}", *(_with_interval(difference[key], "+.3f") for key in _STATISTICS)]]
+    return [[f"{difference['cases']:,}", *(with_interval(difference[key], "+.3f") for key in _STATISTICS)]]
 
 
 def _false_positive_rows(summary: Summary) -> list[list[str]]:
@@ -94,11 +94,12 @@ def _cleanup_rows(summary: Summary) -> list[list[str]]:
     return rows
 
 
-def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list[Table]:
-    """A row for each named summary. Tables that would be empty are left out."""
+def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: str = "image") -> list[Table]:
+    """A row for each named summary. Tables that would be empty are left out. `unit` says what a case is."""
     first = next(iter(summaries.values()))
-    unit = "µm" if first["distance_unit"] == "um" else "px"
+    length = "µm" if first["distance_unit"] == "um" else "px"
     means = {"mdice": "mDice", "miou": "mIoU", "mrecall": "mRecall", "mprecision": "mPrecision"}
+    units, statistics = f"{unit.capitalize()}s", [each.format(unit=unit) for each in _STATISTICS.values()]
     by_case = ("dice", "recall", "precision", "accuracy")
 
     def table(
@@ -113,19 +114,19 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list
             "Comparison",
             "In brackets, 95% intervals from a bootstrap over patients. "
             "Dice is of the foreground; mDice includes background.",
-            ["Cases", "Patients", *_STATISTICS.values()],
+            [units, "Patients", *statistics],
             lambda summary: [
                 [
                     f"{summary['cases']:,}",
                     f"{summary['patients']:,}",
-                    *(_with_interval(summary["intervals"][key]) for key in _STATISTICS),
+                    *(with_interval(summary["intervals"][key]) for key in _STATISTICS),
                 ]
             ],
         ),
         table(
             f"Paired differences against {baseline}",
-            "On the cases that both models predicted. An interval that holds 0 shows no clear difference.",
-            ["Cases", *_STATISTICS.values()],
+            f"On the {unit}s that both models predicted. An interval that holds 0 shows no clear difference.",
+            [units, *statistics],
             _difference_rows,
         ),
         table(
@@ -142,16 +143,16 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list
             ],
         ),
         table(
-            "Foreground, by case",
-            "As in the Dino-NestedUNet paper: mean ± deviation over the cases for which each figure is defined.",
+            f"Foreground, by {unit}",
+            f"As in the Dino-NestedUNet paper: mean ± deviation over the {unit}s for which each figure is defined.",
             [key.capitalize() for key in by_case],
             lambda summary: [[_with_deviation(summary["per_case"][key]) for key in by_case]],
         ),
         table(
             "Slides, patients and outlines",
-            f"Mean ± deviation. Surface Dice allows {first['surface_tolerance']:g} {unit}. "
-            "A case in which only one mask has an outline has no HD95, and a surface Dice of 0.",
-            ["Dice by slide", "Dice by patient", f"HD95 ({unit})", "Surface Dice", "Cases with one outline"],
+            f"Mean ± deviation. Surface Dice allows {first['surface_tolerance']:g} {length}. "
+            "Where only one mask has an outline there is no HD95, and surface Dice is 0.",
+            ["Dice by slide", "Dice by patient", f"HD95 ({length})", "Surface Dice", f"{units} with one outline"],
             lambda summary: [
                 [
                     *(_with_deviation(summary[key]["dice"]) for key in ("per_slide", "per_patient")),
@@ -172,9 +173,9 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list
             ],
         ),
         table(
-            "Cases without foreground",
-            "Dice says nothing of such a case unless a model errs on it.",
-            ["Cases", "With false positives", "Share of their pixels"],
+            f"{units} without foreground",
+            "Dice says nothing of these unless a model errs on them.",
+            [units, "With false positives", "Share of their pixels"],
             _false_positive_rows,
         ),
         table(
@@ -190,7 +191,12 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "") -> list
         table(
             "With and without clean-up",
             "Every other table is with it. No fold's clean-up was chosen on that fold, and none on a test set.",
-            ["Clean-up", "Dice by case", "Dice, pooled", *(["Part", "Object F1", "AJI"] if first["objects"] else [])],
+            [
+                "Clean-up",
+                f"Dice by {unit}",
+                "Dice, pooled",
+                *(["Part", "Object F1", "AJI"] if first["objects"] else []),
+            ],
             _cleanup_rows,
         ),
     ]

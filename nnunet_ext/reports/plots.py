@@ -1,48 +1,20 @@
-"""A report's charts and example cases, as data URLs."""
+"""The charts of reports and of cohorts of slides."""
 
-import base64
-import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
 from nnunet_ext.evaluation import overlap
-from nnunet_ext.imaging.images import read_rgb
-from nnunet_ext.imaging.overlays import data_url, label_colours, overlay
+from nnunet_ext.evaluation.agreement import agreement
 from nnunet_ext.models.trained import TrainedModel
+from nnunet_ext.reports.charts import chart, draw_confusion, line_style
 from nnunet_ext.reports.comparison import Comparison
 
-ERROR_COLOURS = {"false positive": (230, 159, 0), "false negative": (0, 114, 178), "wrong class": (204, 121, 167)}
-_MODEL_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_LINE_STYLES = ("-", "--", ":")
-_PICTURE_SIDE = 300
 
-
-@contextmanager
-def chart(height: float) -> Iterator[Figure]:
-    # Users' names may hold dollar signs, which would otherwise be read as formulas.
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        yield Figure(figsize=(10, height), layout="constrained")
-
-
-def chart_url(figure: Figure) -> str:
-    encoded = io.BytesIO()
-    figure.savefig(encoded, format="png", dpi=150)
-    return "data:image/png;base64," + base64.b64encode(encoded.getvalue()).decode()
-
-
-def line_style(number: int) -> dict[str, Any]:
-    lap, position = divmod(number, len(_MODEL_COLOURS))
-    return {"color": _MODEL_COLOURS[position], "linestyle": _LINE_STYLES[lap % 3], "linewidth": 1.2}
-
-
-def box_plot(comparison: Comparison) -> str:
+def box_plot(comparison: Comparison) -> Figure:
     entries = comparison.entries
     values = [dice[~np.isnan(dice)] for dice in (overlap.foreground_dice(entry.scores.counts) for entry in entries)]
     with chart(0.9 + 0.42 * len(entries)) as figure:
@@ -59,12 +31,12 @@ def box_plot(comparison: Comparison) -> str:
         )
         axes.invert_yaxis()
         axes.set_xlim(right=1.005)
-        axes.set_xlabel("Foreground Dice by case")
+        axes.set_xlabel(f"Foreground Dice by {comparison.unit}")
         axes.grid(axis="x", alpha=0.3)
-        return chart_url(figure)
+        return figure
 
 
-def learning_curves(models: Sequence[TrainedModel]) -> str:
+def learning_curves(models: Sequence[TrainedModel]) -> Figure:
     with chart(3.6) as figure:
         loss_axes, dice_axes = figure.subplots(1, 2)
         handles = []
@@ -80,46 +52,33 @@ def learning_curves(models: Sequence[TrainedModel]) -> str:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             axes.grid(alpha=0.3)
         figure.legend(handles, [model.name for model in models], loc="outside right upper", frameon=False)
-        return chart_url(figure)
+        return figure
 
 
-def examples(comparison: Comparison) -> list[dict[str, Any]]:
-    """The worst, median and best case by mean Dice over the models, of those with foreground that all predicted."""
-    dice = [
-        {
-            reference.name: value
-            for reference, value, counts in zip(
-                scores.references, overlap.foreground_dice(scores.counts), scores.counts, strict=True
-            )
-            if overlap.has_foreground(counts)
-        }
-        for scores in (entry.scores for entry in comparison.entries)
-    ]
-    shared = [
-        reference
-        for reference in comparison.entries[0].scores.references
-        if all(reference.name in each for each in dice)
-    ]
-    ranked = sorted(shared, key=lambda reference: sum(each[reference.name] for each in dice))
-    if not ranked:
-        return []
-    rules, rows = comparison.rules, []
-    for rank, position in {"Worst": 0, "Median": len(ranked) // 2, "Best": -1}.items():
-        reference = ranked[position]
-        image, truth = read_rgb(reference.images[0]), rules.read_reference(reference.labels)
-        colours = label_colours(rules.scored_labels)
-        pictures = [("Reference", data_url(overlay(image, truth, colours, _PICTURE_SIDE)))]
-        for entry, values in zip(comparison.entries, dice, strict=True):
-            predicted = rules.read_prediction(entry.predictions.by_case[reference.name])
-            picture = _errors(image, truth, predicted, ignored=len(rules.class_names))
-            pictures.append((f"{entry.name}: {values[reference.name]:.3f}", data_url(picture)))
-        rows.append({"title": f"{rank}: {reference.name}", "pictures": pictures})
-    return rows
+def confusion_matrices(comparison: Comparison) -> Figure:
+    classes, entries = comparison.rules.class_names, comparison.entries
+    side = min(2.2 + 0.55 * len(classes), 10)
+    columns = min(len(entries), int(10 // side))
+    rows = math.ceil(len(entries) / columns)
+    with chart(0.9 * side * rows) as figure:
+        for number, entry in enumerate(entries, start=1):
+            axes = figure.add_subplot(rows, columns, number)
+            draw_confusion(axes, entry.scores.confusion, classes, entry.name, with_counts=False)
+        return figure
 
 
-def _errors(image: Any, truth: Any, predicted: Any, ignored: int) -> Image.Image:
-    """On a pale grey image, so that only errors have colour."""
-    pale = np.asarray(Image.fromarray(image).convert("L").point(lambda grey: 100 + grey * 0.6).convert("RGB"))
-    wrong = (truth != predicted) & (truth != ignored)
-    kinds = np.select([~wrong, truth == 0, predicted == 0], [0, 1, 2], 3)
-    return overlay(pale, kinds, dict(enumerate(ERROR_COLOURS.values(), start=1)), _PICTURE_SIDE, opacity=0.75)
+def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> Figure:
+    """For each class, its predicted against its annotated `areas`, and Bland and Altman's plot."""
+    with chart(3.1 * len(areas)) as figure:
+        rows = figure.subplots(len(areas), 2, squeeze=False, width_ratios=(2, 3))
+        for (against, apart), (name, pair) in zip(rows, areas.items(), strict=True):
+            (predicted, annotated), figures = np.array(pair), agreement(*pair)
+            against.scatter(annotated, predicted, s=14)
+            against.axline((0, 0), slope=1, color="grey", linewidth=0.8)
+            against.set(title=f"{name}, by {unit}", xlabel="Annotated (mm²)", ylabel="Predicted (mm²)")
+            apart.scatter((predicted + annotated) / 2, predicted - annotated, s=14)
+            apart.axhline(figures["bias"], color="grey", linewidth=0.8)
+            for limit in figures["limits"]:
+                apart.axhline(limit, color="grey", linewidth=0.8, linestyle="--")
+            apart.set(title="Bias and 95% limits", xlabel="Mean of both (mm²)", ylabel="Predicted - annotated (mm²)")
+        return figure

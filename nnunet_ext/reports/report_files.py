@@ -11,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_ext.evaluation import overlap
-from nnunet_ext.evaluation.summary import FORMAT_VERSION, dice_by, number
+from nnunet_ext.evaluation.summary import FORMAT_VERSION, counts_by, number
+from nnunet_ext.imaging.colours import ERROR_COLOURS
+from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.reports import plots
+from nnunet_ext.reports.charts import publish, svg_file
 from nnunet_ext.reports.comparison import Comparison
+from nnunet_ext.reports.examples import Examples
 from nnunet_ext.reports.figure_tables import Table, summary_tables
 from nnunet_ext.reports.pages import write_page
 from nnunet_ext.storage.files import flattened, write_json, write_text
@@ -23,16 +27,17 @@ from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signat
 from nnunet_ext.storage.tables import write_table
 
 REPORT_FILE = "report.html"
-REPORT_SIGNATURES = {
+_SIGNATURES = {
     REPORT_FILE: page_signature(" by nnunet-ext "),
     "report.json": json_signature("title", "warnings"),
     "comparison.csv": "set,model,cases,patients,distance_unit,",
     "cases.csv": "set,model,case,slide,patient,fold,class,tp,fp,fn,dice,hd95,surface_dice(,weight)?\n",
-    "slides.csv": "set,model,slide,dice\n",
-    "patients.csv": "set,model,patient,dice\n",
+    "slides.csv": "set,model,slide,dice[,\n]",
+    "patients.csv": "set,model,patient,dice[,\n]",
     "tables.md": r"### (Warnings\n\n\| Read these first|(Cross-validation|External test): Comparison\n)",
     "tables.tex": r"% Needs \\usepackage{booktabs}\.\n",
 }
+_CURVES_FILE = svg_file("learning_curves")
 _CASE_COLUMNS = (
     "set",
     "model",
@@ -51,8 +56,20 @@ _CASE_COLUMNS = (
 )
 
 
+def report_signatures(sets: Sequence[str], cases: Sequence[str]) -> dict[str, str | None]:
+    """Of every file of a report on these `sets` that shows the named `cases`."""
+    charts = [svg_file(f"{kind}_{key}") for kind in ("dice", "confusion") for key in sets]
+    return dict.fromkeys([*charts, _CURVES_FILE, *map(_case_file, cases)]) | _SIGNATURES
+
+
+def _case_file(case: str) -> str:
+    return svg_file(f"case_{case}")
+
+
 @dataclass(frozen=True)
 class ReportContent:
+    """`named_cases` are those that the user asked to see."""
+
     title: str
     models: Sequence[TrainedModel]
     comparisons: Sequence[Comparison]
@@ -60,9 +77,11 @@ class ReportContent:
     commands: Sequence[str]
     dataset_settings: dict[str, Any]
     cleanups: Mapping[str, Cleanup]
+    named_cases: Sequence[str] = ()
 
     def tables(self, comparison: Comparison) -> list[Table]:
-        return summary_tables({entry.name: entry.summary for entry in comparison.entries}, comparison.baseline)
+        summaries = {entry.name: entry.summary for entry in comparison.entries}
+        return summary_tables(summaries, comparison.baseline, comparison.unit)
 
 
 def write_report(report: ReportContent, folder: OutputFolder) -> Path:
@@ -77,12 +96,12 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
     training = Table(
         "Size and training time",
         "Time is the sum of the epochs, as a mean over folds, on whatever device each model was trained on.",
-        ["Model", "Trainer", "Folds", "Parameters (M)", "Epochs", "Minutes a fold"],
+        ["Model", "Trainer", "Finished folds", "Parameters (M)", "Epochs", "Minutes a fold"],
         [
             [
                 name,
                 m["trainer"],
-                ", ".join(map(str, m["folds"])),
+                f"{len(m['folds'])} (no. {', '.join(map(str, m['folds']))})",
                 f"{m['parameters'] / 1e6:.2f}",
                 f"{m['epochs']:.0f}",
                 f"{m['seconds'] / 60:.1f}",
@@ -126,18 +145,35 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
             title=report.title,
             date=time.strftime("%Y-%m-%d"),
             report=report,
-            sections=[
-                (each, report.tables(each), plots.box_plot(each), plots.examples(each)) for each in report.comparisons
-            ],
-            error_colours=plots.ERROR_COLOURS,
+            sections=[_section(report, each, folder) for each in report.comparisons],
+            error_colours=ERROR_COLOURS,
             training=training,
             cleanups=cleanups,
-            curves=plots.learning_curves(report.models),
+            curves=publish(plots.learning_curves(report.models), folder, _CURVES_FILE),
             versions=versions,
             models={name: m | {"settings": _spelt(m["recipe"] or {})} for name, m in models.items()},
             dataset_settings=_spelt(report.dataset_settings),
         )
     return folder.path / REPORT_FILE
+
+
+def _section(report: ReportContent, comparison: Comparison, folder: OutputFolder) -> dict[str, Any]:
+    examples = Examples(comparison, report.dataset_settings.get("colours", {}))
+    return {
+        "comparison": comparison,
+        "tables": report.tables(comparison),
+        "box_plot": publish(plots.box_plot(comparison), folder, svg_file(f"dice_{comparison.key}")),
+        "confusion": publish(plots.confusion_matrices(comparison), folder, svg_file(f"confusion_{comparison.key}")),
+        "colours": {name: examples.colours[label] for label, name in enumerate(comparison.rules.class_names) if label},
+        "ranked": [
+            (each.title, [[(caption, data_url(picture)) for caption, picture in row] for row in each.rows])
+            for each in examples.ranked()
+        ],
+        "named": [
+            (each.title, publish(each.as_figure(), folder, _case_file(each.title)))
+            for each in examples.named(report.named_cases)
+        ],
+    }
 
 
 def _cleanup_table(cleanups: Mapping[str, Cleanup]) -> Table:
@@ -182,13 +218,19 @@ def _write_csv_files(report: ReportContent, folder: OutputFolder) -> None:
     with folder.writing("cases.csv") as file:
         write_table(file, _CASE_COLUMNS, (row for each in report.comparisons for row in _case_rows(each)))
     for unit in ("slide", "patient"):
-        pooled = (
-            keys | {unit: name, "dice": "absent" if dice is None else dice}
-            for keys, entry in entries
-            for name, dice in dice_by(unit, entry.scores).items()
-        )
+        pooled = [row for each in report.comparisons for row in _pooled_rows(each, unit)]
         with folder.writing(f"{unit}s.csv") as file:
-            write_table(file, ("set", "model", unit, "dice"), pooled)
+            write_table(file, list(dict.fromkeys(itertools.chain(*pooled))), pooled)
+
+
+def _pooled_rows(comparison: Comparison, unit: str) -> Iterator[dict[str, object]]:
+    """Each class has its own Dice, since a few stray pixels of an absent one halve the mean."""
+    columns = ["dice", *(f"dice_{name}" for name in comparison.rules.class_names[1:])]
+    for entry in comparison.entries:
+        for name, counts in counts_by(unit, entry.scores).items():
+            scores = map(number, [overlap.foreground_dice(counts), *overlap.dice(counts)[1:]])
+            cells = ["absent" if dice is None else dice for dice in scores]
+            yield {"set": comparison.key, "model": entry.name, unit: name, **dict(zip(columns, cells, strict=True))}
 
 
 def _case_rows(comparison: Comparison) -> Iterator[dict[str, object]]:

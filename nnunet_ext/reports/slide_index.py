@@ -1,7 +1,9 @@
-"""The cohort's `index.html`, `summary.csv` and `scores.json`."""
+"""The cohort's `index.html`, its tables and `scores.json`."""
 
 import itertools
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,71 +13,107 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.reports.figure_tables import Table, figure
+from nnunet_ext.reports import plots
+from nnunet_ext.reports.charts import publish, svg_file
 from nnunet_ext.reports.pages import write_page
+from nnunet_ext.reports.slide_tables import patient_tables, score_tables, slide_tables
+from nnunet_ext.results.cohort_tables import CohortTables, Row, agreement_figures, paired_areas, warnings_of
+from nnunet_ext.results.interpreting import Interpretation
 from nnunet_ext.results.outline_files import RESEARCH_ONLY
-from nnunet_ext.results.result_folders import INDEX_FILE, PREVIEW_FILE, SCORES_FILE, TABLE_FILE, read_summary
+from nnunet_ext.results.result_folders import (
+    AGREEMENT_FILE,
+    BY_PATIENT_FILE,
+    BY_REGION_FILE,
+    COMPARISON_FILE,
+    INDEX_FILE,
+    OBJECTS_FILE,
+    PREVIEW_FILE,
+    SCORES_FILE,
+    TABLE_FILE,
+    summaries_in,
+)
 from nnunet_ext.results.scoring import AnnotationStamps
-from nnunet_ext.storage.files import flattened, write_json
+from nnunet_ext.runtime.workers import usable_cores
+from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
 from nnunet_ext.storage.tables import write_table
 
-INDEX_SIGNATURES: dict[str, str | None] = {
+_AGREEMENT_PLOTS = {unit: svg_file(f"agreement_by_{unit}") for unit in ("slide", "patient")}
+SCORING_FILES = (SCORES_FILE, AGREEMENT_FILE, *_AGREEMENT_PLOTS.values())
+INDEX_SIGNATURES: dict[str, str | None] = dict.fromkeys([BY_REGION_FILE, BY_PATIENT_FILE, *SCORING_FILES]) | {
     INDEX_FILE: page_signature("<h1>Slides segmented by "),
     TABLE_FILE: r"slide,tissue_area_mm2,[^\n]*,path,(error,)?notice\n",
     SCORES_FILE: json_signature("slides", "dice_by_slide"),
 }
-_THUMBNAIL_SIDE = 560
+_LAST_COLUMNS = ("flagged_slides", "flags", "warning", "path", "error", "notice")
+_THUMBNAIL_SIDES = {PREVIEW_FILE: 560, COMPARISON_FILE: 1120}
 
 
-def write_index(
-    output: OutputFolder,
-    card: ModelCard,
-    summaries: Mapping[str, Summary],
-    scores: Summary,
-    failures: Sequence[FileError],
-    notes: Sequence[str],
-) -> None:
-    """Covers this run's slides, and those that earlier runs segmented into `output` in the same way."""
-    first = next(iter(summaries.values()))
-    present = {path.name: summary for path in sorted(output.path.glob("[!.]*")) if (summary := read_summary(path))}
-    listed = {name: summary for name, summary in present.items() if _is_like(summary, first)}
-    _drop_outdated_scores(listed, summaries)
-    rows = [_row(name, summary) for name, summary in listed.items()]
-    rows += [
-        {"slide": Path(failure.path).name, "path": str(failure.path), "error": failure.problem} for failure in failures
-    ]
-    used = list(dict.fromkeys(itertools.chain(*rows)))
-    last = [column for column in ("warning", "path", "error") if column in used]
-    columns = [*(column for column in used if column not in last), *last, "notice"]
-    with output.writing(TABLE_FILE) as file:
-        write_table(file, columns, (row | {"notice": RESEARCH_ONLY} for row in rows))
+@dataclass(frozen=True)
+class CohortRun:
+    """What one run of `segment` did. `patient_of` is by result folder, and has those of earlier runs too."""
+
+    card: ModelCard
+    summaries: Mapping[str, Summary]
+    interpretation: Interpretation
+    patient_of: Mapping[str, str]
+    scores: Summary
+    failures: Sequence[FileError]
+    notes: Sequence[str]
+
+
+def write_index(output: OutputFolder, run: CohortRun) -> Summary:
+    """Covers this run's slides, and those that earlier runs segmented in the same way. Returns the whole scores."""
+    first, present = next(iter(run.summaries.values())), summaries_in(output.path)
+    listed = {
+        name: run.interpretation.applied_to(output.path / name, summary)
+        for name, summary in present.items()
+        if _is_like(summary, first)
+    }
+    _drop_outdated_scores(listed, run.summaries)
+    cohort, warnings = CohortTables(listed, run.patient_of, run.interpretation), list(map(str, run.failures))
+    failed = [{"slide": Path(each.path).name, "path": str(each.path), "error": each.problem} for each in run.failures]
+    patients = [] if run.failures else list(cohort.by_patient())
+    if run.failures and run.patient_of:
+        warnings.append("There is no table of patients, since sums without the failed slides would mislead.")
+    compared = list(cohort.against_annotations(list(run.summaries))) if run.scores else []
+    _write_rows(output, TABLE_FILE, [row | {"notice": RESEARCH_ONLY} for row in (*cohort.by_slide(), *failed)])
+    _write_rows(output, BY_REGION_FILE, list(cohort.by_region()))
+    _write_rows(output, BY_PATIENT_FILE, patients)
+    _write_rows(output, AGREEMENT_FILE, compared)
+    scores = run.scores and run.scores | {"agreement": agreement_figures(compared)}
     if scores:
         with output.writing(SCORES_FILE) as file:
             write_json(file, scores)
     else:
         output.remove(SCORES_FILE)
-    previews = {name: output.path / name / PREVIEW_FILE for name in listed}
     with output.writing(INDEX_FILE) as file:
         write_page(
             file,
             "slides.html",
-            title=f"Slides segmented by {card.name}",
-            card=card,
+            title=f"Slides segmented by {run.card.name}",
+            card=run.card,
             settings=first["settings"],
+            in_regions="regions" in first,
             notice=RESEARCH_ONLY,
-            warnings=[*failures, *(f"{name}: {each}" for name in listed for each in listed[name]["warnings"])],
-            notes=notes,
+            warnings=[
+                *warnings,
+                *(f"{name}: {' '.join(own)}" for name in listed if (own := warnings_of(listed[name]))),
+            ],
+            notes=run.notes,
             unlisted=sorted(present.keys() - listed.keys()),
-            tables=[_measures(listed), *([_scores(scores)] if scores else [])],
-            previews=[(name, quote(name), _thumbnail(path)) for name, path in previews.items() if path.is_file()],
+            tables=[*slide_tables(listed), *patient_tables(patients), *(score_tables(scores) if scores else [])],
+            plots=_agreement_plots(output, compared),
+            pictures=_pictures(output.path, listed),
         )
+    return scores
 
 
 def _is_like(summary: Summary, other: Summary) -> bool:
     """A result of 0.1.0 records no clean-up. It is listed, and carries a warning."""
     same_model = all(summary["model"][key] == other["model"][key] for key in ("digest", "labels"))
-    return same_model and summary["settings"].items() <= other["settings"].items()
+    same_extent = ("regions" in summary) == ("regions" in other)
+    return same_model and same_extent and summary["settings"].items() <= other["settings"].items()
 
 
 def _drop_outdated_scores(listed: Mapping[str, Summary], of_this_run: Mapping[str, Summary]) -> None:
@@ -88,59 +126,35 @@ def _drop_outdated_scores(listed: Mapping[str, Summary], of_this_run: Mapping[st
             listed[name].pop("scores", None)
 
 
-def _row(name: str, summary: Summary) -> dict[str, object]:
-    measures = {key.replace(".", "_"): value for key, value in flattened(summary["classes"]).items()}
-    dice = {}
-    if scores := summary.get("scores"):
-        dice["dice"] = "absent" if scores["dice"] is None else scores["dice"]
-    return {
-        "slide": name,
-        "tissue_area_mm2": summary["tissue_area_mm2"],
-        **measures,
-        **summary["ratios"],
-        **dice,
-        **({"warning": " ".join(summary["warnings"])} if summary["warnings"] else {}),
-        "path": summary["slide"]["path"],
-    }
+def _write_rows(output: OutputFolder, name: str, rows: Sequence[Row]) -> None:
+    """With no rows, an earlier run's table goes, as it would be out of date."""
+    if not rows:
+        output.remove(name)
+        return
+    used = dict.fromkeys(itertools.chain(*rows))
+    columns = [each for each in used if each not in _LAST_COLUMNS] + [each for each in _LAST_COLUMNS if each in used]
+    with output.writing(name) as file:
+        write_table(file, columns, rows)
 
 
-def _measures(summaries: Mapping[str, Summary]) -> Table:
-    first = next(iter(summaries.values()))
-    has_dice = any("scores" in summary for summary in summaries.values())
-    styles = {"area_mm2": ".3f", "share_of_tissue": ".1%", "lesions": ",", "largest_long_axis_mm": ".2f"}
-    columns = [each for name in first["classes"] for each in (f"{name} (mm²)", "of tissue", "Lesions", "Largest (mm)")]
-    if first["ratios"]:
-        columns.append("Tumour to stroma")
-    if has_dice:
-        columns.append("Dice")
-    rows = []
-    for name, summary in summaries.items():
-        row = [name, figure(summary["tissue_area_mm2"])]
-        for measures in summary["classes"].values():
-            row += [figure(measures[key], style) for key, style in styles.items()]
-        if first["ratios"]:
-            row.append(figure(summary["ratios"]["tumour_to_stroma"]))
-        if has_dice:
-            row.append(figure(summary["scores"]["dice"]) if "scores" in summary else "")
-        rows.append(row)
-    note = (
-        "A lesion is a connected part of a class, once cleaned up. Largest is the long axis of the one with most area."
-    )
-    return Table("Areas", note, ["Slide", "Tissue (mm²)", *columns], rows)
+def _agreement_plots(output: OutputFolder, compared: Sequence[Row]) -> list[str]:
+    pairs, urls = paired_areas(compared), []
+    for unit, name in _AGREEMENT_PLOTS.items():
+        if any(len(predicted) > 1 for predicted, _ in pairs.get(unit, {}).values()):
+            urls.append(publish(plots.agreement_plots(unit, pairs[unit]), output, name))
+        else:
+            output.remove(name)
+    return urls
 
 
-def _scores(scores: Summary) -> Table:
-    figures = {"Mean Dice by slide": scores["dice_by_slide"]["mean"], "Pooled Dice": scores["pooled_dice"]}
-    note = f"On the {scores['slides']} slides of this run."
-    if challenge := scores.get("camelyon16"):
-        figures |= {"Lesion FROC": challenge["froc"], "Slide AUC": challenge["slide_auc"]}
-        note += f" Left out of the FROC, as in the challenge: {', '.join(challenge['excluded_from_froc']) or 'none'}."
-    return Table(
-        "Against the annotations", note, ["Metric", "Value"], [[name, figure(value)] for name, value in figures.items()]
-    )
+def _pictures(output: Path, listed: Mapping[str, Summary]) -> list[dict[str, object]]:
+    def picture(name: str) -> dict[str, object]:
+        is_compared = "scores" in listed[name] and (output / name / COMPARISON_FILE).is_file()
+        file = COMPARISON_FILE if is_compared else PREVIEW_FILE
+        with Image.open(output / name / file) as image:
+            image.thumbnail((_THUMBNAIL_SIDES[file],) * 2)
+            shown = {"name": name, "link": quote(name), "file": file, "url": data_url(image), "is_wide": is_compared}
+        return shown | {"has_objects": (output / name / OBJECTS_FILE).is_file()}
 
-
-def _thumbnail(path: Path) -> str:
-    with Image.open(path) as picture:
-        picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        return data_url(picture)
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(picture, [name for name in listed if (output / name / PREVIEW_FILE).is_file()]))

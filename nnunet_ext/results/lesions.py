@@ -1,118 +1,150 @@
 """Traces a stored mask into polygons, holding in memory only those that are not yet complete."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy import ndimage
+from scipy.special import expit
 
-from nnunet_ext.inference.streaming import LOG_ODDS_STEP, Planes
-from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TileStore
+from nnunet_ext.objects.sizes import connected_areas, labels_by_number
+from nnunet_ext.results.simplifying import corners_to_keep
+from nnunet_ext.results.walks import Geometries, Indices, Walks
+from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.raster import trace
 
 _BLOCK = 1024
-
-
-Ring = NDArray[np.float64]
+_PROBABILITY_OF_LEVEL = expit((np.arange(256) - 128) * LOG_ODDS_STEP)
+# `probability` is the sum over a part's `pixels`, and (`x`, `y`) is the pixel at which it reaches its `peak`.
+_FACTS = np.dtype([("label", int), ("pixels", int), ("probability", float), ("peak", float), ("x", int), ("y", int)])
 
 
 @dataclass(frozen=True)
-class Lesion:
-    """A 4-connected part of one label, along pixel edges, in the mask's pixels. `peak` is its surest point.
+class Lesions:
+    """Some whole 4-connected parts of one label each, as `polygons` along the edges of the mask's pixels.
 
-    The holes are kept apart from the `filled` outline, so that joining pieces need not go over them again.
+    `kept` has the keys of the corners that their simplified outlines keep.
     """
 
-    label: int
-    filled: shapely.Polygon
-    holes: list[Ring]
-    area: float
-    probability: float
-    peak: tuple[float, float]
+    polygons: Geometries
+    facts: NDArray[np.void]
+    kept: Indices
 
     @property
-    def rings(self) -> list[Ring]:
-        return [shapely.get_coordinates(self.filled), *self.holes]
+    def labels(self) -> Indices:
+        return self.facts["label"]
 
-    def long_axis(self, resolution: Resolution) -> float:
-        """The greatest distance between two of its points, in micrometres."""
-        corners = shapely.get_coordinates(self.filled.convex_hull) * resolution
-        return max(float(np.hypot(*(corners - corner).T).max()) for corner in corners)
+    @property
+    def mean_probability(self) -> NDArray[np.float64]:
+        return self.facts["probability"] / self.facts["pixels"]
+
+    @property
+    def peak_probability(self) -> NDArray[np.float64]:
+        return self.facts["peak"]
+
+    @property
+    def peaks(self) -> NDArray[np.float64]:
+        return np.column_stack([self.facts["x"], self.facts["y"]]) + 0.5
 
 
-def _outline_and_holes(polygon: shapely.Polygon) -> tuple[shapely.Polygon, list[Ring]]:
-    outer, *holes = shapely.get_rings(polygon)
-    return shapely.polygons(outer) if holes else polygon, [shapely.get_coordinates(hole) for hole in holes]
+@dataclass(frozen=True)
+class _Piece:
+    """The holes are kept apart from the `filled` outline, so that joining pieces need not go over them again."""
+
+    filled: shapely.Polygon
+    holes: list[shapely.LinearRing]
+    facts: np.void
+    kept: list[Indices]
 
 
-def find_lesions(planes: Planes, labels: Sequence[int]) -> Iterator[Lesion]:
-    whole = planes.labels.box
-    unfinished: list[Lesion] = []
-    for _, row in itertools.groupby(whole.tiles(_BLOCK), key=lambda block: block.top):
+def find_lesions(labels: TileStore, confidence: TileStore) -> Iterator[Lesions]:
+    unfinished: list[_Piece] = []
+    for _, row in itertools.groupby(labels.box.tiles(_BLOCK), key=lambda block: block.top):
         for block in row:
-            for piece in _pieces(planes, block, labels):
-                left, top, right, bottom = piece.filled.bounds
-                if left > block.left and top > block.top and right < block.right and bottom < block.bottom:
-                    yield piece
-                else:
-                    unfinished.append(piece)
-        joined = [
-            lesion for label in labels for lesion in _joined([each for each in unfinished if each.label == label])
-        ]
+            if labels.holds_any(block):
+                inner, at_edge = _parts_in(labels, confidence, block)
+                unfinished += at_edge
+                if len(inner.polygons):
+                    yield inner
+        unfinished.sort(key=_label_of)
+        joined = [piece for _, pieces in itertools.groupby(unfinished, _label_of) for piece in _joined(list(pieces))]
         unfinished = []
-        for lesion in joined:
-            reaches_next_row = block.bottom < whole.bottom and lesion.filled.bounds[3] == block.bottom
-            if reaches_next_row:
-                unfinished.append(lesion)
-            else:
-                yield lesion
+        finished: list[_Piece] = []
+        for piece in joined:
+            reaches_next_row = block.bottom < labels.box.bottom and piece.filled.bounds[3] == block.bottom
+            (unfinished if reaches_next_row else finished).append(piece)
+        if finished:
+            yield Lesions(
+                np.array([shapely.polygons(piece.filled.exterior, piece.holes or None) for piece in finished]),
+                np.array([piece.facts for piece in finished], _FACTS),
+                np.concatenate([keys for piece in finished for keys in piece.kept]),
+            )
 
 
-def _pieces(planes: Planes, block: Box, labels: Sequence[int]) -> Iterator[Lesion]:
-    if (mask := planes.labels.read(block)) is None:
-        return
-    confidence = planes.confidence.pixels(block)
-    for label in labels:
-        parts, count = ndimage.label(mask == label)
-        if count:
-            levels, positions = _peaks(parts, count, confidence)
-            for polygon, part in trace(parts, Frame(block.right, block.bottom, 1, 1), block):
-                row, column = divmod(int(positions[part]), block.width)
-                probability = 1 / (1 + math.exp((128 - int(levels[part])) * LOG_ODDS_STEP))
-                yield Lesion(
-                    label,
-                    *_outline_and_holes(polygon),
-                    polygon.area,
-                    probability,
-                    (block.left + column + 0.5, block.top + row + 0.5),
-                )
+def _label_of(piece: _Piece) -> int:
+    return int(piece.facts["label"])
 
 
-def _peaks(
-    parts: NDArray[np.int32], count: int, confidence: NDArray[np.uint8]
-) -> tuple[NDArray[np.uint8], NDArray[np.intp]]:
-    """Each part's highest confidence, and the flat position of a pixel that has it."""
+def _parts_in(labels: TileStore, confidence: TileStore, block: Box) -> tuple[Lesions, list[_Piece]]:
+    """Those that lie wholly inside the block, and those that reach its edge."""
+    around = block.grown(1)
+    with_rim = labels.pixels(around)
+    mask = with_rim[block.within(around)]
+    parts = connected_areas(mask)
+    polygons, numbers = trace(parts, Frame(block.right, block.bottom, 1, 1), block)
+    facts = _facts_of(parts, mask, confidence.pixels(block), block)[numbers]
+
+    rings, owners = shapely.get_rings(polygons, return_index=True)
+    walks = Walks.along(rings)
+    stays = corners_to_keep(walks, facts["label"][owners], with_rim, around)
+    kept = walks.keys[stays]
+    first_kept = np.searchsorted(owners[walks.ring_of[stays]], np.arange(len(polygons) + 1))
+
+    at_edge = (shapely.bounds(polygons) == (block.left, block.top, block.right, block.bottom)).any(axis=1)
+    pieces = [
+        # Copies, since a view would keep the whole block's arrays in memory.
+        _Piece(*_filled(polygons[index]), facts[index].copy(), [kept[first_kept[index] : first_kept[index + 1]].copy()])
+        for index in np.flatnonzero(at_edge)
+    ]
+    return Lesions(polygons[~at_edge], facts[~at_edge], kept), pieces
+
+
+def _facts_of(
+    parts: NDArray[np.int32], mask: NDArray[np.uint8], confidence: NDArray[np.uint8], block: Box
+) -> NDArray[np.void]:
+    """By the number of the part."""
     inside = np.flatnonzero(parts)
-    owners, values = parts.ravel()[inside], confidence.ravel()[inside]
-    levels, positions = np.zeros(count + 1, np.uint8), np.zeros(count + 1, np.intp)
-    np.maximum.at(levels, owners, values)
-    is_peak = values == levels[owners]
+    owners, levels = parts.ravel()[inside], confidence.ravel()[inside]
+    facts = np.zeros(owners.max() + 1, _FACTS)
+    facts["label"] = labels_by_number(owners, mask.ravel()[inside])
+    facts["pixels"] = np.bincount(owners)
+    facts["probability"] = np.bincount(owners, _PROBABILITY_OF_LEVEL[levels])
+    highest = np.zeros(len(facts), np.uint8)
+    np.maximum.at(highest, owners, levels)
+    facts["peak"] = _PROBABILITY_OF_LEVEL[highest]
+    is_peak = levels == highest[owners]
+    positions = np.zeros(len(facts), np.intp)
     positions[owners[is_peak]] = inside[is_peak]
-    return levels, positions
+    facts["x"], facts["y"] = block.left + positions % block.width, block.top + positions // block.width
+    return facts
 
 
-def _joined(pieces: Sequence[Lesion]) -> Iterator[Lesion]:
-    if not pieces:
-        return
-    peaks = shapely.STRtree(shapely.points([piece.peak for piece in pieces]))
-    for polygon in shapely.get_parts(shapely.union_all([piece.filled for piece in pieces])):
+def _filled(polygon: shapely.Polygon) -> tuple[shapely.Polygon, list[shapely.LinearRing]]:
+    outer, *holes = shapely.get_rings(polygon)
+    return shapely.polygons(outer) if holes else polygon, holes
+
+
+def _joined(pieces: Sequence[_Piece]) -> Iterator[_Piece]:
+    peaks = shapely.STRtree(shapely.points([(piece.facts["x"] + 0.5, piece.facts["y"] + 0.5) for piece in pieces]))
+    for polygon in shapely.get_parts(shapely.disjoint_subset_union_all([piece.filled for piece in pieces])):
         members = [pieces[index] for index in sorted(peaks.query(polygon, predicate="contains"))]
-        # Simplifying by nothing drops the corners that the blocks' edges left in straight lines.
-        filled, holes = _outline_and_holes(polygon.simplify(0, preserve_topology=False))
+        filled, holes = _filled(polygon)
         holes += itertools.chain.from_iterable(piece.holes for piece in members)
-        surest = max(members, key=lambda piece: piece.probability)
-        yield replace(surest, filled=filled, holes=holes, area=sum(piece.area for piece in members))
+        surest = max(members, key=lambda piece: piece.facts["peak"])
+        facts = surest.facts.copy()
+        for summed in ("pixels", "probability"):
+            facts[summed] = sum(piece.facts[summed] for piece in members)
+        yield _Piece(filled, holes, facts, [keys for piece in members for keys in piece.kept])

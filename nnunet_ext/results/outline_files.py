@@ -1,81 +1,153 @@
-"""Writes lesions, one at a time, as QuPath GeoJSON, ASAP XML and a table of detections."""
+"""Writes objects, some at a time, as QuPath GeoJSON, ASAP XML and tables."""
 
-import csv
 import json
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.sax.saxutils import quoteattr
 
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
 from nnunet_ext.imaging.classes import EXCLUSION_NAME
-from nnunet_ext.imaging.overlays import class_colour
-from nnunet_ext.results.lesions import Lesion
+from nnunet_ext.imaging.colours import Colour
+from nnunet_ext.results.lesions import Lesions
+from nnunet_ext.results.walks import Geometries
+from nnunet_ext.slides.annotations.geojson import OBJECT_ID
 from nnunet_ext.slides.geometry import Frame
+from nnunet_ext.slides.regions import Region
+from nnunet_ext.storage.files import write_text
+from nnunet_ext.storage.tables import as_cell, table_writer
 
 RESEARCH_ONLY = "For research, not for diagnosis."
-Write = Callable[[Lesion], None]
+OBJECT_COLUMNS = (
+    *("id", "class", "area_um2", "perimeter_um", "long_axis_um", "x", "y", "probability", "region"),
+    *("major_axis_um", "minor_axis_um", "circularity", "solidity", "touches_edge"),
+)
+_IN_QUPATH = {
+    "id": OBJECT_ID,
+    **{column: column for column in OBJECT_COLUMNS if column not in ("id", "class", "region")},
+}
+# A class becomes QuPath's detections if it has this many objects, and most of its area is in those under this size.
+_MANY = 100
+_SMALL_UM2 = 500
+_OPENING = f'{{"type":"FeatureCollection","format_version":1,"notice":"{RESEARCH_ONLY}","features":[\n'
 
 
-def _rings(lesion: Lesion, frame: Frame, origin: tuple[int, int] = (0, 0)) -> list[list[list[float]]]:
-    """The outline and then the holes, in level-0 pixels from `origin`."""
-    return [(frame.to_level0(ring) - origin).round(3).tolist() for ring in lesion.rings]
+@dataclass(frozen=True)
+class Objects:
+    """`outlines` are simplified, in level-0 pixels. `columns` are those of `objects.csv`, but for the class."""
+
+    lesions: Lesions
+    outlines: Geometries
+    columns: Mapping[str, NDArray[Any]]
+
+
+Write = Callable[[Objects], None]
+
+
+def _as_geojson(geometries: Any, origin: tuple[int, int]) -> list[str]:
+    return list(shapely.to_geojson(shapely.transform(geometries, lambda points: (points - origin).round(3))))
 
 
 @contextmanager
-def geojson_writer(path: Path, names: Mapping[int, str], frame: Frame, origin: tuple[int, int]) -> Iterator[Write]:
-    separator = ""
+def geojson_writer(
+    path: Path, names: Mapping[int, str], colours: Mapping[int, Colour], origin: tuple[int, int]
+) -> Iterator[Write]:
+    """Only at the end is it known which classes are detections, so the features wait in a file until then."""
+    counts, small_minus_large = Counter[int](), np.zeros(256)
+    measurements = ",".join(f'"{name}":%r' for name in (*_IN_QUPATH.values(), "Peak probability"))
+    line = f'%d "name":"%d",%s"measurements":{{{measurements}}}}},"geometry":%s}}\n'
 
-    def write(lesion: Lesion) -> None:
-        nonlocal separator
-        feature = {
-            "type": "Feature",
-            "geometry": {"type": "Polygon", "coordinates": _rings(lesion, frame, origin)},
-            "properties": {
-                "objectType": "annotation",
-                "classification": {"name": names[lesion.label], "color": class_colour(lesion.label)},
-                "measurements": {"Peak probability": round(lesion.probability, 7)},
-            },
-        }
-        file.write(separator + json.dumps(feature, separators=(",", ":")))
-        separator = ",\n"
+    def write(objects: Objects) -> None:
+        labels, areas = objects.lesions.labels, objects.columns["area_um2"]
+        counts.update(labels.tolist())
+        np.add.at(small_minus_large, labels, np.where(areas < _SMALL_UM2, areas, -areas))
+        regions = [f'"metadata":{{"region":{json.dumps(name)}}},' if name else "" for name in objects.columns["region"]]
+        numbers = [objects.columns[column].tolist() for column in _IN_QUPATH]
+        numbers.append(objects.lesions.peak_probability.round(7).tolist())
+        rows = zip(labels.tolist(), numbers[0], regions, *numbers, _as_geojson(objects.outlines, origin), strict=True)
+        waiting.writelines(line % row for row in rows)
 
-    with path.open("w", encoding="utf-8") as file:
-        file.write(f'{{"type":"FeatureCollection","format_version":1,"notice":"{RESEARCH_ONLY}","features":[\n')
+    with tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent) as waiting:
         yield write
-        file.write("\n]}\n")
+        starts = {}
+        for label, name in names.items():
+            kind = "detection" if counts[label] >= _MANY and small_minus_large[label] > 0 else "annotation"
+            classification = json.dumps({"name": name, "color": colours[label]}, separators=(",", ":"))
+            starts[str(label)] = (
+                f'{{"type":"Feature","properties":{{"objectType":"{kind}","classification":{classification},'
+            )
+        waiting.seek(0)
+        with path.open("w", encoding="utf-8") as file:
+            file.write(_OPENING)
+            for number, text in enumerate(waiting):
+                label_text, _, rest = text.rstrip().partition(" ")
+                file.write((",\n" if number else "") + starts[label_text] + rest)
+            file.write("\n]}\n")
+
+
+def write_regions(path: Path, regions: Sequence[Region], origin: tuple[int, int]) -> None:
+    """As QuPath's annotations."""
+    geometries = _as_geojson(np.array([region.geometry for region in regions], dtype=object), origin)
+    features = []
+    for region, geometry in zip(regions, geometries, strict=True):
+        properties = {"objectType": "annotation", "name": region.name, "classification": {"name": region.kind}}
+        features.append(f'{{"type":"Feature","properties":{json.dumps(properties)},"geometry":{geometry}}}')
+    write_text(path, _OPENING + ",\n".join(features) + "\n]}\n")
 
 
 @contextmanager
-def asap_writer(path: Path, names: Mapping[int, str], frame: Frame) -> Iterator[Write]:
+def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colour]) -> Iterator[Write]:
     """ASAP has no holes, so they are outlines of a group of their own."""
-    colours = {name: class_colour(label) for label, name in names.items()} | {EXCLUSION_NAME: (0, 0, 0)}
-    attributes = {name: f'{quoteattr(name)} Color="#{bytes(colour).hex()}"' for name, colour in colours.items()}
-    count = 0
+    groups = {name: colours[label] for label, name in names.items()} | {EXCLUSION_NAME: (0, 0, 0)}
+    attributes = {name: f'{quoteattr(name)} Color="#{bytes(colour).hex()}"' for name, colour in groups.items()}
 
-    def write(lesion: Lesion) -> None:
-        nonlocal count
-        for number, ring in enumerate(_rings(lesion, frame)):
-            count += 1
-            group = attributes[EXCLUSION_NAME if number else names[lesion.label]]
-            points = "".join(f'<Coordinate Order="{order}" X="{x}" Y="{y}"/>' for order, (x, y) in enumerate(ring[:-1]))
-            file.write(f'<Annotation Name="Annotation {count}" Type="Polygon" PartOfGroup={group}>')
-            file.write(f"<Coordinates>{points}</Coordinates></Annotation>\n")
+    def write(objects: Objects) -> None:
+        for number, label, outline in zip(objects.columns["id"], objects.lesions.labels, objects.outlines, strict=True):
+            for hole, ring in enumerate(shapely.get_rings(outline)):
+                name, group = (f"{number}, hole {hole}", EXCLUSION_NAME) if hole else (number, names[label])
+                corners = shapely.get_coordinates(ring)[:-1].round(3).tolist()
+                points = "".join(f'<Coordinate Order="{at}" X="{x}" Y="{y}"/>' for at, (x, y) in enumerate(corners))
+                file.write(f'<Annotation Name="{name}" Type="Polygon" PartOfGroup={attributes[group]}>')
+                file.write(f"<Coordinates>{points}</Coordinates></Annotation>\n")
 
     with path.open("w", encoding="utf-8") as file:
         file.write(f'<?xml version="1.0"?>\n<!-- {RESEARCH_ONLY} -->\n<ASAP_Annotations><Annotations>\n')
         yield write
-        groups = "".join(
+        ending = "".join(
             f'<Group PartOfGroup="None" Name={each}><Attributes/></Group>\n' for each in attributes.values()
         )
-        file.write(f"</Annotations><AnnotationGroups>\n{groups}</AnnotationGroups></ASAP_Annotations>\n")
+        file.write(f"</Annotations><AnnotationGroups>\n{ending}</AnnotationGroups></ASAP_Annotations>\n")
+
+
+@contextmanager
+def objects_writer(path: Path, names: Mapping[int, str]) -> Iterator[Write]:
+    cells = {label: as_cell(name) for label, name in names.items()}
+
+    def write(objects: Objects) -> None:
+        columns = {name: values.tolist() for name, values in objects.columns.items()}
+        columns["class"] = [cells[label] for label in objects.lesions.labels.tolist()]
+        columns["region"] = list(map(as_cell, columns["region"]))
+        write_rows(zip(*(columns[name] for name in OBJECT_COLUMNS), strict=True))
+
+    with table_writer(path, OBJECT_COLUMNS) as write_rows:
+        yield write
 
 
 @contextmanager
 def detections_writer(path: Path, frame: Frame) -> Iterator[Write]:
     """Each lesion's surest point in level-0 pixels."""
-    with path.open("w", encoding="utf-8", newline="") as file:
-        table = csv.writer(file, lineterminator="\n")
-        table.writerow(("probability", "x", "y", "label"))
-        yield lambda lesion: table.writerow(
-            (round(lesion.probability, 7), *map(int, frame.to_level0(lesion.peak)), lesion.label)
-        )
+
+    def write(objects: Objects) -> None:
+        lesions = objects.lesions
+        x, y = frame.to_level0(lesions.peaks).astype(int).T.tolist()
+        write_rows(zip(lesions.peak_probability.round(7).tolist(), x, y, lesions.labels.tolist(), strict=True))
+
+    with table_writer(path, ("probability", "x", "y", "label")) as write_rows:
+        yield write

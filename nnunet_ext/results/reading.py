@@ -11,10 +11,23 @@ import tifffile
 from numpy.typing import NDArray
 
 from nnunet_ext.errors import FileError, some_of
-from nnunet_ext.results.result_folders import MASK_FILE, OUTLINES_FILE, SCORES_FILE, TABLE_FILE, read_summary
+from nnunet_ext.results.result_folders import (
+    AGREEMENT_FILE,
+    BY_PATIENT_FILE,
+    BY_REGION_FILE,
+    MASK_FILE,
+    OBJECTS_FILE,
+    OUTLINES_FILE,
+    SCORES_FILE,
+    TABLE_FILE,
+    read_summary,
+)
 from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.outputs import begins_with
 from nnunet_ext.storage.tables import read_frame
+
+_TEXTS = "slide|patient|region|region_class|class|unit|name|bed_source|node_category|flags|warning|path|error|notice"
+_NUMBERS = f"(?!({_TEXTS})$).*"
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,44 @@ class Results:
     @property
     def slides(self) -> pd.DataFrame:
         """A row for each slide, with areas in square millimetres and lengths in millimetres."""
-        return read_frame(self.folder / TABLE_FILE, numbers="(?!(slide|warning|path|error|notice)$).*")
+        return read_frame(self.folder / TABLE_FILE, numbers=_NUMBERS)
+
+    @property
+    def objects(self) -> pd.DataFrame:
+        """A row for each object of every slide in `slides`, in micrometres and QuPath's level-0 pixels."""
+        slides = self.slides
+        names = slides["slide"][slides["tissue_area_mm2"].notna()]
+        return (
+            pd.concat({name: self.objects_of(name) for name in names}, names=["slide"])
+            .reset_index(0)
+            .reset_index(drop=True)
+        )
+
+    def objects_of(self, slide: str) -> pd.DataFrame:
+        file = self._result(slide) / OBJECTS_FILE
+        if not file.is_file():
+            raise FileError(file.parent, "was made before objects were measured. Segment that slide again.")
+        return read_frame(file, numbers=_NUMBERS)
+
+    @property
+    def regions(self) -> pd.DataFrame:
+        """A row for each class in each region."""
+        return self._table(BY_REGION_FILE, "--regions")
+
+    @property
+    def patients(self) -> pd.DataFrame:
+        """A row for each class of each patient."""
+        return self._table(BY_PATIENT_FILE, "--groups or --patient-pattern")
+
+    @property
+    def agreement(self) -> pd.DataFrame:
+        """The predicted and the annotated area of each class, for each slide and patient of the last run."""
+        return self._table(AGREEMENT_FILE, "--annotations")
+
+    def _table(self, name: str, option: str) -> pd.DataFrame:
+        if not (self.folder / name).is_file():
+            raise FileError(self.folder, f"has no {name}. Run `segment` with {option}, and with no slide that fails.")
+        return read_frame(self.folder / name, numbers=_NUMBERS)
 
     @property
     def pooled_dice(self) -> float | None:
@@ -43,7 +93,7 @@ class Results:
             return np.asarray(levels[level].asarray())
 
     def outlines(self, slide: str) -> pd.DataFrame:
-        """A row for each lesion: its `class`, and its shapely `geometry` in QuPath's level-0 pixels."""
+        """A row for each object, in the order of their ids: its `class`, and its `geometry` in QuPath's pixels."""
         features = read_json(self._result(slide) / OUTLINES_FILE)["features"]
         rows = [
             (feature["properties"]["classification"]["name"], shapely.geometry.shape(feature["geometry"]))

@@ -18,11 +18,21 @@ SUMMARY_FILE = "summary.json"
 MASK_FILE = "mask.ome.tif"
 OUTLINES_FILE = "outlines.geojson"
 DETECTIONS_FILE = "detections.csv"
+OBJECTS_FILE = "objects.csv"
 PREVIEW_FILE = "preview.png"
+PROBABILITIES_FILE = "probabilities.ome.tif"
+DISAGREEMENT_FILE = "disagreement.ome.tif"
+REGIONS_FILE = "regions.geojson"
+BED_FILE = "tumour_bed.geojson"
+REFERENCE_FILE = "reference.ome.tif"
+COMPARISON_FILE = "comparison.png"
 # Of the whole cohort, beside the slides' folders.
 INDEX_FILE = "index.html"
 TABLE_FILE = "summary.csv"
 SCORES_FILE = "scores.json"
+BY_REGION_FILE = "by_region.csv"
+BY_PATIENT_FILE = "by_patient.csv"
+AGREEMENT_FILE = "agreement.csv"
 UNFINISHED = ".unfinished"
 REPLACED = "replaced"
 _BEFORE_GLASS_WAS_LEFT_OUT = "Made by nnunet-ext 0.1.0, which counted glass and specks in classes. Segment it again."
@@ -39,11 +49,28 @@ def read_summary(folder: Path) -> Summary | None:
     return None
 
 
+def summaries_in(output: Path) -> dict[str, Summary]:
+    """Of every finished slide, by its folder's name."""
+    return {path.name: summary for path in sorted(output.glob("[!.]*")) if (summary := read_summary(path))}
+
+
+def recorded_slide(folder_name: str, summary: Summary) -> SlideFile:
+    """The names of a result's slide. It may be gone, and which of its file's images it is, is not known."""
+    number = summary["slide"].get("scene")
+    name = folder_name if folder_name in summary["slide"]["path"] else _without_tag(folder_name)
+    stem = name.removesuffix(f"_scene{number}") if number else name
+    return SlideFile(Path(summary["slide"]["path"]), stem, scene_number=number)
+
+
+def _without_tag(name: str) -> str:
+    return re.sub(r"-[0-9a-f]{8}$", "", name)
+
+
 class SlideIdentity:
     """Reads the slide's bytes only when its path and time do not settle a question."""
 
     def __init__(self, file: SlideFile) -> None:
-        self._file = file
+        self.file = file
         self._stamp = {
             "path": str(file.path.resolve()),
             "scene": file.scene_number,
@@ -53,7 +80,7 @@ class SlideIdentity:
 
     @cached_property
     def _digest(self) -> str:
-        return self._file.digest()
+        return self.file.digest()
 
     def record(self, earlier: Sequence[Summary]) -> Summary:
         """The start of a summary's `slide`. `earlier` are others, whose hash holds if the file is unchanged."""
@@ -62,6 +89,9 @@ class SlideIdentity:
 
     def has_path_of(self, owner: Summary) -> bool:
         return (owner["path"], owner.get("scene")) == (self._stamp["path"], self._stamp["scene"])
+
+    def is_unchanged_since(self, owner: Summary) -> bool:
+        return all(owner.get(key) == value for key, value in self._stamp.items())
 
     def has_content_of(self, owner: Summary) -> bool:
         if (owner["bytes"], owner.get("scene")) != (self._stamp["bytes"], self._stamp["scene"]):
@@ -83,7 +113,7 @@ def result_names(slides: Sequence[SlideFile], output: Path, reserved: Collection
     owners: dict[str, dict[str, Summary]] = defaultdict(dict)
     for folder in existing:
         if summary := read_summary(folder):
-            for name in {folder.name, re.sub(r"-[0-9a-f]{8}$", "", folder.name)}:
+            for name in {folder.name, _without_tag(folder.name)}:
                 owners[name].setdefault(folder.name, summary["slide"])
     identities = {slide: SlideIdentity(slide) for slide in slides}
     names: dict[SlideFile, str] = {}

@@ -1,5 +1,6 @@
 """`segment --annotations`: finds each slide's truth and scores the results against it."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,18 +15,20 @@ from nnunet_ext.evaluation import camelyon16 as challenge
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.ranking import area_under_curve
 from nnunet_ext.evaluation.summary import Summary, number, spread
-from nnunet_ext.evaluation.whole_slides import count_slide
 from nnunet_ext.imaging.classes import ClassMap
-from nnunet_ext.results.result_folders import DETECTIONS_FILE, MASK_FILE, SUMMARY_FILE
+from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
+from nnunet_ext.results.preview import write_comparison
+from nnunet_ext.results.result_folders import COMPARISON_FILE, DETECTIONS_FILE, REFERENCE_FILE, SUMMARY_FILE, UNFINISHED
+from nnunet_ext.results.stored import StoredResult
 from nnunet_ext.runtime.progress import Announce, track
 from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.slides import camelyon16
 from nnunet_ext.slides.annotations.finding import find_annotations
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, LabelSource, label_sources
-from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
+from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.tissue import find_tissue
-from nnunet_ext.storage.files import file_stamps, reuse_key, write_json, write_text
+from nnunet_ext.storage.files import atomic_path, file_stamps, reuse_key, write_json, write_text
 from nnunet_ext.storage.names import match_key
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_table
@@ -112,7 +115,10 @@ def score_cohort(
     stamps = AnnotationStamps()
     for name, summary in track(summaries.items(), "Scoring"):
         source, file = sources[name], sources[name].slide.file
-        summary.pop("scores", None)
+        result = StoredResult(output / name, summary)
+        if summary.pop("scores", None):
+            # Now, so that after a kill no old score stands beside a new reference.
+            write_json(result.folder / SUMMARY_FILE, summary)
         if not (as_camelyon16 and camelyon16.official_name(file.name) in camelyon16.WITHDRAWN):
             reference = {
                 "folder": str(annotations.folder.resolve()),
@@ -120,12 +126,12 @@ def score_cohort(
                 "digest": stamps.digest(annotations.folder, file.stem),
                 "rules": reuse_key(source.classes.meanings, source.origin, source.objects, as_camelyon16),
             }
-            outcome = result_or_error(partial(_score_slide, output / name, summary, as_camelyon16), source)
+            outcome = result_or_error(partial(_score_slide, result, as_camelyon16), source)
             if isinstance(outcome, UserError):
                 failures.append(about_file(file.path, outcome))
             else:
                 scored[name] = outcome
-                summary["scores"] = _dice_of(outcome.counts, summary) | {"reference": reference}
+                summary["scores"] = _scores_of(outcome.counts, result) | {"reference": reference}
                 for warning in outcome.warnings:
                     announce(f"Warning: {warning}")
         write_json(output / name / SUMMARY_FILE, summary)
@@ -143,21 +149,56 @@ def score_cohort(
     return scores
 
 
-def _score_slide(result: Path, summary: Summary, as_camelyon16: bool, source: LabelSource) -> _Scored:
-    level0 = Resolution(*summary["slide"]["mpp"])
+def _score_slide(result: StoredResult, as_camelyon16: bool, source: LabelSource) -> _Scored:
     with source.slide.file.open() as slide:
-        loaded = source.load(slide, find_tissue(slide, level0))
-        frame = slide.frame_at(Resolution(*summary["settings"]["model_mpp"]), level0)
+        tissue = find_tissue(slide, result.level0)
+        loaded = source.load(slide, tissue)
+        counts = _count_and_keep(result, loaded.labels)
+        write_comparison(result.folder / COMPARISON_FILE, slide, tissue, result)
     hits = None
     if as_camelyon16 and source.slide.exhaustive:
-        hits = challenge.match_detections(_detections(result), loaded.labels, slide.box)
-    counts = count_slide(result / MASK_FILE, frame, loaded.labels)
+        hits = challenge.match_detections(_detections(result.folder), loaded.labels, slide.box)
     return _Scored(counts, loaded.warnings, bool(loaded.labels.lesions), hits)
 
 
-def _dice_of(counts: overlap.Counts, summary: Summary) -> Summary:
-    by_class = dict(zip(summary["model"]["labels"], map(number, overlap.dice(counts)), strict=True))
-    return {"dice": number(overlap.foreground_dice(counts)), "dice_by_class": by_class}
+def _count_and_keep(result: StoredResult, truth: SlideLabels) -> overlap.Counts:
+    """Over all that was to be segmented, so that foreground in tissue that was missed counts as missed.
+
+    The reference is saved as it was scored.
+    """
+    frame, ignored = result.frame, truth.ignore_label
+    counts = np.zeros((ignored, 3), np.int64)
+    with tempfile.TemporaryDirectory(dir=result.folder.parent / UNFINISHED) as work:
+        store = TileStore(Path(work), frame.box)
+        for block in frame.box.tiles(2048):
+            reference = truth.rasterize(frame, block)
+            if result.regions:
+                reference[~result.regions.within(frame, block)] = ignored
+            store.write(block, reference)
+            predicted = np.where(reference == ignored, reference, result.classes_in(block))
+            counts += overlap.count_pixels(reference, predicted, ignored)
+        with atomic_path(result.folder / REFERENCE_FILE) as file:
+            description = f"The labels of the mask, and {ignored} for what was not scored."
+            write_ome_tiff(
+                file, {"label": store.pyramid(are_labels=True)}, frame.resolution(result.level0), description
+            )
+    return counts
+
+
+def _scores_of(counts: overlap.Counts, result: StoredResult) -> Summary:
+    by_class = dict(zip(result.labels, counts * result.frame.resolution(result.level0).pixel_mm2, strict=True))
+    return {
+        "dice": number(overlap.foreground_dice(counts)),
+        "dice_by_class": dict(zip(result.labels, map(number, overlap.dice(counts)), strict=True)),
+        "areas_mm2": {
+            name: {
+                "predicted": float(overlap.predicted_pixels(each)),
+                "annotated": float(overlap.reference_pixels(each)),
+                "both": float(each[overlap.HITS]),
+            }
+            for name, each in list(by_class.items())[1:]
+        },
+    }
 
 
 def _challenge_figures(summaries: Mapping[str, Summary], scored: Mapping[str, _Scored]) -> Summary:

@@ -2,17 +2,15 @@
 
 import shutil
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
+from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.summary import Summary
+from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import BLOCK_SIZE, Planes, SlideStream
 from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
@@ -20,29 +18,38 @@ from nnunet_ext.inference.windows import DEFAULT_OVERLAP, Blender
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup, clean_plane
 from nnunet_ext.results import outline_files
-from nnunet_ext.results.lesions import Lesion, find_lesions
+from nnunet_ext.results.areas import measure_areas
+from nnunet_ext.results.lesions import find_lesions
+from nnunet_ext.results.objects import ObjectCensus
 from nnunet_ext.results.outline_files import RESEARCH_ONLY
 from nnunet_ext.results.preview import write_preview
 from nnunet_ext.results.result_folders import (
     DETECTIONS_FILE,
+    DISAGREEMENT_FILE,
     MASK_FILE,
+    OBJECTS_FILE,
     OUTLINES_FILE,
     PREVIEW_FILE,
+    PROBABILITIES_FILE,
+    REGIONS_FILE,
     REPLACED,
     SUMMARY_FILE,
     UNFINISHED,
     SlideIdentity,
     read_summary,
 )
+from nnunet_ext.slides.annotations.loading import LabelSource
+from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patches_of
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.regions import Regions
 from nnunet_ext.slides.tissue import Tissue, find_tissue
-from nnunet_ext.storage.files import reuse_key, write_json
-from nnunet_ext.storage.names import class_key
+from nnunet_ext.storage.files import digest_of, reuse_key, write_json
 from nnunet_ext.storage.work import dated_folder, locked, work_folder
 
 FORMAT_VERSION = 1
+_APPEARANCE_PATCHES = 48
 _NO_TISSUE = "No tissue was found, so nothing was segmented. Check the preview and the resolution."
 
 
@@ -79,6 +86,7 @@ class SlideTask:
     settings: SlideSettings
     block_size: int = BLOCK_SIZE
     show_progress: bool = False
+    regions: LabelSource | None = None
 
 
 def segment_slide(task: SlideTask, backend: Backend) -> Summary:
@@ -95,6 +103,10 @@ def segment_slide(task: SlideTask, backend: Backend) -> Summary:
                 finished["slide"] = summary["slide"]
                 write_json(folder / SUMMARY_FILE, finished)
             return finished
+        started = time.perf_counter()
+        # Before an earlier result is set aside, since the regions may be refused.
+        survey = _survey(task, slide)
+        surveyed = time.perf_counter()
         with work_folder(work, key=reuse_key(summary["key"], task.block_size)):
             # Says whose the unfinished work is.
             write_json(work / SUMMARY_FILE, summary)
@@ -105,7 +117,8 @@ def segment_slide(task: SlideTask, backend: Backend) -> Summary:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             blender = Blender(task.card, backend, task.settings.mirror, keeps_folds=task.settings.disagreement)
-            summary |= _segment(task, slide, blender, work, draft)
+            summary |= _segment(task, slide, survey, blender, work, draft)
+            summary["timings"]["tissue_seconds"] = surveyed - started
             write_json(draft / SUMMARY_FILE, summary)
             draft.rename(folder)
     return summary
@@ -113,6 +126,7 @@ def segment_slide(task: SlideTask, backend: Backend) -> Summary:
 
 def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
     source, card = SlideIdentity(task.file).record(earlier), task.card
+    drawn = task.regions and task.regions.slide.annotation
     inputs = (
         source["sha256"],
         task.file.scene,
@@ -120,17 +134,25 @@ def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
         task.digest,
         task.model_mpp,
         task.settings,
+        drawn and (digest_of([drawn]), task.regions and task.regions.origin),
         version("nnunet-ext"),
     )
     return {
         "format_version": FORMAT_VERSION,
         "notice": RESEARCH_ONLY,
-        "slide": source | {"width": slide.box.width, "height": slide.box.height, "mpp": list(task.level0)},
+        "slide": source
+        | {
+            "width": slide.box.width,
+            "height": slide.box.height,
+            "mpp": list(task.level0),
+            "origin": list(slide.origin),
+        },
         "model": {
             "name": card.name,
             "dataset": card.dataset,
             "folds": card.folds,
             "labels": card.classes,
+            "colours": {name: list(colour) for name, colour in card.colours.items()},
             "digest": task.digest,
         },
         "settings": task.settings.record() | {"model_mpp": list(task.model_mpp)},
@@ -138,120 +160,118 @@ def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
     }
 
 
-def _segment(task: SlideTask, slide: Slide, blender: Blender, work: Path, result: Path) -> Summary:
-    level0, settings = task.level0, task.settings
-    card, started = blender.card, time.perf_counter()
-    frame, tissue = slide.frame_at(task.model_mpp, level0), find_tissue(slide, level0)
+@dataclass(frozen=True)
+class _Survey:
+    """What is known of a slide before it is predicted. `frame` has the model's resolution."""
+
+    frame: Frame
+    tissue: Tissue
+    regions: Regions | None
+    warnings: list[str]
+
+
+def _survey(task: SlideTask, slide: Slide) -> _Survey:
+    frame, tissue = slide.frame_at(task.model_mpp, task.level0), find_tissue(slide, task.level0)
+    warnings = [] if tissue.mask.any() else [_NO_TISSUE]
+    if task.regions is None:
+        return _Survey(frame, tissue, None, warnings)
+    loaded = task.regions.load(slide, tissue)
+    regions = Regions.drawn_as(loaded.annotations)
+    if not regions.members:
+        raise FileError(str(task.regions.slide.annotation), "has no region. Draw one, or leave its slide out.")
+    return _Survey(frame, tissue, regions, warnings + loaded.warnings)
+
+
+def _segment(task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, work: Path, result: Path) -> Summary:
+    card, settings, level0 = blender.card, task.settings, task.level0
+    frame, tissue, regions = survey.frame, survey.tissue, survey.regions
     probability_planes = len(card.class_outputs) if settings.probabilities else 0
     planes = Planes.inside(work, frame.box, probability_planes, settings.disagreement)
-    surveyed = time.perf_counter()
     resolution = frame.resolution(level0)
     cleanup = card.cleanup_in_pixels(settings.cleanup, resolution)
     stream = SlideStream(
-        slide, frame, tissue, blender, planes, work, settings.overlap, task.block_size, settings.as_nnunet, cleanup
+        slide,
+        frame,
+        tissue,
+        blender,
+        planes,
+        work,
+        settings.overlap,
+        task.block_size,
+        settings.as_nnunet,
+        cleanup,
+        regions,
     )
     progress = stream.run(task.show_progress)
     predicted = time.perf_counter()
 
-    names = {label: name for name, label in card.classes.items()}
-    raw, planes = planes.labels, replace(planes, labels=clean_plane(planes.labels, cleanup, card.has_borders))
-    pyramid = planes.labels.pyramid(are_labels=True)
-    keeps_borders = settings.as_nnunet and card.has_borders and settings.cleanup.is_off
-    mask, values = (raw.pyramid(are_labels=True), card.labels) if keeps_borders else (pyramid, card.classes)
-    legend = ", ".join(f"{label} {name}" for name, label in values.items())
-    write_ome_tiff(result / MASK_FILE, {"label": mask}, resolution, f"Labels: {legend}. {RESEARCH_ONLY}")
-    if planes.probabilities:
-        channels = {
-            names[label]: store.pyramid(are_labels=False)
-            for label, store in zip(card.class_outputs, planes.probabilities, strict=True)
-        }
-        write_ome_tiff(result / "probabilities.ome.tif", channels, resolution, f"Probability x 255. {RESEARCH_ONLY}")
-    if planes.disagreement:
-        description = f"Share of folds that give another label x 255. {RESEARCH_ONLY}"
-        write_ome_tiff(
-            result / "disagreement.ome.tif",
-            {"disagreement": planes.disagreement.pyramid(are_labels=False)},
-            resolution,
-            description,
+    labels = clean_plane(planes.labels, cleanup, card.has_borders)
+    pyramid = labels.pyramid(are_labels=True)
+    _write_images(result, task, planes, pyramid, resolution)
+    if regions:
+        outline_files.write_regions(result / REGIONS_FILE, regions.members, slide.origin)
+    names = {label: name for name, label in card.classes.items() if label}
+    colours, census = label_colours(card.classes, card.colours), ObjectCensus(frame, level0, slide.origin, regions)
+    writers = [
+        outline_files.geojson_writer(result / OUTLINES_FILE, names, colours, slide.origin),
+        outline_files.objects_writer(result / OBJECTS_FILE, names),
+        outline_files.detections_writer(result / DETECTIONS_FILE, frame),
+        *([outline_files.asap_writer(result / "outlines.xml", names, colours)] if settings.asap else []),
+    ]
+    # Pictures are mostly handled outside the interpreter, so they can use a second core while outlines are traced.
+    with ThreadPoolExecutor(1) as painter, ExitStack() as files:
+        preview = painter.submit(
+            write_preview, result / PREVIEW_FILE, slide, tissue, pyramid, card.classes, colours, level0, regions
         )
-    del names[0]
-    # Drawing is mostly done outside the interpreter, so it can use a second core while outlines are traced.
-    with ThreadPoolExecutor(1) as painter:
-        preview = painter.submit(write_preview, result / PREVIEW_FILE, slide, tissue, pyramid, card.classes, level0)
-        measures = _outline_and_measure(planes, names, frame, resolution, slide.origin, result, settings.asap)
+        appearance = painter.submit(_appearance, slide, survey)
+        writes = [files.enter_context(writer) for writer in writers]
+        for objects in census.objects(find_lesions(labels, planes.confidence)):
+            for write in writes:
+                write(objects)
     preview.result()
-    counts = _pixels_on_tissue(planes.labels, frame, tissue)
-    on_tissue = {name: int(counts[label]) * resolution.pixel_mm2 for label, name in names.items()}
     return {
         "mask": {"width": frame.width, "height": frame.height, "mpp": list(resolution)},
-        **_with_ratios(measures, on_tissue, tissue, level0),
-        "warnings": [] if tissue.mask.any() else [_NO_TISSUE],
+        **measure_areas(labels, frame, level0, tissue, regions, names, census),
+        "warnings": survey.warnings,
         "peak_probability": progress.peak_probability,
+        "appearance": appearance.result(),
+        "fold_disagreement": progress.disagreement,
         "timings": {
             "device": blender.backend.device.type,
             "engine": blender.backend.engines[0].name,
             "windows": progress.windows,
-            "tissue_seconds": surveyed - started,
             "prediction_seconds": progress.seconds,
             "output_seconds": time.perf_counter() - predicted,
         },
     }
 
 
-def _pixels_on_tissue(labels: TileStore, frame: Frame, tissue: Tissue) -> NDArray[np.int64]:
-    """By label. That of background is not complete."""
-    counts = np.zeros(256, np.int64)
-    for block in labels.blocks():
-        counts += np.bincount(labels.pixels(block)[tissue.within(frame, block)], minlength=len(counts))
-    return counts
-
-
-def _outline_and_measure(
-    planes: Planes,
-    names: dict[int, str],
-    frame: Frame,
-    resolution: Resolution,
-    origin: tuple[int, int],
-    result: Path,
-    asap: bool,
-) -> dict[str, Summary]:
-    counts, pixels = Counter[int](), dict.fromkeys(names, 0.0)
-    largest: dict[int, Lesion] = {}
-    with ExitStack() as files:
-        writers = [
-            outline_files.geojson_writer(result / OUTLINES_FILE, names, frame, origin),
-            outline_files.detections_writer(result / DETECTIONS_FILE, frame),
-        ]
-        if asap:
-            writers.append(outline_files.asap_writer(result / "outlines.xml", names, frame))
-        writes = [files.enter_context(writer) for writer in writers]
-        for lesion in find_lesions(planes, list(names)):
-            for write in writes:
-                write(lesion)
-            counts[lesion.label] += 1
-            pixels[lesion.label] += lesion.area
-            largest[lesion.label] = max(largest.get(lesion.label, lesion), lesion, key=lambda each: each.area)
-    return {
-        name: {
-            "area_mm2": pixels[label] * resolution.pixel_mm2,
-            "lesions": counts[label],
-            "largest_long_axis_mm": largest[label].long_axis(resolution) / 1000 if label in largest else None,
+def _write_images(
+    result: Path, task: SlideTask, planes: Planes, cleaned: list[TileStore], resolution: Resolution
+) -> None:
+    card, settings = task.card, task.settings
+    keeps_borders = settings.as_nnunet and card.has_borders and settings.cleanup.is_off
+    mask, values = (planes.labels.pyramid(are_labels=True), card.labels) if keeps_borders else (cleaned, card.classes)
+    legend = ", ".join(f"{label} {name}" for name, label in values.items())
+    write_ome_tiff(result / MASK_FILE, {"label": mask}, resolution, f"Labels: {legend}. {RESEARCH_ONLY}")
+    if planes.probabilities:
+        names = {label: name for name, label in card.classes.items()}
+        channels = {
+            names[label]: store.pyramid(are_labels=False)
+            for label, store in zip(card.class_outputs, planes.probabilities, strict=True)
         }
-        for label, name in names.items()
-    }
+        write_ome_tiff(result / PROBABILITIES_FILE, channels, resolution, f"Probability x 255. {RESEARCH_ONLY}")
+    if planes.disagreement:
+        channels = {"disagreement": planes.disagreement.pyramid(are_labels=False)}
+        description = f"Share of folds that give another label x 255. {RESEARCH_ONLY}"
+        write_ome_tiff(result / DISAGREEMENT_FILE, channels, resolution, description)
 
 
-def _with_ratios(
-    classes: dict[str, Summary], on_tissue: dict[str, float], tissue: Tissue, level0: Resolution
-) -> Summary:
-    tissue_area = int(tissue.mask.sum()) * tissue.frame.resolution(level0).pixel_mm2
-    for name, measures in classes.items():
-        # The thumbnail's last row and column can fall short of the slide's edge.
-        measures["share_of_tissue"] = min(on_tissue[name] / tissue_area, 1.0) if tissue_area else None
-    areas = {class_key(name): measures["area_mm2"] for name, measures in classes.items()}
-    ratios = {}
-    if {"tumor", "stroma"} <= areas.keys():
-        tumour, stroma = areas["tumor"], areas["stroma"]
-        ratios["tumour_to_stroma"] = tumour / stroma if stroma else None
-        ratios["tumour_share_of_tumour_and_stroma"] = tumour / (tumour + stroma) if tumour + stroma else None
-    return {"tissue_area_mm2": tissue_area, "classes": classes, "ratios": ratios}
+def _appearance(slide: Slide, survey: _Survey) -> Appearance | None:
+    """Of patches spread over the tissue that was segmented."""
+    frame, regions = survey.frame, survey.regions
+    boxes = [box for box in patches_of(frame.box) if not regions or regions.meeting(frame, box)]
+    shares = [survey.tissue.share_of(frame.extent(box)) for box in boxes]
+    least = max(shares, default=0) / 2
+    on_tissue = [box for box, share in zip(boxes, shares, strict=True) if share > least]
+    return appearance_of(slide.read(frame, box) for box in evenly(on_tissue, _APPEARANCE_PATCHES))

@@ -100,6 +100,9 @@ class Box:
         right, bottom = min(self.right, other.right), min(self.bottom, other.bottom)
         return Box(left, top, max(right - left, 0), max(bottom - top, 0))
 
+    def grown(self, margin: int) -> "Box":
+        return Box(self.left - margin, self.top - margin, self.width + 2 * margin, self.height + 2 * margin)
+
     def within(self, outer: "Box") -> tuple[slice, slice]:
         """This box's rows and columns in an array that holds `outer`."""
         rows = slice(self.top - outer.top, self.bottom - outer.top)

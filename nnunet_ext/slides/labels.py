@@ -10,7 +10,7 @@ from shapely.geometry.base import BaseGeometry
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations, area_of, cut_out
 from nnunet_ext.slides.geometry import Box, Frame
-from nnunet_ext.slides.raster import burn
+from nnunet_ext.slides.raster import burn, pixels_inside
 
 
 class SlideLabels:
@@ -68,9 +68,7 @@ class SlideLabels:
         hits = np.sort(self._index.query(shapely.box(*frame.extent(box))))
         burn(labels, [self._shapes[hit] for hit in hits], frame, box)
         if self.region is not None:
-            inside = np.zeros_like(labels)
-            burn(inside, [(self.region, 1)], frame, box)
-            labels[inside == 0] = self.ignore_label
+            labels[~pixels_inside(self.region, frame, box)] = self.ignore_label
         return labels
 
     def rasterize_objects(self, frame: Frame, box: Box) -> NDArray[np.int32]:

@@ -1,7 +1,8 @@
 """Between polygons in level-0 pixels and label arrays. A pixel belongs to the polygon that holds its centre."""
 
+import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Affine:
 
 def burn(canvas: NDArray[Any], shapes: Sequence[tuple[BaseGeometry, int]], frame: Frame, box: Box) -> None:
     """Paints the shapes in order onto `canvas`, which holds `box`."""
-    around = frame.extent(Box(box.left - 1, box.top - 1, box.width + 2, box.height + 2))
+    around = frame.extent(box.grown(1))
     clipped = [(shapely.clip_by_rect(geometry, *around), value) for geometry, value in shapes]
     # Clipping can leave lines and points, which would be painted too.
     parts = [(part, value) for geometry, value in clipped for part in shapely.get_parts(geometry) if part.area > 0]
@@ -35,16 +36,30 @@ def burn(canvas: NDArray[Any], shapes: Sequence[tuple[BaseGeometry, int]], frame
             rasterio.features.rasterize(parts, out=canvas, transform=_to_level0(frame, box, _NUDGE))
 
 
-def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> Iterator[tuple[BaseGeometry, int]]:
-    """A valid polygon along pixel edges, with its value, for each 4-connected part of `values` that is not 0."""
+def pixels_inside(geometry: BaseGeometry, frame: Frame, box: Box) -> NDArray[np.bool_]:
+    inside = np.zeros((box.height, box.width), np.uint8)
+    burn(inside, [(geometry, 1)], frame, box)
+    return inside.view(bool)
+
+
+def pixel_centres(points: NDArray[np.float64], frame: Frame) -> NDArray[np.object_]:
+    """The level-0 point by which `burn` decides on the pixel under each (x, y) of `frame`."""
+    return np.asarray(shapely.points(frame.to_level0(np.floor(points) + 0.5) + _NUDGE))
+
+
+def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
+    """A valid polygon along pixel edges for each 4-connected part of `values` that is not 0, and each one's value."""
     if values.min() == values.max():
-        if values[0, 0]:
-            yield shapely.box(*frame.extent(box)), int(values[0, 0])
-        return
-    for outline, value in rasterio.features.shapes(values, mask=values != 0, transform=_to_level0(frame, box)):
-        shell, *holes = (shapely.linearrings(np.array(ring)) for ring in outline["coordinates"])
-        polygon = shapely.polygons(shell, holes or None)
-        yield (
-            polygon if polygon.is_valid else shapely.make_valid(polygon, method="structure", keep_collapsed=False),
-            int(value),
-        )
+        count = int(values[0, 0] != 0)
+        return np.full(count, shapely.box(*frame.extent(box))), np.full(count, values[0, 0], np.int64)
+    found = list(rasterio.features.shapes(values, mask=values != 0, transform=_to_level0(frame, box)))
+    outlines = [outline["coordinates"] for outline, _ in found]
+    rings = list(itertools.chain.from_iterable(outlines))
+    numbers = itertools.chain.from_iterable(itertools.chain.from_iterable(rings))
+    offsets = tuple(np.cumsum([0, *map(len, each)]) for each in (rings, outlines))
+    polygons = shapely.from_ragged_array(
+        shapely.GeometryType.POLYGON, np.fromiter(numbers, float).reshape(-1, 2), offsets
+    )
+    invalid = ~shapely.is_valid(polygons)
+    polygons[invalid] = shapely.make_valid(polygons[invalid], method="structure", keep_collapsed=False)
+    return polygons, np.array([value for _, value in found], np.int64)

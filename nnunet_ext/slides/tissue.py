@@ -84,7 +84,7 @@ def tissue_mask(thumbnail: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:
     whole = Box(0, 0, thumbnail.shape[1], thumbnail.shape[0])
     mask = np.empty(thumbnail.shape[:2], bool)
     for part in whole.tiles(512):
-        around = Box(part.left - 8, part.top - 8, part.width + 16, part.height + 16).overlap(whole)
+        around = part.grown(8).overlap(whole)
         mask[part.within(whole)] = stained(thumbnail[around.within(whole)], glass)[part.within(around)]
     reach = 2 * round(_GAP / mpp / 2) + 1
     # With glass all around, so that the gap between tissue and the slide's edge stays open.

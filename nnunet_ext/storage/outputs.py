@@ -68,7 +68,7 @@ class OutputFolder:
 
     def remove(self, name: str) -> None:
         """Leaves a file that is not ours where it is."""
-        if self._is_ours(name, self._ledger()):
+        if (self.path / name).exists() and self._is_ours(name, self._ledger()):
             (self.path / name).unlink()
 
     def _refuse_others(self, names: list[str]) -> None:

@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnunet_ext.errors import FileError, some_of
-from nnunet_ext.storage.files import read_text, write_text
+from nnunet_ext.storage.files import atomic_path, read_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -90,12 +91,18 @@ def _records(path: Path, header: list[str], rows: list[list[str]], columns: Sequ
     return records
 
 
+@contextmanager
+def table_writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Iterable[object]]], None]]:
+    """For more rows than memory holds. Their texts must have been through `as_cell`."""
+    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(map(as_cell, columns))
+        yield writer.writerows
+
+
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
-    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
-    write_text(path, text.getvalue())
+    with table_writer(path, columns) as write:
+        write([as_cell(row.get(column)) for column in columns] for row in rows)
 
 
 def read_table(path: Path) -> list[dict[str, str]]:
@@ -112,12 +119,18 @@ def read_frame(path: Path, numbers: str) -> "DataFrame":
     # Slow to import, and the command line never needs it.
     import pandas as pd
 
-    frame = pd.DataFrame(read_table(path))
-    for column in frame.columns:
-        if re.fullmatch(numbers, column):
-            frame[column] = pd.to_numeric(frame[column], errors="coerce")
+    content = io.StringIO(read_text(path))
+    columns = pd.read_csv(content, nrows=0).columns
+    texts = [column for column in columns if not re.fullmatch(numbers, column)]
+    content.seek(0)
+    frame = pd.read_csv(
+        content, dtype=dict.fromkeys(texts, str), keep_default_na=False, float_precision="round_trip", low_memory=False
+    )
+    for column in columns:
+        cells = frame[column]
+        frame[column] = cells.str.removeprefix("'") if column in texts else pd.to_numeric(cells, errors="coerce")
     return frame
 
 
-def _as_text(cell: object) -> object:
+def as_cell(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_NEEDS_APOSTROPHE) else cell

@@ -11,10 +11,12 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import SECTION, SPLITS_FILE, data_hash
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, SECTION, SPLITS_FILE, data_hash
+from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import UserError
 from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, FINAL_CHECKPOINT, RECORD_FILE, VALIDATION_FOLDER
+from nnunet_ext.models.training_images import describe_training_images
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import reuse_freed_memory
@@ -209,6 +211,7 @@ class GuardedTrainer(nnUNetTrainer):
         else:
             super().perform_actual_validation(save_probabilities)
         if self.local_rank == 0:
+            self._describe_training_images()
             record = {
                 "format_version": 1,
                 "validated_epoch": self.shipped_epoch(),
@@ -217,6 +220,12 @@ class GuardedTrainer(nnUNetTrainer):
                 "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
             }
             write_json(self.fold_folder / RECORD_FILE, record)
+
+    def _describe_training_images(self) -> None:
+        if folders.is_set(folders.RAW):
+            dataset = RawDataset(folders.root(folders.RAW) / self.plans_manager.dataset_name)
+            if (dataset.folder / DESCRIPTION_FILE).is_file():
+                describe_training_images(self.fold_folder, dataset, self.do_split()[0])
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -58,6 +58,7 @@ def test_a_wheel_brings_trainers_recipes_and_templates(tmp_path):
     )
     assert all(Path(line).is_relative_to(site) for line in found.splitlines()[-2:])
     assert (site / "nnunet_ext" / "reports" / "templates" / "overview.html").exists()
+    assert len(list((site / "nnunet_ext" / "viewer" / "static" / "openseadragon").iterdir())) == 2
 
 
 def test_list_and_doctor(workspace):
@@ -77,6 +78,7 @@ def test_the_demo_learns_and_touches_only_its_folder(workspace):
     text = workspace.ext("demo", workspace.root / "my demo")
     assert float(re.search(r"Dice on an unseen synthetic slide: ([\d.]+)", text)[1]) > 0.85
     assert Image.open(re.search(r"Overlay: (.*)", text)[1]).width > 500
+    assert text.endswith(f"nnunet-ext view '{workspace.root}/my demo/segmented'\n")
     assert [path.name for path in workspace.root.iterdir()] == ["my demo"]
 
 

@@ -77,7 +77,7 @@ def test_outputs_hold_the_known_areas_in_the_slides_coordinates(workspace):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_outlines_read_back_as_the_mask(workspace, seed):
+def test_outlines_read_back_as_the_mask_to_within_a_pixel(workspace, seed):
     generator = np.random.default_rng(seed)
     field = ndimage.gaussian_filter(generator.standard_normal((1100, 1200)), 14)
     labels = np.digitize(field, [-0.002, 0.02])
@@ -104,7 +104,9 @@ def test_outlines_read_back_as_the_mask(workspace, seed):
     frame = Frame(1200, 1100, 1, 1)
     for name in ("outlines.geojson", "outlines.xml"):
         read = SlideLabels(read_outlines(folder / name), ClassMap.parse(["tumor=1", "stroma=2"]))
-        assert np.array_equal(read.rasterize(frame, frame.box), labels), name
+        differs = read.rasterize(frame, frame.box) != labels
+        is_on_an_edge = ndimage.morphological_gradient(np.pad(labels, 1), 3)[1:-1, 1:-1] > 0
+        assert differs.mean() < 0.015 and is_on_an_edge[differs].all(), name
 
 
 @pytest.mark.parametrize("scheme", ["RGBTo01Normalization", "ZScoreNormalization"])

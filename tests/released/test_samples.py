@@ -30,7 +30,7 @@ def test_the_dataset_and_a_finished_fold_give_the_same_report_in_its_old_folder(
     after = load(folder / "report.json")
     # Its figures are now those without clean-up.
     then, now = (each["sets"]["cross_validation"]["mine"] for each in (before, after))
-    assert now["without_cleanup"] | {"intervals": then["intervals"]} == then
+    assert then.items() <= (now["without_cleanup"] | {"intervals": then["intervals"]}).items()
     assert any("made by nnunet-ext 0.1.0" in warning for warning in after["warnings"])
 
     before, labels = load(released.root / "evaluated.json"), released.raw() / "labelsTr"

@@ -1,14 +1,14 @@
 import csv
 import json
-import os
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from nnunet_ext.storage.tables import read_table
+from tests.browser import browser_page
 from tests.pyramids import TUMOUR, painted_slide
 from tests.stand_ins import STROMA, write_model
 from tests.workspace import load
@@ -106,34 +106,35 @@ def test_figures_differences_and_side_files(trained):
     )
 
 
+def test_confusion_named_cases_and_a_dice_for_each_class(trained):
+    assert "--case c77 is no scored case" in trained.refusal("report", "-d", 1, "--case", "c77")
+    stock = report(trained, "--case", "C[12]")["sets"]["cross_validation"]["nnUNetTrainer"]
+    # In each of ten images, a square of 40 pixels has moved by 8.
+    assert stock["confusion"] == [[10 * (96**2 - 48 * 40), 3200], [3200, 12_800]]
+    figures = {path.stem: path.read_text() for path in (trained.root / "report" / "figures").iterdir()}
+    assert set(figures) == {
+        "dice_cross_validation",
+        "confusion_cross_validation",
+        "learning_curves",
+        "case_c1",
+        "case_c2",
+    }
+    assert ">80.0%<" in figures["confusion_cross_validation"] and ">Errors: Dice 0.900<" in figures["case_c1"]
+    assert "=&lt;b&gt;a&amp;b_$x$" in figures["dice_cross_validation"]
+    assert {row["dice_tumor"] for row in read_table(trained.root / "report" / "patients.csv")} == {"0.8", "0.9"}
+
+
 @pytest.mark.slow
 def test_the_page_opens_offline_in_a_browser(trained):
-    if not shutil.which("chromium"):
-        pytest.skip("Chromium is not installed")
     report(trained)
-    quiet = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    quiet += [
-        "--disable-component-update",
-        "--disable-sync",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        *["--no-sandbox"] * (os.geteuid() == 0),
-    ]
     shot = trained.root / "shot.png"
-    options = [
-        f"--user-data-dir={trained.root / 'profile'}",
-        "--window-size=1200,4000",
-        f"--screenshot={shot}",
-        "--dump-dom",
-    ]
-    page = subprocess.run(
-        ["chromium", *quiet, *options, (trained.root / "report" / "report.html").as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    ).stdout
+    with browser_page() as browser:
+        browser.goto((trained.root / "report" / "report.html").as_uri())
+        browser.screenshot(path=shot, full_page=True)
+        page = browser.content()
     assert "<td>=&lt;b&gt;a&amp;b_$x$</td>" in page and "<b>" not in page
     sources = re.findall(r'(?:src|href)="([^"]{5})', page)
-    assert sources == ["data:"] * (2 + 3 * 3)
+    assert sources == ["data:"] * (3 + 3 * 2 * 4)
     red, _, blue = np.moveaxis(np.asarray(Image.open(shot).convert("RGB"), dtype=int), 2, 0)
     # The pictures of false positives and negatives were drawn.
     assert (red - blue > 120).sum() > 10_000 and (blue - red > 100).sum() > 10_000

@@ -249,3 +249,15 @@ def test_a_masks_blocks_are_no_lesions(tmp_path):
     Image.fromarray(mask).save(tmp_path / "m.png")
     annotations = read_mask(tmp_path / "m.png", Box(0, 0, 10_000, 5349), Legend({0: "background", 1: "t"}))
     assert (len(annotations.shapes), len(SlideLabels(annotations, ClassMap.parse(["t=1"])).lesions)) == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "colour"),
+    [
+        ("halo/luna_123456_annotation_from_halo.xml", "Tumor", (255, 0, 0)),
+        ("halo/multiple_holes.annotations", "Layer 1", (255, 255, 0)),
+        ("qupath/pjl54_TCGA-EJ-5519-01Z-00-DX1.json", "Tumor", (200, 0, 0)),
+    ],
+)
+def test_classes_have_the_colours_that_they_were_drawn_in(real_data, file, name, colour):
+    assert read_outlines(real_data / "annotations" / file).colours[name] == colour

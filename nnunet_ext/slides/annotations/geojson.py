@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import shapely
 from shapely.geometry.base import BaseGeometry
 
+from nnunet_ext.imaging.colours import Colour, as_colour
 from nnunet_ext.slides.annotations.shapes import (
     DEEPEST_NESTING,
     NO_AREA,
@@ -19,6 +20,8 @@ from nnunet_ext.slides.annotations.shapes import (
     outline,
 )
 
+# A measurement that marks the objects of `segment`, and that QuPath keeps.
+OBJECT_ID = "nnunet-ext ID"
 OBJECT_KINDS = ("annotation", "detection", "cell", "tile", "core")
 # QuPath's names for them, since version 0.3 and before.
 _KIND_NAMES = {kind: kind for kind in (*OBJECT_KINDS, "root")} | {"tmacore": "core", "tma_core": "core"}
@@ -34,23 +37,29 @@ class _Part:
     name: str
     geometry: BaseGeometry
     winding: int = 0
+    feature: int = 0
 
 
 def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
-    """`kinds` are the objects that count. By default the annotations do or, in a file without any, all others."""
+    """`kinds` are the objects that count. By default the annotations do or, in a file without any, all others.
+
+    So do the small objects that `segment` wrote as detections.
+    """
     root = json.loads(text)
     features = [each for each in _features(root if isinstance(root, list) else [root], 0) if _kind(each) != "root"]
     present = set(map(_kind, features))
     counted = set(kinds) or ({"annotation"} if "annotation" in present else present)
     annotations = Annotations(origin="bounds")
     parts: list[_Part] = []
-    for feature, name in zip(features, _class_names(features), strict=True):
-        if _kind(feature) in counted:
-            parts += _parts(name, feature.get("geometry", feature), depth=0)
+    for number, (feature, name) in enumerate(zip(features, _class_names(features), strict=True)):
+        if _kind(feature) in counted or (not kinds and _is_ours(feature)):
+            parts += (replace(part, feature=number) for part in _parts(name, feature.get("geometry", feature), depth=0))
+            annotations.note_colour(name, _class_colour(feature))
         else:
             annotations.passed_over.append(name or UNCLASSIFIED)
     for part in _with_holes(parts):
-        annotations.add(part.name, part.geometry)
+        title = _as_name(_properties(features[part.feature]).get("name"))
+        annotations.add(part.name, part.geometry, title=title, feature=part.feature)
     return annotations
 
 
@@ -82,6 +91,15 @@ def _kind(feature: dict[str, Any]) -> str:
     properties = _properties(feature)
     stated = properties.get("objecttype") or properties.get("object_type") or feature.get("id")
     return _KIND_NAMES.get(str(stated).lower(), "annotation")
+
+
+def _is_ours(feature: dict[str, Any]) -> bool:
+    return OBJECT_ID in (_properties(feature).get("measurements") or ())
+
+
+def _class_colour(feature: dict[str, Any]) -> Colour | None:
+    stated = _properties(feature).get("classification")
+    return as_colour(stated.get("color", stated.get("colorRGB"))) if isinstance(stated, dict) else None
 
 
 def _class_names(features: Sequence[dict[str, Any]]) -> list[str]:
@@ -164,7 +182,7 @@ def _with_holes(parts: Sequence[_Part]) -> list[_Part]:
         else:
             holes_of[number] = []
     outlines = [
-        _Part(lines[number].name, lines[number].geometry.difference(shapely.union_all(holes)))
+        replace(lines[number], geometry=lines[number].geometry.difference(shapely.union_all(holes)))
         if holes
         else lines[number]
         for number, holes in holes_of.items()

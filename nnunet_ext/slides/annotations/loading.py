@@ -59,6 +59,7 @@ class AnnotatedSlide:
 
 @dataclass(frozen=True)
 class LoadedLabels:
+    annotations: Annotations
     labels: SlideLabels
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -78,10 +79,11 @@ class LabelSource:
     def load(self, slide: Slide, tissue: Tissue) -> LoadedLabels:
         path = self.slide.annotation
         if path is None:
-            return LoadedLabels(SlideLabels(Annotations(), self.classes, self.slide.exhaustive), ["negative"])
+            nothing = Annotations()
+            return LoadedLabels(nothing, SlideLabels(nothing, self.classes, self.slide.exhaustive), ["negative"])
         annotations = self._read(path, slide)
         try:
-            loaded = LoadedLabels(SlideLabels(annotations, self.classes, self.slide.exhaustive))
+            loaded = LoadedLabels(annotations, SlideLabels(annotations, self.classes, self.slide.exhaustive))
         except UserError as error:
             raise FileError(path, str(error)) from error
         if "roi" in self.classes.meanings.values() and loaded.labels.region is None:

@@ -63,11 +63,12 @@ def read_mask(path: Path, slide: Box, legend: Legend) -> Annotations:
             numbers = legend.numbered(values, number_of)
             if legend.others:
                 distinct, indices = np.unique(values, return_inverse=True)
-                for polygon, index in trace(((indices + 1) * (numbers > 0)).astype(np.int32), own_pixels, box):
+                traced = trace(((indices + 1) * (numbers > 0)).astype(np.int32), own_pixels, box)
+                for polygon, index in zip(*traced, strict=True):
                     value = int(distinct[index - 1])
                     annotations.add(legend.names.get(value, legend.others), polygon, value)
             else:
-                for polygon, number in trace(numbers.astype(np.int32), own_pixels, box):
+                for polygon, number in zip(*trace(numbers.astype(np.int32), own_pixels, box), strict=True):
                     annotations.add(names[number], polygon)
     # Only now, so that the pieces of an area meet exactly.
     annotations.move(scale, (0, 0))

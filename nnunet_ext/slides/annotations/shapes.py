@@ -9,6 +9,8 @@ import shapely
 from numpy.typing import ArrayLike, NDArray
 from shapely.geometry.base import BaseGeometry
 
+from nnunet_ext.imaging.colours import Colour
+
 UNCLASSIFIED = "unclassified"
 MOST_CROSSINGS = 20_000
 _FARTHEST_COORDINATE = 1e9
@@ -19,11 +21,16 @@ _ISLAND_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Shape:
-    """`geometry` is a valid polygon or multipolygon with area. `instance` is its value in a mask of objects."""
+    """`geometry` is a valid polygon or multipolygon with area. `instance` is its value in a mask of objects.
+
+    `name` is its class and `title` its own name. The parts of one GeoJSON feature share its number, `feature`.
+    """
 
     name: str
     geometry: BaseGeometry
     instance: int | None = None
+    title: str = ""
+    feature: int | None = None
 
 
 # What a file's coordinates count from: the image's corner, the scanned area's, or the glass's centre in nanometres.
@@ -35,7 +42,7 @@ class Annotations:
     """The shapes of one file. Those `from_mask` never overlap, and are named as the legend names their value.
 
     `without_area` has the class of each point, ruler or open line, and `passed_over` that of each cell, tile or core
-    that does not count.
+    that does not count. `colours` are by class.
     """
 
     shapes: list[Shape] = field(default_factory=list)
@@ -44,13 +51,25 @@ class Annotations:
     passed_over: list[str] = field(default_factory=list)
     mpp: float | None = None
     from_mask: bool = False
+    colours: dict[str, Colour] = field(default_factory=dict)
 
-    def add(self, name: str, geometry: BaseGeometry, instance: int | None = None) -> None:
+    def add(
+        self,
+        name: str,
+        geometry: BaseGeometry,
+        instance: int | None = None,
+        title: str = "",
+        feature: int | None = None,
+    ) -> None:
         name = name.strip() or UNCLASSIFIED
         if geometry.area > 0:
-            self.shapes.append(Shape(name, geometry, instance))
+            self.shapes.append(Shape(name, geometry, instance, title.strip(), feature))
         else:
             self.without_area.append(name)
+
+    def note_colour(self, name: str, colour: Colour | None) -> None:
+        if colour:
+            self.colours.setdefault(name.strip() or UNCLASSIFIED, colour)
 
     def move(self, scale: tuple[float, float], offset: tuple[float, float]) -> None:
         """Multiplies every (x, y) by `scale`, then adds `offset`."""

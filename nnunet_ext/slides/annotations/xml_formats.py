@@ -1,17 +1,18 @@
 """ASAP, ImageScope, HALO and Hamamatsu's NDPA, each known by its structure, since three share their root."""
 
 import io
+from dataclasses import replace
 from xml.etree.ElementTree import Element
 
 from defusedxml import ElementTree
 from shapely.geometry.base import BaseGeometry
 
+from nnunet_ext.imaging.colours import Colour, as_colour
 from nnunet_ext.slides.annotations.shapes import (
     DEEPEST_NESTING,
     NO_AREA,
     UNCLASSIFIED,
     Annotations,
-    Shape,
     cut_out,
     ellipse,
     outline,
@@ -69,9 +70,10 @@ def _read_asap(root: Element) -> Annotations:
         points = _points(sorted(element.iter("coordinate"), key=lambda vertex: int(vertex.get("order", 0))))
         kind = element.get("type", "").lower()
         geometry = rectangle(points) if kind == "rectangle" else outline(points)
-        annotations.add(
-            element.get("partofgroup", "None"), NO_AREA if kind in ("dot", "pointset", "measurement") else geometry
-        )
+        geometry = NO_AREA if kind in ("dot", "pointset", "measurement") else geometry
+        annotations.add(element.get("partofgroup", "None"), geometry, title=element.get("name", ""))
+    for group in root.iter("group"):
+        annotations.note_colour(group.get("name", ""), as_colour(group.get("color")))
     return annotations
 
 
@@ -84,6 +86,7 @@ def _read_ndpa(root: Element) -> Annotations:
         for element in state.iter("annotation"):
             name = _text(state, "title") or f"{UNCLASSIFIED} {element.get('color', '')}"
             annotations.add(name, _ndpa_geometry(element))
+            annotations.note_colour(name, as_colour(element.get("color")))
     return annotations
 
 
@@ -116,9 +119,9 @@ def _read_layers(root: Element) -> Annotations:
             if region.get("negativeroa", "0").lower() in ("1", "true"):
                 holes.setdefault(number, []).append(_region_geometry(region))
             else:
-                drawn.add(
-                    layer.get("name") or region.get("text") or _unnamed_layer(layer, number), _region_geometry(region)
-                )
+                name = layer.get("name") or region.get("text") or _unnamed_layer(layer, number)
+                drawn.add(name, _region_geometry(region), title=region.get("text", ""))
+                drawn.note_colour(name, _layer_colour(layer))
                 if len(drawn.shapes) > len(layer_of_shape):
                     layer_of_shape.append(number)
     for number, exclusions in holes.items():
@@ -129,9 +132,16 @@ def _read_layers(root: Element) -> Annotations:
         for index, geometry in zip(
             cut, cut_out([drawn.shapes[each].geometry for each in cut], exclusions), strict=True
         ):
-            drawn.shapes[index] = Shape(drawn.shapes[index].name, geometry)
+            drawn.shapes[index] = replace(drawn.shapes[index], geometry=geometry)
     drawn.shapes = [shape for shape in drawn.shapes if shape.geometry.area > 0]
     return drawn
+
+
+def _layer_colour(layer: Element) -> Colour | None:
+    """A number as Windows packs it, with red in the lowest byte."""
+    packed = layer.get("linecolor", "")
+    colour = as_colour(int(packed)) if packed.isdecimal() else None
+    return colour and colour[::-1]
 
 
 def _unnamed_layer(layer: Element, number: int) -> str:

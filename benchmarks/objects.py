@@ -1,0 +1,116 @@
+"""Counts, areas and flags of a GlaS model, on slides tiled from the images of patients that it never saw."""
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tifffile
+from PIL import Image, ImageFilter
+
+import nnunet_ext
+from nnunet_ext.datasets.raw import RawDataset, Reference
+from nnunet_ext.imaging.mask_values import read_instances
+
+MPP = 0.62
+GLASS = (243, 243, 243)
+GUTTER = 64
+# What is done to a slide, and the resolution that its file then claims.
+SPOILS: dict[str, tuple[Callable[[Image.Image], Image.Image], float]] = {
+    "blurred by 1 px": (lambda slide: slide.filter(ImageFilter.GaussianBlur(1)), MPP),
+    "blurred by 2 px": (lambda slide: slide.filter(ImageFilter.GaussianBlur(2)), MPP),
+    "faded to 60%": (lambda slide: slide.point(lambda value: 255 - 0.6 * (255 - value)), MPP),
+    "faded to 35%": (lambda slide: slide.point(lambda value: 255 - 0.35 * (255 - value)), MPP),
+    "said to be twice as coarse": (lambda slide: slide, 2 * MPP),
+    "said to be twice as fine": (lambda slide: slide, MPP / 2),
+}
+
+
+def tiled(images: Sequence[Image.Image], fill: int | tuple[int, int, int]) -> Image.Image:
+    """With glass between them."""
+    columns = math.ceil(math.sqrt(len(images)))
+    width, height = (max(sides) + GUTTER for sides in zip(*(image.size for image in images), strict=True))
+    slide = Image.new(
+        images[0].mode, (columns * width + GUTTER, math.ceil(len(images) / columns) * height + GUTTER), fill
+    )
+    for number, image in enumerate(images):
+        slide.paste(image, (GUTTER + number % columns * width, GUTTER + number // columns * height))
+    return slide
+
+
+def write_slide(path: Path, picture: Image.Image, mpp: float) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    resolution = (1e4 / mpp, 1e4 / mpp)
+    tifffile.imwrite(path, np.asarray(picture), tile=(256, 256), resolution=resolution, resolutionunit=3, metadata=None)
+
+
+def write_patients(cases: Sequence[Reference], folder: Path, spoils: bool) -> tuple[int, float]:
+    """A slide, a mask and regions for each patient. Returns the number of glands and their area in mm2."""
+    glands, pixels = 0, 0
+    for patient in sorted({case.patient for case in cases}):
+        own = [case for case in cases if case.patient == patient]
+        instances = [read_instances(case.instances) for case in own if case.instances]
+        glands += sum(len(np.unique(each[each > 0])) for each in instances)
+        pixels += sum(np.count_nonzero(each) for each in instances)
+        slide = tiled([Image.open(case.images[0]) for case in own], GLASS)
+        write_slide(folder / "slides" / f"P{patient}.tif", slide, MPP)
+        mask = tiled([Image.fromarray((each > 0) * np.uint8(255)) for each in instances], 0)
+        mask.save(folder / "slides" / f"P{patient}_mask.png")
+        (folder / "regions").mkdir(exist_ok=True)
+        tiled([Image.new("L", each.shape[::-1], 255) for each in instances], 0).save(
+            folder / "regions" / f"P{patient}.png"
+        )
+        for name, (spoil, mpp) in SPOILS.items() if spoils else ():
+            write_slide(folder / "spoilt" / f"{name}, P{patient}.tif", spoil(slide), mpp)
+    return glands, pixels * MPP**2 / 1e6
+
+
+def compare(title: str, found: Sequence[float], reference: Sequence[float]) -> None:
+    print(
+        f"{title}: {found[0]:.0f} glands against {reference[0]:.0f} ({found[0] / reference[0] - 1:+.1%}), "
+        f"{found[1]:.3f} mm2 against {reference[1]:.3f} ({found[1] / reference[1] - 1:+.1%})"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", type=int, help="the ID of GlaS, converted with --borders")
+    parser.add_argument("model", type=Path, help="a results folder with every fold")
+    parser.add_argument("output", type=Path, help="gets the slides and their results")
+    options = parser.parse_args()
+    dataset = RawDataset.with_id(options.dataset)
+    sets = {
+        f"fold {number}": (number, [case for case in dataset.references if case.name in fold["val"]])
+        for number, fold in enumerate(dataset.folds)
+    }
+    totals = {"whole": np.zeros((2, 2)), "in regions": np.zeros((2, 2))}
+    slides, flagged = Counter[str](), Counter[str]()
+    for title, (fold, cases) in {**sets, "test B": (None, dataset.in_split("test"))}.items():
+        folder = options.output / title.replace(" ", "")
+        reference = write_patients(cases, folder, spoils=fold is not None)
+        # The glass between the images looks like lumen. Regions leave it out, as they would between a TMA's cores.
+        for way, regions in zip(totals, (None, folder / "regions"), strict=True):
+            output = folder / ("results in regions" if regions else "results")
+            segmented = nnunet_ext.segment(
+                folder / "slides", options.model, output, folds=fold, annotations=folder / "slides", regions=regions
+            )
+            results = segmented.results
+            found = (len(results.objects), results.objects["area_um2"].sum() / 1e6)
+            compare(f"{title}, {way}", found, reference)
+            totals[way] += (found, reference) if fold is not None else 0
+        outcomes = [("test B" if fold is None else "held out", flags) for flags in results.slides["flags"]]
+        if fold is not None:
+            spoilt = nnunet_ext.segment(folder / "spoilt", options.model, folder / "spoilt results", folds=fold).results
+            outcomes += [(row.slide.partition(",")[0], row.flags) for row in spoilt.slides.itertuples()]
+        slides.update(kind for kind, _ in outcomes)
+        flagged.update(kind for kind, flags in outcomes if flags)
+    for way, sums in totals.items():
+        compare(f"All folds, {way}", *sums)
+    for kind, count in slides.items():
+        print(f"{kind}: {flagged[kind]} of {count} slides flagged")
+
+
+if __name__ == "__main__":
+    main()

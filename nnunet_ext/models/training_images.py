@@ -1,0 +1,60 @@
+"""`fold_N/appearance.json`: what the images that a fold trained on look like."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.errors import FileError
+from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb
+from nnunet_ext.slides.appearance import UsualAppearance, appearance_of, evenly, patches_of
+from nnunet_ext.slides.geometry import Box
+from nnunet_ext.storage.files import read_json, write_json
+
+APPEARANCE_FILE = "appearance.json"
+_MOST_SAMPLES = 100
+_PATCHES_A_SAMPLE = 6
+# With fewer slides, their tiles say more about the spread than they do.
+_LEAST_SLIDES = 10
+
+
+def describe_training_images(fold: Path, dataset: RawDataset, cases: Sequence[str]) -> None:
+    """Writes nothing where the raw images are not at hand, or are not one RGB file each."""
+    files = dataset.training_images
+    samples = [[files[case] for case in sample if case in files] for sample in _samples(dataset, cases)]
+    ending = dataset.description["file_ending"]
+    if not any(samples) or ending.lower() not in IMAGE_SUFFIXES or any(dataset.folder.glob(f"imagesTr/*_0001{ending}")):
+        return
+    found = [appearance_of(_patches(sample)) for sample in evenly(samples, _MOST_SAMPLES)]
+    write_json(fold / APPEARANCE_FILE, UsualAppearance.of(list(filter(None, found))).model_dump())
+
+
+def _samples(dataset: RawDataset, cases: Sequence[str]) -> list[list[str]]:
+    """The cases that stand for one slide each."""
+    by_slide = defaultdict(list)
+    for case in sorted(cases):
+        by_slide[dataset.manifest[case]["slide"] if dataset.is_tiled else case].append(case)
+    return list(by_slide.values()) if len(by_slide) >= _LEAST_SLIDES else [[case] for case in sorted(cases)]
+
+
+def _patches(files: Sequence[Path]) -> Iterator[NDArray[np.uint8]]:
+    chosen = evenly(files, _PATCHES_A_SAMPLE)
+    for image in map(read_rgb, chosen):
+        whole = Box(0, 0, image.shape[1], image.shape[0])
+        yield from (image[box.within(whole)] for box in evenly(patches_of(whole), _PATCHES_A_SAMPLE // len(chosen)))
+
+
+def read_usual_appearance(folds: Sequence[Path]) -> UsualAppearance | None:
+    found = []
+    for file in filter(Path.exists, (fold / APPEARANCE_FILE for fold in folds)):
+        try:
+            found.append(UsualAppearance.model_validate(read_json(file)))
+        except ValidationError as error:
+            raise FileError(
+                file, f"is damaged, or from a newer nnunet-ext. Delete it and `run` again. {error}"
+            ) from error
+    return UsualAppearance.of_ensemble(found)

@@ -1,0 +1,109 @@
+"""A few numbers for how tissue looks, by which a slide is compared with a model's training images."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from scipy import ndimage, stats
+
+from nnunet_ext.slides.geometry import Box
+
+Item = TypeVar("Item")
+Appearance = dict[str, float]
+PATCH = 256
+_DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
+_LEAST_STAINED_SHARE = 0.2
+# As rare as three standard deviations.
+_CONFIDENCE = 0.99865
+_LEAST_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class _Trait:
+    """`least_deviation` keeps a very uniform training set from flagging differences that nobody could see."""
+
+    kind: str
+    if_lower: str
+    if_higher: str
+    least_deviation: float
+
+
+# Each is the logarithm of a density or of a ratio.
+_TRAITS = {
+    "density": _Trait("stain", "paler", "darker", 0.1),
+    "red_to_green": _Trait("stain", "redder", "bluer", 0.05),
+    "blue_to_green": _Trait("stain", "more violet", "more yellow", 0.05),
+    "fine_detail": _Trait("sharpness", "more blurred", "sharper or noisier", 0.08),
+    "dark_spots": _Trait("resolution", "coarser in texture, as if magnified", "finer in texture, as if shrunk", 0.05),
+}
+
+
+def evenly(items: Sequence[Item], most: int) -> list[Item]:
+    return [items[index * len(items) // most] for index in range(most)] if len(items) > most else list(items)
+
+
+def patches_of(whole: Box) -> list[Box]:
+    """Without the slivers at its far edges."""
+    least_width, least_height = min(PATCH // 2, whole.width), min(PATCH // 2, whole.height)
+    return [box for box in whole.tiles(PATCH) if box.width >= least_width and box.height >= least_height]
+
+
+def appearance_of(patches: Iterable[NDArray[np.uint8]]) -> Appearance | None:
+    """The median over the patches that show stain, which are at the model's resolution. None if none does."""
+    rows = [traits for patch in patches if (traits := _traits_of(patch)) is not None]
+    return dict(zip(_TRAITS, np.median(rows, axis=0).tolist(), strict=True)) if rows else None
+
+
+def _traits_of(pixels: NDArray[np.uint8]) -> NDArray[np.float64] | None:
+    channels = np.ascontiguousarray(np.moveaxis(pixels, 2, 0))
+    brightest, darkest = channels.max(axis=0), channels.min(axis=0)
+    stained = (brightest - darkest >= 8) & (darkest < 235) & (brightest > 35)
+    if stained.mean() < _LEAST_STAINED_SHARE:
+        return None
+    red, green, blue = (float(_DENSITY[channel[stained]].mean()) + 1e-3 for channel in channels)
+    grey = channels.mean(axis=0, dtype=np.float32)
+    fine, coarse = ndimage.gaussian_filter(grey, 1), ndimage.gaussian_filter(grey, 2)
+    finest_band, next_band = (float(band[stained].std()) + 1e-3 for band in (grey - fine, fine - coarse))
+    spots = np.count_nonzero((ndimage.minimum_filter(coarse, 3) == coarse) & stained)
+    density = (red + green + blue) / 3
+    return np.log([density, red / green, blue / green, finest_band / next_band, (spots + 1) / stained.sum()])
+
+
+class UsualAppearance(BaseModel):
+    """The `ranges` in which a further image like the training images lies, by trait."""
+
+    format_version: Literal[1] = 1
+    ranges: dict[str, tuple[float, float]]
+
+    @classmethod
+    def of(cls, samples: Sequence[Appearance]) -> Self:
+        """Student's prediction interval. Too few samples give no range."""
+        if (count := len(samples)) < _LEAST_SAMPLES:
+            return cls(ranges={})
+        deviations = stats.t.ppf(_CONFIDENCE, count - 1) * math.sqrt(1 + 1 / count)
+        ranges = {}
+        for name, trait in _TRAITS.items():
+            values = np.array([sample[name] for sample in samples])
+            reach = deviations * max(values.std(ddof=1), trait.least_deviation)
+            ranges[name] = (values.mean() - reach, values.mean() + reach)
+        return cls(ranges=ranges)
+
+    @classmethod
+    def of_ensemble(cls, folds: Sequence[Self]) -> Self | None:
+        known = [fold.ranges for fold in folds if fold.ranges]
+        if not known:
+            return None
+        return cls(ranges={name: tuple(np.mean([each[name] for each in known], axis=0)) for name in known[0]})
+
+    def departures(self, appearance: Mapping[str, float]) -> dict[str, str]:
+        """How it is unlike the training images, by `stain`, `sharpness` and `resolution`."""
+        found: dict[str, list[str]] = {}
+        for name, trait in _TRAITS.items():
+            low, high = self.ranges.get(name, (-math.inf, math.inf))
+            if not low <= appearance[name] <= high:
+                found.setdefault(trait.kind, []).append(trait.if_lower if appearance[name] < low else trait.if_higher)
+        return {kind: " and ".join(words) for kind, words in found.items()}

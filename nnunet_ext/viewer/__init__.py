@@ -1,0 +1,1 @@
+"""The local slide viewer. It needs no torch."""

@@ -1,0 +1,96 @@
+"""A folder of results as the viewer sees it, and the slides that they are of."""
+
+import shlex
+import threading
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+
+import pandas as pd
+
+from nnunet_ext.errors import FileError
+from nnunet_ext.evaluation.summary import Summary
+from nnunet_ext.inference.tile_store import StoredPlane, count_channels, read_pyramid
+from nnunet_ext.results.reading import Results
+from nnunet_ext.results.result_folders import PROBABILITIES_FILE, SUMMARY_FILE, SlideIdentity, read_summary
+from nnunet_ext.results.stored import StoredResult
+from nnunet_ext.slides.inputs import SlideFile, find_slides
+from nnunet_ext.slides.reader import Slide
+
+_OPEN_AT_A_TIME = 4
+
+
+class ShownSlide:
+    """`elsewhere` are slides among which to look if this one has moved."""
+
+    def __init__(self, results: Results, name: str, summary: Summary, elsewhere: Sequence[SlideIdentity]) -> None:
+        self.name, self.result = name, StoredResult(results.folder / name, summary)
+        self._results, self._elsewhere = results, elsewhere
+        self._lock = threading.Lock()
+        self._slide: Slide | None = None
+        self.pyramid = cache(self._pyramid)
+
+    def has(self, file: str) -> bool:
+        return (self.result.folder / file).is_file()
+
+    def _pyramid(self, file: str, channel: int = 0) -> list[StoredPlane]:
+        return read_pyramid(self.result.folder / file, channel)
+
+    @cached_property
+    def probability_classes(self) -> list[str]:
+        """By channel. A model of nested regions has none for background."""
+        if not self.has(PROBABILITIES_FILE):
+            return []
+        return list(self.result.labels)[-count_channels(self.result.folder / PROBABILITIES_FILE) :]
+
+    @cached_property
+    def objects(self) -> pd.DataFrame:
+        return self._results.objects_of(self.name)
+
+    def slide(self) -> Slide:
+        with self._lock:
+            if self._slide is None:
+                self._slide = self._located().open()
+            return self._slide
+
+    def forget_slide(self) -> None:
+        """After a failed read, which leaves a reader broken. It closes once no other thread holds it."""
+        with self._lock:
+            self._slide = None
+
+    def _located(self) -> SlideFile:
+        """Only the very slide that was segmented is shown, and never a label or a macro photograph in its file."""
+        record = self.result.summary["slide"]
+        path = Path(record["path"])
+        for identity in (*map(SlideIdentity, find_slides([path]).slides), *self._elsewhere):
+            if identity.is_unchanged_since(record) or identity.has_content_of(record):
+                return identity.file
+        command = shlex.join(["nnunet-ext", "view", str(self._results.folder), "--slides", "FOLDER"])
+        state = "has changed since it was segmented" if path.exists() else "is no longer there"
+        raise FileError(path, f"{state}. Stop the viewer, and name the folder that now holds the slide: {command}")
+
+
+class Cohort:
+    def __init__(self, results: Results, slide_folders: Sequence[Path]) -> None:
+        self.results = results
+        for folder in slide_folders:
+            if not folder.exists():
+                raise FileError(folder, "does not exist. Check --slides.")
+        self._elsewhere = list(map(SlideIdentity, find_slides(slide_folders, recursive=True).slides))
+        self._lock, self._opened = threading.Lock(), lru_cache(_OPEN_AT_A_TIME)(self._open)
+
+    def shown(self, name: str) -> ShownSlide:
+        """Opened anew if it has been segmented or scored again."""
+        folder = self.results.folder / name
+        if name.startswith(".") or name != Path(name).name or not (folder / SUMMARY_FILE).is_file():
+            raise FileError(self.results.folder, "has no such slide.")
+        with self._lock:
+            return self._opened(name, (folder / SUMMARY_FILE).stat().st_mtime_ns)
+
+    def _open(self, name: str, _written: int) -> ShownSlide:
+        root = self.results.folder.resolve()
+        if outside := [path for path in (root / name).iterdir() if not path.resolve().is_relative_to(root)]:
+            raise FileError(outside[0], "is a link that leads out of the results, so is not shown. Copy it here.")
+        if (summary := read_summary(root / name)) is None:
+            raise FileError(self.results.folder, "has no such slide.")
+        return ShownSlide(self.results, name, summary, self._elsewhere)

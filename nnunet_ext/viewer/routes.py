@@ -1,0 +1,148 @@
+"""What the viewer's page may ask for. No address names a file: a slide is chosen by name, and a layer from a list."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import shapely
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from nnunet_ext.errors import FileError
+from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR
+from nnunet_ext.results import result_folders as files
+from nnunet_ext.results.cohort_tables import warnings_of
+from nnunet_ext.slides.geometry import Box
+from nnunet_ext.viewer import tiles
+from nnunet_ext.viewer.cohort import Cohort, ShownSlide
+
+_OBJECTS_A_PAGE = 100
+_DISAGREEMENT_COLOUR = (0, 200, 255)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """`draw` takes a tile and the labels to hide."""
+
+    title: str
+    draw: Callable[[tiles.Tile, set[int]], bytes]
+    legend: dict[str, Any]
+
+
+def routes(cohort: Cohort) -> list[Route]:
+    def about_slide(answer: Callable[[ShownSlide, Request], Response]) -> Callable[[Request], Response]:
+        return lambda request: answer(cohort.shown(request.query_params.get("slide", "")), request)
+
+    def table(_: Request) -> Response:
+        return JSONResponse({"title": cohort.results.folder.resolve().name, **_as_table(cohort.results.slides)})
+
+    return [
+        Route("/cohort", table),
+        Route("/slide", about_slide(_description)),
+        Route("/objects", about_slide(_objects)),
+        Route("/tile/{layer}/{halvings:int}/{column:int}/{row:int}", about_slide(_tile)),
+    ]
+
+
+def _as_table(frame: pd.DataFrame) -> dict[str, Any]:
+    return {"columns": list(frame.columns), "rows": json.loads(frame.to_json(orient="records"))}
+
+
+def _whole(shown: ShownSlide) -> Box:
+    record = shown.result.summary["slide"]
+    return Box(0, 0, record["width"], record["height"])
+
+
+def _layers(shown: ShownSlide) -> dict[str, _Layer]:
+    result = shown.result
+
+    def classes(file: str) -> Callable[[tiles.Tile, set[int]], bytes]:
+        return lambda tile, hidden: tiles.class_tile(shown, tile, file, hidden)
+
+    def shade(title: str, file: str, channel: int, colour: Any) -> _Layer:
+        return _Layer(
+            title, lambda tile, _: tiles.shade_tile(shown, tile, file, channel, colour), {"1, fading to 0": colour}
+        )
+
+    layers = {"prediction": _Layer("Prediction", classes(files.MASK_FILE), {})}
+    if "scores" in result.summary and shown.has(files.REFERENCE_FILE):
+        layers["reference"] = _Layer("Reference", classes(files.REFERENCE_FILE), {"not scored": IGNORED_COLOUR})
+        layers["errors"] = _Layer("Errors", partial(tiles.error_tile, shown), ERROR_COLOURS)
+    for channel, name in enumerate(shown.probability_classes):
+        if label := result.labels[name]:
+            title = f"Probability of {name}"
+            layers[f"probability{channel}"] = shade(title, files.PROBABILITIES_FILE, channel, result.colours[label])
+    if shown.has(files.DISAGREEMENT_FILE):
+        layers["disagreement"] = shade("Disagreement of folds", files.DISAGREEMENT_FILE, 0, _DISAGREEMENT_COLOUR)
+    return layers
+
+
+def _description(shown: ShownSlide, _: Request) -> Response:
+    result, whole, problem = shown.result, _whole(shown), None
+    try:
+        shown.slide()
+    except FileError as error:
+        problem = str(error)
+    outlines = [
+        {
+            "name": region.name,
+            "rings": [ring.coords[:] for ring in shapely.get_rings(shapely.get_parts(region.geometry))],
+        }
+        for file in (files.REGIONS_FILE, files.BED_FILE)
+        for region in result.outlines(file)
+    ]
+    description = {
+        "width": whole.width,
+        "height": whole.height,
+        "tileSide": tiles.TILE_SIDE,
+        "halvings": tiles.most_halvings(whole),
+        "mpp": result.level0.x,
+        "origin": result.origin,
+        "classes": [
+            {"name": name, "label": label, "colour": result.colours[label]}
+            for name, label in result.labels.items()
+            if label
+        ],
+        "layers": [{"key": key, "title": each.title, "legend": each.legend} for key, each in _layers(shown).items()],
+        "outlines": outlines,
+        "warnings": warnings_of(result.summary),
+        "problem": problem,
+    }
+    return JSONResponse(description)
+
+
+def _objects(shown: ShownSlide, request: Request) -> Response:
+    """A page of them, so that the browser never holds all."""
+    objects, asked = shown.objects, request.query_params
+    column, page, hidden = asked.get("sort", "id"), asked.get("page", "0"), _hidden(request)
+    if column not in objects.columns or not page.isdecimal():
+        raise HTTPException(400)
+    names = [name for name, label in shown.result.labels.items() if label not in hidden]
+    ranked = objects[column][objects["class"].isin(names)].sort_values(
+        ascending="descending" not in asked, kind="stable"
+    )
+    start = int(page) * _OBJECTS_A_PAGE
+    rows = objects.loc[ranked.index[start : start + _OBJECTS_A_PAGE]]
+    return JSONResponse({"start": start, "total": len(ranked), **_as_table(rows)})
+
+
+def _hidden(request: Request) -> set[int]:
+    return {int(label) for label in request.query_params.getlist("hide") if label.isdecimal()}
+
+
+def _tile(shown: ShownSlide, request: Request) -> Response:
+    layer, halvings, column, row = (request.path_params[key] for key in ("layer", "halvings", "column", "row"))
+    layers = _layers(shown)
+    if layer not in ("slide", *layers) or halvings > tiles.most_halvings(_whole(shown)):
+        raise HTTPException(404)
+    tile = tiles.Tile.at(_whole(shown), halvings, column, row)
+    if tile.box.is_empty:
+        raise HTTPException(404)
+    if layer == "slide":
+        return Response(tiles.slide_tile(shown, tile), media_type="image/jpeg")
+    return Response(layers[layer].draw(tile, _hidden(request)), media_type="image/png")

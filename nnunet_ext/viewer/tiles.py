@@ -1,0 +1,114 @@
+"""Draws the viewer's tiles. Every layer is cut on the slide's own grid, so that they cannot drift apart."""
+
+import io
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from nnunet_ext.errors import FileError
+from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.overlays import error_kinds
+from nnunet_ext.objects.borders import without_borders
+from nnunet_ext.results.result_folders import MASK_FILE, REFERENCE_FILE
+from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.viewer.cohort import ShownSlide
+
+TILE_SIDE = 512
+_FILL_OPACITY = 70
+
+
+@dataclass(frozen=True)
+class Tile:
+    frame: Frame
+    box: Box
+
+    @classmethod
+    def at(cls, slide: Box, halvings: int, column: int, row: int) -> "Tile":
+        scale = 2**halvings
+        frame = Frame(math.ceil(slide.width / scale), math.ceil(slide.height / scale), scale, scale)
+        return cls(frame, Box(column * TILE_SIDE, row * TILE_SIDE, TILE_SIDE, TILE_SIDE).overlap(frame.box))
+
+
+def most_halvings(slide: Box) -> int:
+    """After these, the slide is one tile."""
+    return max(0, math.ceil(math.log2(max(slide.width, slide.height) / TILE_SIDE)))
+
+
+def slide_tile(shown: ShownSlide, tile: Tile) -> bytes:
+    try:
+        pixels = shown.slide().read(tile.frame, tile.box)
+    except FileError:
+        shown.forget_slide()
+        raise
+    return _encoded(Image.fromarray(pixels), "JPEG", quality=90)
+
+
+def class_tile(shown: ShownSlide, tile: Tile, file: str, hidden: set[int]) -> bytes:
+    """Tinted and outlined."""
+    colours = shown.result.colours | ({len(shown.result.labels): IGNORED_COLOUR} if file == REFERENCE_FILE else {})
+    with_rim = _labels(shown, tile.frame, tile.box.grown(2), file)
+    labels = with_rim[2:-2, 2:-2]
+    is_edge = np.zeros(labels.shape, bool)
+    for neighbours in (with_rim[:-4, 2:-2], with_rim[4:, 2:-2], with_rim[2:-2, :-4], with_rim[2:-2, 4:]):
+        is_edge |= labels != neighbours
+    palette = {
+        2 * label + on_edge: (colour, 255 if on_edge else _FILL_OPACITY)
+        for label, colour in colours.items()
+        for on_edge in (0, 1)
+        if label not in hidden
+    }
+    return _painted(2 * labels + is_edge, palette)
+
+
+def error_tile(shown: ShownSlide, tile: Tile, hidden: set[int]) -> bytes:
+    """Of the errors that concern a class that is not hidden."""
+    truth, predicted = (_labels(shown, tile.frame, tile.box, file) for file in (REFERENCE_FILE, MASK_FILE))
+    is_shown = ~np.isin(np.arange(256), [0, *hidden])
+    kinds = error_kinds(truth, predicted, len(shown.result.labels)) * (is_shown[truth] | is_shown[predicted])
+    return _painted(kinds, {kind: (colour, 255) for kind, colour in enumerate(ERROR_COLOURS.values(), start=1)})
+
+
+def shade_tile(shown: ShownSlide, tile: Tile, file: str, channel: int, colour: Colour) -> bytes:
+    """The higher the value, the more opaque."""
+    return _painted(
+        _sampled(shown, tile.frame, tile.box, file, channel), {value: (colour, value) for value in range(256)}
+    )
+
+
+def _labels(shown: ShownSlide, frame: Frame, box: Box, file: str) -> NDArray[np.uint8]:
+    values = _sampled(shown, frame, box, file, 0)
+    return without_borders(values, max(shown.result.labels.values())) if file == MASK_FILE else values
+
+
+def _sampled(shown: ShownSlide, frame: Frame, box: Box, file: str, channel: int) -> NDArray[np.uint8]:
+    """From the coarsest level that is as fine as `frame`."""
+    levels, finest = shown.pyramid(file, channel), shown.result.frame
+    level = int(np.clip(math.log2(frame.scale_x / max(finest.scale_x, finest.scale_y)), 0, len(levels) - 1))
+    stored = Frame(
+        levels[level].box.width, levels[level].box.height, finest.scale_x * 2**level, finest.scale_y * 2**level
+    )
+    rows, columns = stored.rows_under(frame, box), stored.columns_under(frame, box)
+    left, top = int(columns[0]), int(rows[0])
+    pixels = levels[level].pixels(Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
+    return pixels.take(rows - top, axis=0).take(columns - left, axis=1)
+
+
+def _painted(values: NDArray[Any], palette: Mapping[int, tuple[Colour, int]]) -> bytes:
+    """`palette` has a colour and an opacity for each value that shows."""
+    entries = np.zeros((256, 4), np.uint8)
+    for value, (colour, opacity) in palette.items():
+        entries[value] = (*colour, opacity)
+    picture = Image.fromarray(values.astype(np.uint8, copy=False))
+    picture.putpalette(entries[:, :3].tobytes())
+    return _encoded(picture, "PNG", transparency=entries[:, 3].tobytes(), compress_level=1)
+
+
+def _encoded(picture: Image.Image, kind: str, **options: Any) -> bytes:
+    encoded = io.BytesIO()
+    picture.save(encoded, kind, **options)
+    return encoded.getvalue()
