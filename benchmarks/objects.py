@@ -53,7 +53,7 @@ def write_patients(cases: Sequence[Reference], folder: Path, spoils: bool) -> tu
         own = [case for case in cases if case.patient == patient]
         instances = [read_instances(case.instances) for case in own if case.instances]
         glands += sum(len(np.unique(each[each > 0])) for each in instances)
-        pixels += sum(np.count_nonzero(each) for each in instances)
+        pixels += sum(int(np.count_nonzero(each)) for each in instances)
         slide = tiled([Image.open(case.images[0]) for case in own], GLASS)
         write_slide(folder / "slides" / f"P{patient}.tif", slide, MPP)
         mask = tiled([Image.fromarray((each > 0) * np.uint8(255)) for each in instances], 0)

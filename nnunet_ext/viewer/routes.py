@@ -1,7 +1,9 @@
 """What the viewer's page may ask for. No address names a file: a slide is chosen by name, and a layer from a list."""
 
+import itertools
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,6 +46,7 @@ def routes(cohort: Cohort) -> list[Route]:
     return [
         Route("/cohort", table),
         Route("/slide", about_slide(_description)),
+        Route("/outline/{number:int}", about_slide(_outline)),
         Route("/objects", about_slide(_objects)),
         Route("/tile/{layer}/{halvings:int}/{column:int}/{row:int}", about_slide(_tile)),
     ]
@@ -129,6 +132,16 @@ def _objects(shown: ShownSlide, request: Request) -> Response:
     start = int(page) * _OBJECTS_A_PAGE
     rows = objects.loc[ranked.index[start : start + _OBJECTS_A_PAGE]]
     return JSONResponse({"start": start, "total": len(ranked), **_as_table(rows)})
+
+
+def _outline(shown: ShownSlide, request: Request) -> Response:
+    """Its rings in QuPath's pixels. We write one object a line, and a file that was saved again gives none."""
+    number, rings = request.path_params["number"], []
+    with suppress(OSError, ValueError, LookupError), (shown.result.folder / files.OUTLINES_FILE).open("rb") as file:
+        feature = json.loads(next(itertools.islice(file, number, None), b"").rstrip(b",\r\n"))
+        if feature["properties"]["name"] == str(number):
+            rings = feature["geometry"]["coordinates"]
+    return JSONResponse(rings)
 
 
 def _hidden(request: Request) -> set[int]:

@@ -11,6 +11,7 @@ from PIL import Image
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.mask_legend import Legend
 from nnunet_ext.slides.annotations.masks import read_mask
+from nnunet_ext.slides.annotations.reading import read_outlines
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.slides.labels import SlideLabels
 from tests.one_slide import (

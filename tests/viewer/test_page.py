@@ -56,6 +56,9 @@ def test_the_overlay_lies_on_its_object_at_the_far_corner_of_a_slide_with_bounds
             zoom = (lesion[2] - lesion[0]) / 60
             assert zoom > 2 and np.abs(overlay - lesion).max() / zoom < 2.6
             assert (lesion[:2] + lesion[2:]) / 2 == pytest.approx(np.array(plain.shape[1::-1]) / 2, abs=3 * zoom)
+            assert page.locator("#marker").bounding_box()["y"] - page.locator("#picture").bounding_box()["y"] == (
+                pytest.approx(lesion[1], abs=4 * zoom)
+            )
             micrometres = float(page.inner_text("#scale-text").removesuffix(" µm"))
             assert page.locator("#scale-bar").bounding_box()["width"] == pytest.approx(2 * micrometres * zoom, rel=0.02)
 

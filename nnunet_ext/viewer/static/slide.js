@@ -24,8 +24,9 @@ let overlay = null;
 let order = { column: "area_um2", descending: true };
 let page = 0;
 // Answers can arrive out of turn, and only the last one asked for may show.
-const turns = { overlay: 0, objects: 0 };
+const turns = { overlay: 0, objects: 0, marker: 0 };
 
+const pathOf = (rings) => rings.map((ring) => `M${ring.join(" ")}Z`).join("");
 const query = () => [["slide", slide.name], ...[...hidden].map((label) => ["hide", label])];
 
 function tilesOf(layer) {
@@ -61,12 +62,15 @@ function goTo(left, top, width, height) {
   viewer.viewport.fitBounds(new OpenSeadragon.Rect(left, top, width, height).times(1 / slide.width));
 }
 
-function goToObject(object) {
+async function goToObject(object) {
   const [x, y] = [object.x + slide.origin[0], object.y + slide.origin[1]];
-  const length = object.long_axis_um / slide.mpp;
-  const field = Math.max(2.2 * length, SMALLEST_FIELD);
-  for (const [key, value] of Object.entries({ cx: x, cy: y, r: 0.65 * length + 4 })) byId("marker").setAttribute(key, value);
+  const field = Math.max((2.2 * object.long_axis_um) / slide.mpp, SMALLEST_FIELD);
   goTo(x - field / 2, y - field / 2, field, field);
+  const turn = ++turns.marker;
+  const rings = await ask(`outline/${object.id}`, { slide: slide.name });
+  if (turn !== turns.marker) return;
+  byId("marker").setAttribute("d", pathOf(rings));
+  byId("marker").setAttribute("transform", `translate(${slide.origin})`);
 }
 
 async function listObjects(newOrder, newPage) {
@@ -95,7 +99,7 @@ function classSwitch({ name, label, colour }) {
 
 function drawOutline({ name, rings }) {
   const path = document.createElementNS(byId("drawing").namespaceURI, "path");
-  path.setAttribute("d", rings.map((ring) => `M${ring.join(" ")}Z`).join(""));
+  path.setAttribute("d", pathOf(rings));
   byId("outlines").append(path);
   const onclick = () => {
     const { x, y, width, height } = path.getBBox();
@@ -125,10 +129,9 @@ async function explainFailure({ tile, message }) {
 export async function showSlide(name) {
   viewer?.destroy();
   [wanted, slide, viewer, overlay] = [name, null, null, null];
-  turns.overlay++;
-  turns.objects++;
+  for (const kind in turns) turns[kind]++;
   for (const id of ["warnings", "classes", "outlines", "regions", "objects", "object-count"]) byId(id).replaceChildren();
-  byId("marker").setAttribute("r", 0);
+  byId("marker").removeAttribute("d");
   if (!name) return;
   const described = await ask("slide", { slide: name });
   if (name !== wanted || slide) return;
