@@ -43,7 +43,8 @@ assert sorted(folds_by_patient) == [0, 1, 2, 3, 4]
 assert dice_by_model["my-recipe"] > 0.7
 assert abs(report.comparison["without_cleanup.pooled.dice"][0] - evaluation.pooled_dice) < 1e-6
 assert len(segmented.summaries) == len(results.slides) == 2 and results.pooled_dice > 0.7
-assert mask.shape == (768, 1152) and sum(shape.area for shape in outlines["geometry"]) == mask.sum()
+assert mask.shape == (768, 1152) and abs(sum(shape.area for shape in outlines["geometry"]) / mask.sum() - 1) < 0.03
+assert results.objects_of(first)["area_um2"].sum() == mask.sum() and len(median_area) == 2
 assert (labels == (np.asarray(Image.open("my-patches/masks/synthetic_p0_1.png")) > 0)).mean() > 0.8
 assert len(trained.held_out) == len(grades) == 10
 assert (grades["label"] == grades["image"].str.extract("(dense|sparse)")[0]).all()

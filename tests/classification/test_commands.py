@@ -91,7 +91,13 @@ def test_the_model_stands_alone_and_a_bad_image_leaves_the_others(trained, monke
     assert "b.png: cannot be read" in text and "Taken to be at 1 um/px, since they record no resolution" in text
     assert list(rows[0])[:2] == ["image", "label"]
     assert [row["label"] for row in rows] == list(DENSITIES)
-    assert {path.suffix for path in (root / "model").rglob("[!.]*.*")} == {".json", ".safetensors", ".csv", ".html"}
+    assert {path.suffix for path in (root / "model").rglob("[!.]*.*")} == {
+        ".json",
+        ".safetensors",
+        ".csv",
+        ".html",
+        ".svg",
+    }
     assert not (root / "model" / ".unfinished").exists()
 
 

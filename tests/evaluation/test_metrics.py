@@ -152,7 +152,11 @@ def test_neighbours_of_different_classes_are_different_objects():
 def scores_with(dice, patients):
     counts = np.array([[[1000, 0, 0], [100 * each, 100 - 100 * each, 100 - 100 * each]] for each in dice])
     return Scores(
-        [Reference(str(number), None, str(patient), "") for number, patient in enumerate(patients)], counts, None, None
+        [Reference(str(number), None, str(patient), "") for number, patient in enumerate(patients)],
+        counts,
+        None,
+        None,
+        np.zeros((2, 2)),
     )
 
 
