@@ -1,21 +1,19 @@
 """Counts, areas and flags of a GlaS model, on slides tiled from the images of patients that it never saw."""
 
 import argparse
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import tifffile
+from mosaics import GLAS_MPP as MPP
+from mosaics import GLASS, tiled, write_slide
 from PIL import Image, ImageFilter
 
 import nnunet_ext
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.imaging.mask_values import read_instances
 
-MPP = 0.62
-GLASS = (243, 243, 243)
 GUTTER = 64
 # What is done to a slide, and the resolution that its file then claims.
 SPOILS: dict[str, tuple[Callable[[Image.Image], Image.Image], float]] = {
@@ -28,24 +26,6 @@ SPOILS: dict[str, tuple[Callable[[Image.Image], Image.Image], float]] = {
 }
 
 
-def tiled(images: Sequence[Image.Image], fill: int | tuple[int, int, int]) -> Image.Image:
-    """With glass between them."""
-    columns = math.ceil(math.sqrt(len(images)))
-    width, height = (max(sides) + GUTTER for sides in zip(*(image.size for image in images), strict=True))
-    slide = Image.new(
-        images[0].mode, (columns * width + GUTTER, math.ceil(len(images) / columns) * height + GUTTER), fill
-    )
-    for number, image in enumerate(images):
-        slide.paste(image, (GUTTER + number % columns * width, GUTTER + number // columns * height))
-    return slide
-
-
-def write_slide(path: Path, picture: Image.Image, mpp: float) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    resolution = (1e4 / mpp, 1e4 / mpp)
-    tifffile.imwrite(path, np.asarray(picture), tile=(256, 256), resolution=resolution, resolutionunit=3, metadata=None)
-
-
 def write_patients(cases: Sequence[Reference], folder: Path, spoils: bool) -> tuple[int, float]:
     """A slide, a mask and regions for each patient. Returns the number of glands and their area in mm2."""
     glands, pixels = 0, 0
@@ -54,12 +34,12 @@ def write_patients(cases: Sequence[Reference], folder: Path, spoils: bool) -> tu
         instances = [read_instances(case.instances) for case in own if case.instances]
         glands += sum(len(np.unique(each[each > 0])) for each in instances)
         pixels += sum(int(np.count_nonzero(each)) for each in instances)
-        slide = tiled([Image.open(case.images[0]) for case in own], GLASS)
+        slide = tiled([Image.open(case.images[0]) for case in own], GLASS, GUTTER)
         write_slide(folder / "slides" / f"P{patient}.tif", slide, MPP)
-        mask = tiled([Image.fromarray((each > 0) * np.uint8(255)) for each in instances], 0)
+        mask = tiled([Image.fromarray((each > 0) * np.uint8(255)) for each in instances], 0, GUTTER)
         mask.save(folder / "slides" / f"P{patient}_mask.png")
         (folder / "regions").mkdir(exist_ok=True)
-        tiled([Image.new("L", each.shape[::-1], 255) for each in instances], 0).save(
+        tiled([Image.new("L", each.shape[::-1], 255) for each in instances], 0, GUTTER).save(
             folder / "regions" / f"P{patient}.png"
         )
         for name, (spoil, mpp) in SPOILS.items() if spoils else ():

@@ -110,7 +110,7 @@ def race(folder: Path, recipe: str, windows_a_side: int, rounds: int, peers: Pat
                 mpp,
                 SlideSettings(cleanup=Cleanup.off(model.card.class_names)),
             ),
-            backend,
+            lambda: backend,
         )
         assert summary["timings"]["windows"] == windows
         masks[OURS] = lambda: tifffile.imread(output / MASK_FILE)

@@ -53,7 +53,7 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
             Resolution(mpp, mpp),
             SlideSettings(cleanup=card.shipped_cleanup),
         ),
-        backend,
+        lambda: backend,
     )
 
 

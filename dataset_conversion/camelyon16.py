@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from dataset_conversion.pipeline.cases import Split
-from dataset_conversion.pipeline.slide_cohort import Estimate, Inventory, SlideEntry, SlideOptions, convert_cohort
+from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
+from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
 from dataset_conversion.pipeline.writer import Converted, Destination
 from nnunet_ext.errors import FileError
 from nnunet_ext.slides.camelyon16 import (

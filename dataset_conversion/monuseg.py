@@ -4,7 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dataset_conversion.pipeline.slide_cohort import Estimate, SlideEntry, SlideOptions, convert_cohort
+from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
+from dataset_conversion.pipeline.slide_inputs import SlideEntry, SlideOptions
 from dataset_conversion.pipeline.writer import Converted, Destination
 from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError

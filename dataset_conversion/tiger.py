@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from dataset_conversion.pipeline.slide_cohort import Estimate, SlideOptions, convert_cohort
+from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
+from dataset_conversion.pipeline.slide_inputs import SlideOptions
 from dataset_conversion.pipeline.writer import Converted, Destination
 from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Literal
 
 from dataset_conversion.patches import PatchOptions, write_patches
-from dataset_conversion.pipeline.slide_cohort import Estimate, SlideOptions, convert_cohort, split_cohort
+from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort, split_cohort
+from dataset_conversion.pipeline.slide_inputs import SlideOptions
 from dataset_conversion.pipeline.tiling import TileRules
 from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from dataset_conversion.slides import take_inventory

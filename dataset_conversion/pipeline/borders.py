@@ -3,6 +3,7 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ def add_borders(dataset: Path, cohort: Cohort, originals: Path) -> None:
             write_instances(dataset, case.name, sizes.connected_areas(mask * (mask <= classes)))
         return mask, resized_labels(decode(instances_file(dataset, case.name))[0][..., 0], mask.shape)
 
-    def mark(case: Case) -> Case:
+    def mark(width: int, case: Case) -> Case:
         marked, file = borders.with_borders(*read(case), classes, width), case_files(dataset, case.name)[1]
         file.replace(originals / file.name)
         write_png(file, marked)
@@ -42,10 +43,14 @@ def add_borders(dataset: Path, cohort: Cohort, originals: Path) -> None:
     if not all(instances_file(dataset, case.name).exists() for case in with_foreground):
         cohort.warnings.append(_FROM_PLAIN_MASKS)
     training = [case for case in with_foreground if case.split == "train"] or with_foreground or cohort.cases
-    areas = np.concatenate([sizes.areas_of(read(case)[1]) for case in sizes.surveyed(training)])
-    width = borders.border_width(sizes.typical_diameter(areas))
+    # A dataset that extends another keeps its width.
+    if not isinstance(width := cohort.settings.get("border_pixels"), int):
+        areas = np.concatenate([sizes.areas_of(read(case)[1]) for case in sizes.surveyed(training)])
+        width = borders.border_width(sizes.typical_diameter(areas))
     originals.mkdir(exist_ok=True)
     with ThreadPoolExecutor(usable_cores()) as threads:
-        cohort.cases = list(track(threads.map(mark, cohort.cases), "Marking borders", len(cohort.cases)))
+        cohort.cases = list(
+            track(threads.map(partial(mark, width), cohort.cases), "Marking borders", len(cohort.cases))
+        )
     cohort.labels = labels
     cohort.settings["border_pixels"] = width

@@ -12,6 +12,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.imaging.images import image_digest, write_png
 
 Split = Literal["train", "test"]
+Role = Literal["grid", "sampled"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Case:
     patient: str
     slide: str
     split: Split = "train"
-    role: Literal["grid", "sampled"] = "grid"
+    role: Role = "grid"
     x: int = 0
     y: int = 0
     mpp_x: float | None = None

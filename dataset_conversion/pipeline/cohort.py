@@ -1,22 +1,18 @@
 """What a converter hands to the writer, and how its cases are split."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dataset_conversion.pipeline.cases import Case
 from nnunet_ext.datasets import splits
-from nnunet_ext.errors import some_of
+from nnunet_ext.datasets.slide_records import SlideRecord
+from nnunet_ext.errors import UserError, some_of
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 
 Grouping = Literal["patient", "slide", "case"]
-
-
-@dataclass(frozen=True)
-class Figure:
-    url: str | None
-    caption: str
 
 
 @dataclass
@@ -31,7 +27,8 @@ class Cohort:
     folds: list[splits.Fold] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     skipped: list[tuple[str, str]] = field(default_factory=list)
-    slide_figures: list[Figure] = field(default_factory=list)
+    slides: dict[str, SlideRecord] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     colours: dict[str, Colour] = field(default_factory=dict)
     # The group that another must share its fold with, since they hold the same image.
     _tied_to: dict[str, str] = field(default_factory=dict, init=False)
@@ -48,6 +45,28 @@ class Cohort:
         self._keep_copies_together()
         if training := self._members(self.in_split("train")):
             self.folds = splits.cross_validation(training, seed, f"{self.grouped_by}s", count)
+
+    def continue_folds(self, held_out_by: Mapping[str, set[int]], count: int) -> None:
+        """Patients stay with the folds that held them out. Each new one goes to the fold with the least to score."""
+        self._keep_copies_together()
+        training, folds_of = self.in_split("train"), dict(held_out_by)
+        group_of = {case.patient: case.patient if case.patient in folds_of else self._group(case) for case in training}
+        scored = Counter(group_of[case.patient] for case in training if case.role == "grid")
+        loads = [sum(scored[group] for group in folds_of if fold in folds_of[group]) for fold in range(count)]
+        for group in sorted(set(group_of.values()) - folds_of.keys(), key=lambda group: (-scored[group], group)):
+            emptiest = loads.index(min(loads))
+            # A single fold is a paper's fixed split, whose validation patients stay as they are.
+            folds_of[group] = {emptiest} if count > 1 else set()
+            loads[emptiest] += scored[group]
+        members = [splits.Member(case.name, group_of[case.patient], (), case.role == "grid") for case in training]
+        self.folds = [
+            splits.fold_of(members, {group for group in folds_of if fold in folds_of[group]}) for fold in range(count)
+        ]
+        if empty := [number for number, fold in enumerate(self.folds) if not fold["val"]]:
+            raise UserError(
+                f"Folds {some_of(empty)} would have nothing to score, since a model's unchanged outlines never serve "
+                "as the reference. Keep your own outlines for their slides, or add slides that you outlined yourself."
+            )
 
     def hold_out(self, test_share: float, validation_share: float | None, seed: int) -> None:
         """Moves whole groups to the test set, then makes one fold or, with no `validation_share`, five."""

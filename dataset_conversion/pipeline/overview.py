@@ -1,18 +1,25 @@
 """`overview.html`: what a converted dataset holds, to be looked at before training."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from dataset_conversion.pipeline.cases import Case, case_files
-from dataset_conversion.pipeline.cohort import Cohort, Figure
+from dataset_conversion.pipeline.cohort import Cohort
 from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.imaging.images import decode, read_rgb
-from nnunet_ext.imaging.overlays import data_url, overlay
+from nnunet_ext.imaging.overlays import data_url, labels_overlay
 from nnunet_ext.reports.pages import write_page
 
 _SAMPLE_COUNT = 12
+
+
+@dataclass(frozen=True)
+class Figure:
+    url: str
+    caption: str
 
 
 def write_overview(path: Path, title: str, cohort: Cohort, mpp: tuple[float, float] | None) -> None:
@@ -28,8 +35,9 @@ def write_overview(path: Path, title: str, cohort: Cohort, mpp: tuple[float, flo
         }
         for name, value in cohort.labels.items()
     ]
-    units = "Tiles" if cohort.slide_figures else "Images"
-    galleries = {"Slides": cohort.slide_figures, f"Sample {units.lower()}": _samples(path.parent, cohort)}
+    units = "Tiles" if cohort.slides else "Images"
+    slides = [Figure(record.picture, record.caption) for record in cohort.slides.values()]
+    galleries = {"Slides": slides, f"Sample {units.lower()}": _samples(path.parent, cohort)}
     write_page(
         path,
         "overview.html",
@@ -66,6 +74,7 @@ def _parts(cohort: Cohort) -> list[dict[str, object]]:
             "cases": len(cases),
             "patients": len({case.patient for case in cases}),
             "foreground": _pixels(cases, cohort.foreground_labels) / _pixels(cases),
+            "by_label": [sum(case.content.count(label) > 0 for case in cases) for label in cohort.labels.values()],
         }
         for name, cases in parts.items()
         if cases
@@ -82,6 +91,6 @@ def _samples(dataset: Path, cohort: Cohort) -> list[Figure]:
     for index in np.unique(np.linspace(0, len(ranked) - 1, _SAMPLE_COUNT).round().astype(int)):
         case = ranked[index]
         image, mask = case_files(dataset, case.name, case.split)
-        picture = overlay(read_rgb(image), decode(mask)[0][..., 0], label_colours(cohort.labels), 384)
+        picture = labels_overlay(read_rgb(image), decode(mask)[0][..., 0], cohort.labels, 384)
         figures.append(Figure(data_url(picture), f"{case.name} ({case.split}, patient {case.patient})"))
     return figures

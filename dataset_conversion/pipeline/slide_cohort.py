@@ -2,96 +2,42 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import mode
-from typing import Any, Literal
+from typing import Any
 
 from dataset_conversion.pipeline.cases import Case, Content, Split
-from dataset_conversion.pipeline.cohort import Cohort, Figure, Grouping
-from dataset_conversion.pipeline.slide_tiles import SlideJob, SlideResult, convert_slide
+from dataset_conversion.pipeline.cohort import Cohort, Grouping
+from dataset_conversion.pipeline.extending import Extension
+from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
+from dataset_conversion.pipeline.slide_tiles import SlideJob, SlideResult, convert_slide, survey_slide
 from dataset_conversion.pipeline.tiling import TileRules
+from dataset_conversion.pipeline.unmarked import describe_tissue, refuse_if_ambiguous, refuse_if_nothing_to_tell_apart
 from dataset_conversion.pipeline.writer import Converted, Destination, drafting
-from nnunet_ext.datasets.patients import Groups, find_patients
+from nnunet_ext.datasets.patients import find_patients
+from nnunet_ext.datasets.slide_records import Reading, SlideRecord
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all
-from nnunet_ext.imaging.classes import ClassMap, Meaning
+from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.colours import Colour
+from nnunet_ext.models.seen import Candidate
 from nnunet_ext.objects.borders import labels_with_borders
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
-from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, MaskConvention, label_sources
+from nnunet_ext.slides.annotations.loading import label_sources
+from nnunet_ext.slides.appearance import evenly
 from nnunet_ext.slides.geometry import Resolution, checked_mpp
 from nnunet_ext.slides.inputs import SlideFile, copies_among
-from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
+from nnunet_ext.slides.resolution import decide_resolutions
 from nnunet_ext.storage.names import matches_any, safe_names
 
 _HTNET_RULES = TileRules(side=256, grid_limit=0, sampled_limit=0, least_tissue=0.7, whole_only=True)
 _HTNET_MPP = 0.97
+_SURVEYED_SLIDES = 8
 _NOTHING_DONE = "Nothing was converted:"
 # Measured on H&E tiles: compressed float32 pixels, and up to 10,000 coordinates of 32 bytes for each class.
 _PREPROCESSED_BYTES_PER_PIXEL = 5.0
 _LOCATION_BYTES, _LEAST_LOCATIONS = 32, 10_000
-
-
-@dataclass(frozen=True)
-class SlideOptions:
-    """What the user chose. `None` leaves the choice to the cohort. `skip` are name patterns."""
-
-    mpp: float | None = None
-    resolution: StatedResolution = StatedResolution()
-    annotations: Path | None = None
-    reading: AnnotationOptions = AnnotationOptions()
-    tile: int | None = None
-    grid_tiles: int | None = None
-    sampled_tiles: int | None = None
-    skip: Sequence[str] = ()
-    groups: Groups | None = None
-    patient_pattern: str | None = None
-    protocol: Literal["htnet", "dino"] | None = None
-    borders: bool = False
-    test_only: bool = False
-    folds: int = 5
-    seed: int = 0
-    workers: int | None = None
-    dry_run: bool = False
-
-
-@dataclass(frozen=True)
-class SlideEntry:
-    """A slide of a cohort. `annotated_mpp` is the resolution that its annotation file records."""
-
-    slide: AnnotatedSlide
-    split: Split = "train"
-    patient: str | None = None
-    annotated_mpp: Resolution | None = None
-
-    @property
-    def file(self) -> SlideFile:
-        return self.slide.file
-
-    @property
-    def group(self) -> str:
-        """Whose it is, as far as that is known."""
-        return self.patient or self.file.stem
-
-
-@dataclass
-class Inventory:
-    """What a cohort's module found. `mpp` is the resolution to train at, and `scan_mpp` that of unmarked slides.
-
-    `problems` are files that look like slides and cannot be used. If it `outlines_objects`, they are scored one by one.
-    """
-
-    converter: str
-    entries: list[SlideEntry]
-    meanings: Mapping[str, Meaning] = field(default_factory=dict)
-    mask_convention: MaskConvention | None = None
-    mpp: float | None = None
-    scan_mpp: Resolution | None = None
-    credit: str = ""
-    outlines_objects: bool = False
-    problems: list[FileError] = field(default_factory=list)
-    skipped: list[tuple[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -103,74 +49,146 @@ class Estimate:
     preprocessed_bytes: float
 
 
-def convert_cohort(inventory: Inventory, destination: Destination, options: SlideOptions) -> Converted | Estimate:
-    entries, grouped_by = _chosen_entries(inventory, options)
-    classes = ClassMap.parse(options.reading.labels, inventory.meanings, options.reading.mask_labels)
-    rules, mpp = _tile_rules(options), _resolution(inventory, options)
-    sources, warnings = label_sources(
-        [entry.slide for entry in entries], classes, options.reading, _NOTHING_DONE, inventory.mask_convention
-    )
-    resolutions = decide_resolutions(
-        [entry.file for entry in entries],
-        replace(options.resolution, assumed=inventory.scan_mpp),
-        {entry.file: entry.annotated_mpp for entry in entries if entry.annotated_mpp},
-    )
+def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideOptions) -> Converted | Estimate:
+    extension = Extension(asked.extends) if asked.extends else None
+    options, entries = extension.options(asked) if extension else asked, _chosen_entries(inventory, asked)
+    reading = options.reading
+    if extension:
+        entries, grouped_by = extension.entries(entries, inventory, asked, options), extension.grouped_by
+        classes = extension.earlier.class_map(reading.labels, reading.mask_labels)
+    else:
+        entries, grouped_by = _with_patients(entries, options)
+        classes = ClassMap.parse(reading.labels, inventory.meanings, reading.mask_labels)
+    inputs = [path for entry in entries for path in (entry.file.path, entry.slide.annotation) if path]
+    inputs += [asked.extends.folder] if asked.extends else []
+    cohort = _empty_cohort(inventory, options, classes, grouped_by)
+    jobs, failures = _jobs(inventory, entries, options, classes, cohort)
     _refuse_copies(entries, copies_among([entry.file for entry in entries]), options)
-    settings = {"converter": inventory.converter, "mpp": mpp, "slide_mpp": options.resolution.fill, **asdict(rules)}
-    settings |= {"classes": classes.meanings, "protocol": options.protocol, "seed": options.seed}
-    settings["borders"] = options.borders
-    if options.borders:
-        # Refuses now, and not after hours, classes that cannot have borders.
-        labels_with_borders(classes.labels(False))
-    cohort = Cohort(classes.labels(False), [], settings, grouped_by, inventory.credit)
-    cohort.skipped, cohort.warnings = inventory.skipped, [*warnings, *resolutions.notes]
-    if options.protocol == "htnet":
-        cohort.grouped_by = "case"
-        cohort.warnings.append("The quality filter spares tumour patches, as in the paper, which inflates scores.")
-    elif not options.dry_run:
+    if options.protocol != "htnet" and not options.dry_run and not extension:
         # A trial split shows now, and not after hours, that there are too few patients.
         stand_ins = [Case(each.file.name, Content("", []), each.group, each.file.name, each.split) for each in entries]
         split_cohort(replace(cohort, cases=stand_ins), options)
-
     workers = options.workers or usable_cores()
-    names, threads = safe_names(entry.file.name for entry in entries), max(1, workers // len(entries))
-    has_filter = options.protocol == "htnet"
-    keeps_objects = options.borders or options.reading.instances or inventory.outlines_objects
+    # The public cohorts say what their unmarked tissue is.
+    is_users_own = inventory.converter == "slides"
+    may_be_ambiguous = is_users_own and reading.unlabelled is None and len(classes.class_names) > 1 and not extension
+    if may_be_ambiguous and len(jobs) > _SURVEYED_SLIDES:
+        refuse_if_ambiguous(_surveyed(evenly(jobs, _SURVEYED_SLIDES), workers).values())
+
+    def convert(jobs: Sequence[SlideJob], draft: Path | None) -> dict[SlideFile, SlideResult]:
+        results = _convert_all([replace(job, dataset=draft) for job in jobs], workers, failures)
+        _collect(cohort, entries, results)
+        if may_be_ambiguous:
+            refuse_if_ambiguous(cohort.slides.values())
+        if extension:
+            extension.merge_into(cohort, draft)
+        cohort.notes = describe_tissue(cohort.slides.values())
+        return results
+
+    if options.dry_run:
+        return Estimate(cohort, *_disk_needed(list(convert(jobs, None).values())))
+    with drafting(destination, *inputs, resumable=True) as draft:
+        results = convert(_with_predictions(jobs, entries, options, workers), draft.folder)
+        _refuse_copies(entries, _same_pixels(results), options)
+        if not cohort.cases:
+            raise UserError("No slide gave a tile. Check the resolution and --tile, and see why with --dry-run.")
+        if is_users_own:
+            refuse_if_nothing_to_tell_apart(cohort)
+        if not extension:
+            split_cohort(cohort, options)
+        cohort.labels = classes.labels(any(case.content.count(classes.ignore_label) for case in cohort.cases))
+        return draft.publish(cohort)
+
+
+def _empty_cohort(inventory: Inventory, options: SlideOptions, classes: ClassMap, grouped_by: Grouping) -> Cohort:
+    stated = options.resolution
+    settings = {
+        "converter": inventory.converter,
+        "mpp": _resolution(inventory, options),
+        "slide_mpp": stated.fill or stated.assumed,
+        "override_mpp": stated.override if isinstance(stated.override, Resolution) else None,
+        **asdict(_tile_rules(options)),
+        "classes": classes.meanings,
+        "reading": Reading.of(options.reading).model_dump(),
+        "patient_pattern": options.patient_pattern,
+        "protocol": options.protocol,
+        "seed": options.seed,
+        "borders": options.borders,
+        "mined": options.predict is not None,
+    }
+    if options.borders:
+        # Refuses now, and not after hours, classes that cannot have borders.
+        labels_with_borders(classes.labels(False))
+    cohort = Cohort(classes.labels(False), [], settings, grouped_by, inventory.credit, skipped=inventory.skipped)
+    if options.protocol == "htnet":
+        cohort.grouped_by = "case"
+        cohort.warnings.append("The quality filter spares tumour patches, as in the paper, which inflates scores.")
+    return cohort
+
+
+def _jobs(
+    inventory: Inventory, entries: Sequence[SlideEntry], options: SlideOptions, classes: ClassMap, cohort: Cohort
+) -> tuple[list[SlideJob], list[FileError]]:
+    """Also returns the failures of slides that cannot become a job, and adds warnings to `cohort`."""
+    sources, warnings = label_sources(
+        [entry.slide for entry in entries], classes, options.reading, _NOTHING_DONE, inventory.mask_convention
+    )
+    earlier, stated = options.extends, options.resolution
+    records = earlier.slides if earlier else {}
+    known = {} if stated.override else {name: Resolution(*record.mpp) for name, record in records.items()}
+    resolutions = decide_resolutions(
+        [entry.file for entry in entries if entry.file.name not in known],
+        replace(stated, assumed=stated.assumed or inventory.scan_mpp),
+        {entry.file: entry.annotated_mpp for entry in entries if entry.annotated_mpp},
+    )
+    cohort.warnings += [*warnings, *resolutions.notes]
+    names = safe_names([*records, *(entry.file.name for entry in entries)])
+    has_objects = bool(earlier and (earlier.folder / "instancesTr").is_dir())
     jobs = [
         SlideJob(
             source,
             level0,
             entry.split,
             names[entry.file.name],
-            rules,
-            mpp,
-            has_filter,
-            options.seed,
-            None,
-            threads,
-            keeps_objects,
+            _tile_rules(options),
+            _resolution(inventory, options),
+            quality_filter=options.protocol == "htnet",
+            seed=options.seed,
+            dataset=None,
+            threads=max(1, (options.workers or usable_cores()) // len(entries)),
+            keeps_objects=options.borders or options.reading.instances or inventory.outlines_objects or has_objects,
+            reading=Reading.of(options.reading),
         )
         for entry, source in zip(entries, sources, strict=True)
-        if (level0 := resolutions.of.get(entry.file))
+        if (level0 := known.get(entry.file.name) or resolutions.of.get(entry.file))
     ]
-    failures = [*inventory.problems, *resolutions.failures]
-    if options.dry_run:
-        results = _convert_all(jobs, workers, failures)
-        _collect(cohort, entries, results)
-        return Estimate(cohort, *_disk_needed(list(results.values())))
-    inputs = [path for entry in entries for path in (entry.file.path, entry.slide.annotation) if path]
-    with drafting(destination, *inputs, resumable=True) as draft:
-        results = _convert_all([replace(job, dataset=draft.folder) for job in jobs], workers, failures)
-        _refuse_copies(entries, _same_pixels(results), options)
-        _collect(cohort, entries, results)
-        if not cohort.cases:
-            raise UserError("No slide gave a tile. Check the resolution and --tile, and see why with --dry-run.")
-        split_cohort(cohort, options)
-        cohort.labels = classes.labels(any(case.content.count(classes.ignore_label) for case in cohort.cases))
-        return draft.publish(cohort)
+    return jobs, [*inventory.problems, *resolutions.failures]
 
 
-def _chosen_entries(inventory: Inventory, options: SlideOptions) -> tuple[list[SlideEntry], Grouping]:
+def _surveyed(jobs: Sequence[SlideJob], workers: int) -> dict[SlideFile, SlideRecord]:
+    """A slide that fails is left out here, and named when it is converted."""
+    outcomes = track(run_each(survey_slide, jobs, [{}] * min(workers, len(jobs))), "Surveying slides", len(jobs))
+    return {job.source.slide.file: outcome for job, outcome in outcomes if not isinstance(outcome, UserError)}
+
+
+def _with_predictions(
+    jobs: Sequence[SlideJob], entries: Sequence[SlideEntry], options: SlideOptions, workers: int
+) -> Sequence[SlideJob]:
+    training = [job for job in jobs if job.split == "train"]
+    if options.predict is None or not training:
+        return jobs
+    if not _tile_rules(options).sampled_limit:
+        raise UserError("--mine places the sampled tiles, and there are none. Give --sampled-tiles.")
+    patient_of = {entry.file: entry.group for entry in entries}
+    candidates = [
+        Candidate(file, Resolution(*record.mpp), patient_of[file], record.pixels)
+        for file, record in _surveyed(training, workers).items()
+    ]
+    predicted = options.predict(candidates, jobs[0].source.classes.class_names)
+    return [replace(job, predicted=predicted.get(job.source.slide.file)) for job in jobs]
+
+
+def _chosen_entries(inventory: Inventory, options: SlideOptions) -> list[SlideEntry]:
     left_out = [entry for entry in inventory.entries if matches_any(entry.file.names, options.skip)]
     inventory.skipped += [(entry.file.name, "left out with --skip") for entry in left_out]
     entries = sorted(set(inventory.entries) - set(left_out), key=lambda entry: entry.file.name)
@@ -181,22 +199,26 @@ def _chosen_entries(inventory: Inventory, options: SlideOptions) -> tuple[list[S
     if not entries:
         refuse_all(_NOTHING_DONE, inventory.problems)
         raise UserError("No slide is left to convert. Check the folder and --skip.")
+    return entries
 
+
+def _with_patients(entries: Sequence[SlideEntry], options: SlideOptions) -> tuple[list[SlideEntry], Grouping]:
     names = {entry.file.name: entry.file.names for entry in entries}
     patients = find_patients(names, options.groups, options.patient_pattern) or {}
     # The protocols make a test set of their own.
     split: Split | None = "test" if options.test_only else "train" if options.protocol else None
-    entries = [
+    placed = [
         replace(entry, patient=patients.get(entry.file.name, entry.patient), split=split or entry.split)
         for entry in entries
     ]
-    return entries, "patient" if all(entry.patient for entry in entries) else "slide"
+    return placed, "patient" if all(entry.patient for entry in placed) else "slide"
 
 
 def _same_pixels(results: Mapping[SlideFile, SlideResult]) -> list[tuple[SlideFile, SlideFile]]:
     """Pairs of slides that are one, though their files differ."""
     firsts: dict[str, SlideFile] = {}
-    pairs = [(firsts.setdefault(result.pixels, file), file) for file, result in results.items() if result.pixels]
+    pixels = {file: result.record.pixels for file, result in results.items() if result.record.pixels}
+    pairs = [(firsts.setdefault(digest, file), file) for file, digest in pixels.items()]
     return [(first, file) for first, file in pairs if first != file]
 
 
@@ -260,7 +282,7 @@ def _collect(cohort: Cohort, entries: Sequence[SlideEntry], results: Mapping[Sli
         notes = "; ".join(result.notes)
         cohort.cases += [replace(case, patient=entry.group) for case in result.cases]
         cohort.warnings += result.warnings
-        cohort.slide_figures.append(Figure(result.picture, f"{entry.file.name}: {notes}"))
+        cohort.slides[entry.file.name] = result.record
         if not result.cases:
             cohort.skipped.append((entry.file.name, f"gave no tile: {notes}"))
     cohort.colours = _drawn_colours(cohort.labels, list(results.values()))

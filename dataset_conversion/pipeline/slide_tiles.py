@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
+import shapely
 from PIL import ImageDraw
 from pydantic import TypeAdapter, ValidationError
 
 from dataset_conversion.pipeline.cases import (
     Case,
+    Role,
     Split,
     case_files,
     content_of,
@@ -21,19 +22,23 @@ from dataset_conversion.pipeline.cases import (
     write_case,
     write_instances,
 )
+from dataset_conversion.pipeline.mining import worst_places
 from dataset_conversion.pipeline.quality import quality_fault
 from dataset_conversion.pipeline.tiling import Tiler, TileRules
+from nnunet_ext.datasets.slide_records import Reading, SlideRecord, TissueUse
 from nnunet_ext.imaging.classes import ClassMap
-from nnunet_ext.imaging.colours import Colour, label_colours
+from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.images import encode_png
-from nnunet_ext.imaging.overlays import data_url, outline_onto, overlay
+from nnunet_ext.imaging.overlays import data_url, labels_overlay, outline_onto
 from nnunet_ext.objects.borders import Mask
-from nnunet_ext.slides.annotations.loading import LabelSource
+from nnunet_ext.results.result_folders import MASK_FILE
+from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
+from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.reader import Slide
-from nnunet_ext.slides.tissue import find_tissue
-from nnunet_ext.storage.files import file_stamps, reuse_key, write_text
+from nnunet_ext.slides.tissue import Tissue, find_tissue
+from nnunet_ext.storage.files import digest_of, file_stamps, reuse_key, write_text
 
 TILE_COLOURS = {"grid": (0, 114, 178), "sampled": (213, 94, 0)}
 _TISSUE_COLOUR = (30, 30, 30)
@@ -43,7 +48,10 @@ _SIZE_SAMPLES = 4
 
 @dataclass(frozen=True)
 class SlideJob:
-    """With no `mpp` the slide keeps its own resolution, `level0`. With no `dataset` nothing is written."""
+    """With no `mpp` the slide keeps its own resolution, `level0`. With no `dataset` nothing is written.
+
+    `predicted` is the folder of a model's result for the slide, whose errors get sampled tiles.
+    """
 
     source: LabelSource
     level0: Resolution
@@ -56,21 +64,22 @@ class SlideJob:
     dataset: Path | None
     threads: int
     keeps_objects: bool = False
+    reading: Reading = field(default_factory=Reading)
+    predicted: Path | None = None
 
 
 @dataclass
 class SlideResult:
-    """`cases` have the slide as their patient, and `pixels` is equal for copies of the slide.
+    """`cases` have the slide as their patient.
 
     `png_bytes` is what a pixel takes on disk, measured in dry runs. `colours` are those its labels were drawn in.
     """
 
     key: str
+    record: SlideRecord
     cases: list[Case] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    picture: str = ""
-    pixels: str = ""
     png_bytes: float = 0.0
     colours: dict[int, Colour] = field(default_factory=dict)
 
@@ -80,7 +89,7 @@ _RECORD = TypeAdapter(SlideResult)
 
 def convert_slide(job: SlideJob) -> SlideResult:
     annotated = job.source.slide
-    files = [*annotated.file.files, *filter(None, [annotated.annotation])]
+    files = [*annotated.file.files, *filter(None, [annotated.annotation, job.predicted and job.predicted / MASK_FILE])]
     key = reuse_key(replace(job, dataset=None, threads=0), file_stamps(files), version("nnunet-ext"))
     with annotated.file.open() as slide:
         if job.dataset is None:
@@ -104,21 +113,49 @@ def _finished(record: Path, key: str, dataset: Path) -> SlideResult | None:
     return result if result.key == key and is_whole else None
 
 
+def survey_slide(job: SlideJob) -> SlideRecord:
+    """What converting it would record, without its tiles."""
+    with job.source.slide.file.open() as slide:
+        tissue = find_tissue(slide, job.level0)
+        return _record_of(job, tissue, job.source.load(slide, tissue))
+
+
+def _record_of(job: SlideJob, tissue: Tissue, loaded: LoadedLabels) -> SlideRecord:
+    annotated, labels, frame = job.source.slide, loaded.labels, tissue.frame
+    on_tissue, pixel = labels.rasterize(frame, frame.box)[tissue.mask], frame.resolution(job.level0).pixel_mm2
+    background, ignored = (np.count_nonzero(on_tissue == label) * pixel for label in (0, labels.ignore_label))
+    is_declared = (
+        annotated.annotation is None or labels.region is not None or labels.is_partial or job.source.is_complete
+    )
+    drawn = sum(mark.area for mark in labels.drawn_background) * job.level0.pixel_mm2
+    return SlideRecord(
+        annotation=annotated.annotation and digest_of([annotated.annotation]),
+        pixels=tissue.digest() if tissue.mask.any() else "",
+        mpp=job.level0,
+        reading=job.reading,
+        is_complete=job.source.is_complete,
+        is_exhaustive=annotated.exhaustive,
+        is_partial=labels.is_partial,
+        has_drafts=bool(loaded.drafted),
+        tissue=TissueUse(
+            total=len(on_tissue) * pixel,
+            # A thin stroke can fall between the thumbnail's pixels.
+            background=background or drawn,
+            unmarked=0 if is_declared else max(background - drawn, 0),
+            ignored=ignored,
+        ),
+    )
+
+
 def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     slide_name, level0 = job.source.slide.file.name, job.level0
     frame = slide.frame_at(Resolution(job.mpp, job.mpp) if job.mpp else level0, level0)
     tissue = find_tissue(slide, level0)
     loaded = job.source.load(slide, tissue)
     labels = loaded.labels
-    result = SlideResult(key, notes=loaded.notes, warnings=loaded.warnings)
-    outlined = loaded.annotations.names
-    for name, colour in loaded.annotations.colours.items():
-        label = job.source.classes.meaning_of(name)
-        if name in outlined and isinstance(label, int) and label:
-            result.colours.setdefault(label, colour)
-    if tissue.mask.any():
-        result.pixels = tissue.digest()
-    else:
+    result = SlideResult(key, _record_of(job, tissue, loaded), notes=loaded.notes, warnings=loaded.warnings)
+    result.colours = _colours_by_label(loaded.annotations, job.source.classes)
+    if not tissue.mask.any():
         result.warnings.append(f"No tissue was found on {slide_name}.")
     if tiny := sum(lesion.area < frame.scale_x * frame.scale_y for lesion in labels.lesions):
         result.notes.append(f"{tiny} outlines are smaller than a pixel")
@@ -127,20 +164,24 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     full_grid = tiler.full_grid()
     weights = tiler.scored(full_grid, generator)
     grid = list(weights)
-    sampled = tiler.sampled(grid, generator) if job.split == "train" else []
+    errors = worst_places(job.predicted, labels, frame, job.rules.side) if job.predicted else []
+    sampled = tiler.sampled(grid, generator, errors) if job.split == "train" else []
     resolution = frame.resolution(level0)
 
-    def cut(box: Box) -> Case | str:
+    def cut(tile: tuple[Box, Role]) -> Case | str:
         """The case, or why the tile is dropped."""
-        role: Literal["grid", "sampled"] = "grid" if box in weights else "sampled"
-        mask = labels.rasterize(frame, box)
+        (box, role), corner = tile, frame.extent(tile[0])
+        mask, name = labels.rasterize(frame, box), f"{job.safe_name}_x{box.left}_y{box.top}"
         if mask.min() == labels.ignore_label:
             return "nothing annotated"
+        if role == "grid" and (mask := loaded.as_reference(mask, frame, box)).min() == labels.ignore_label:
+            return "drafted by a model, so not to be scored"
+        if role == "sampled" and box in weights:
+            name += "_draft"
         image = slide.read(frame, box) if job.dataset or job.quality_filter else np.empty(0, np.uint8)
         is_spared = not job.quality_filter or ((mask > 0) & (mask < labels.ignore_label)).any()
         if not is_spared and (fault := quality_fault(image)):
             return fault
-        name, corner = f"{job.safe_name}_x{box.left}_y{box.top}", frame.extent(box)
         content = write_case(job.dataset, name, image, mask) if job.dataset else content_of(image, mask)
         if job.dataset:
             _write_objects(job, labels, frame, box, mask, name)
@@ -154,14 +195,18 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
             round(corner.left),
             round(corner.top),
             *resolution,
-            weight=weights.get(box, 1.0),
-            extra={"slide_pixels": result.pixels},
+            weight=weights[box] if role == "grid" else 1.0,
+            extra={"slide_pixels": result.record.pixels},
         )
 
-    boxes = [*grid, *sampled]
+    # A scored tile leaves out what a model drafted, so a second one, which only trains, has that too.
+    drafts = shapely.STRtree(loaded.drafted if job.split == "train" else [])
+    drafted = [box for box in grid if len(drafts.query(shapely.box(*frame.extent(box)), predicate="intersects"))]
+    tiles: list[tuple[Box, Role]] = [(box, "grid") for box in grid]
+    tiles += [(box, "sampled") for box in (*sampled, *drafted)]
     with ThreadPoolExecutor(job.threads) as pool:
-        outcomes = list(pool.map(cut, boxes))
-    kept = [(outcome, box) for outcome, box in zip(outcomes, boxes, strict=True) if isinstance(outcome, Case)]
+        outcomes = list(pool.map(cut, tiles))
+    kept = [(outcome, box) for outcome, (box, _) in zip(outcomes, tiles, strict=True) if isinstance(outcome, Case)]
     result.cases = [case for case, _ in kept]
     roles = Counter(case.role for case in result.cases)
     result.notes.insert(0, f"{roles['grid']} of {len(full_grid)} grid tiles, {roles['sampled']} sampled")
@@ -172,13 +217,25 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
         result.notes.append("no tile holds enough tissue" if tiler.tissue.mask.any() else "no tissue was found")
     if len(sampled) > job.rules.sampled_limit:
         result.notes.append("the limit on sampled tiles was passed to keep every lesion")
+    if job.predicted:
+        result.notes.append(f"the model errs at {len(errors)} places")
+    result.record.caption = f"{slide_name}: {'; '.join(result.notes)}"
     if job.dataset:
-        result.picture = _picture(slide, tiler, job.source.classes, kept)
+        result.record.picture = _picture(slide, tiler, job.source.classes, kept)
     elif kept:
         step = math.ceil(len(kept) / _SIZE_SAMPLES)
         samples = [slide.read(frame, box) for _, box in kept[::step]]
         result.png_bytes = 3 * sum(len(encode_png(each)) for each in samples) / sum(each.size for each in samples)
     return result
+
+
+def _colours_by_label(annotations: Annotations, classes: ClassMap) -> dict[int, Colour]:
+    colours: dict[int, Colour] = {}
+    outlined = annotations.names
+    for name, colour in annotations.colours.items():
+        if name in outlined and isinstance(label := classes.meaning_of(name), int) and label:
+            colours.setdefault(label, colour)
+    return colours
 
 
 def _write_objects(job: SlideJob, labels: SlideLabels, frame: Frame, box: Box, mask: Mask, name: str) -> None:
@@ -194,7 +251,7 @@ def _write_objects(job: SlideJob, labels: SlideLabels, frame: Frame, box: Box, m
 def _picture(slide: Slide, tiler: Tiler, classes: ClassMap, tiles: list[tuple[Case, Box]]) -> str:
     frame, thumbnail = tiler.tissue.sharp_view(slide, _PICTURE_SIDE)
     labels = tiler.labels.rasterize(frame, frame.box)
-    picture = overlay(thumbnail, labels, label_colours(classes.labels(with_ignore=True)), _PICTURE_SIDE)
+    picture = labels_overlay(thumbnail, labels, classes.labels(with_ignore=True), _PICTURE_SIDE)
     outline_onto(picture, tiler.tissue.mask, _TISSUE_COLOUR)
     whole, draw = tiler.frame.extent(tiler.frame.box), ImageDraw.Draw(picture)
     for case, box in tiles:

@@ -1,5 +1,6 @@
 """Chooses a slide's tiles: a weighted sample of a grid to score, and further ones to train on."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from nnunet_ext.slides.tissue import Tissue
 _THINNEST_TILE = 32
 _TRIES_PER_TILE = 20
 _ANY_TISSUE = 0.01
+_GLASS_TILES = 1
 # As many as a lesion of any size can touch, at a corner.
 _SMALL_LESION_TILES = 4
 
@@ -38,10 +40,15 @@ class Tiler:
     rules: TileRules
 
     def full_grid(self) -> list[Box]:
-        """Tiles with tissue inside the region of interest and, unless `whole_only`, all those with a lesion."""
+        """Tiles with tissue inside the region of interest and, unless `whole_only`, all those with a lesion.
+
+        Of a partly marked slide, they are those with a mark.
+        """
+        if self.labels.is_partial:
+            marked = set().union(*self._tiles_of_lesions, *self._tiles_of(self.labels.background_marks))
+            return [tile for tile in self.frame.box.tiles(self.rules.side) if tile in marked]
         thinnest = self.rules.side if self.rules.whole_only else _THINNEST_TILE
         region = self.labels.region
-        shapely.prepare(region)
         with_lesions = set() if self.rules.whole_only else set().union(*self._tiles_of_lesions)
         return [
             tile
@@ -56,12 +63,15 @@ class Tiler:
 
     @cached_property
     def _tiles_of_lesions(self) -> list[list[Box]]:
-        """For each lesion on the slide, the tiles of the grid that hold part of it."""
+        return self._tiles_of(self.labels.lesions)
+
+    def _tiles_of(self, areas: Sequence[shapely.Polygon]) -> list[list[Box]]:
+        """For each of them that is on the slide, the tiles of the grid that hold part of it."""
         tiles = list(self.frame.box.tiles(self.rules.side))
         # Half a pixel inside, since a lesion that stops short of a tile's first pixel centres has no pixel there.
         inset = np.array([1, 1, -1, -1]) * min(self.frame.scale_x, self.frame.scale_y) / 2
         index = shapely.STRtree([shapely.box(*(self.frame.extent(tile) + inset)) for tile in tiles])
-        hits = (index.query(lesion, predicate="intersects") for lesion in self.labels.lesions)
+        hits = (index.query(area, predicate="intersects") for area in areas)
         return [[tiles[number] for number in sorted(numbers)] for numbers in hits if len(numbers)]
 
     def scored(self, grid: list[Box], generator: np.random.Generator) -> dict[Box, float]:
@@ -94,16 +104,23 @@ class Tiler:
             weights |= {stratum[number]: len(stratum) / count for number in chosen}
         return {tile: weights[tile] for tile in grid if tile in weights}
 
-    def sampled(self, grid: Sequence[Box], generator: np.random.Generator) -> list[Box]:
-        """First a tile for every lesion, even past the limit; then equal parts border, lesion and normal tissue."""
+    def sampled(self, grid: Sequence[Box], generator: np.random.Generator, errors: Sequence[Box] = ()) -> list[Box]:
+        """First a tile for every lesion, even past the limit; then equal parts border, lesion and normal tissue.
+
+        `errors` are places at which a model is wrong, the worst first. They get up to half of what the lesions leave.
+        """
         if not self.rules.sampled_limit:
             return []
         slide = shapely.box(*self.frame.extent(self.frame.box))
-        lesions = [part for lesion in self.labels.lesions for part in _polygons(lesion.intersection(slide))]
-        tiles = self._covering(lesions, generator)
+        lesions, marks = (_inside_of(slide, areas) for areas in (self.labels.lesions, self.labels.background_marks))
+        tiles = self._covering([*lesions, *marks], generator)
+        for error in errors[: max(self.rules.sampled_limit - len(tiles) + 1, 0) // 2]:
+            tiles.append(self._around(self.frame.extent(error), generator))
         # One tile to a cell of half a tile's side, so that a small slide gives no near-copies.
         taken = {self._cell(tile) for tile in tiles}
         sources = [self._in_normal_tissue(generator)]
+        if self.labels.is_partial:
+            tiles += self._on_glass(generator)
         if lesions:
             sources += [_on_borders(lesions, generator), _inside(lesions, generator)]
         spare = max(self.rules.sampled_limit - len(tiles), 0)
@@ -153,18 +170,31 @@ class Tiler:
 
     def _in_normal_tissue(self, generator: np.random.Generator) -> Iterator[NDArray[np.float64] | None]:
         coarse = self.tissue.frame
-        normal = self.tissue.mask & (self.labels.rasterize(coarse, coarse.box) == 0)
-        running = np.cumsum(normal.sum(axis=1))
+        return self._points_in(self.tissue.mask & (self.labels.rasterize(coarse, coarse.box) == 0), generator)
+
+    def _on_glass(self, generator: np.random.Generator) -> list[Box]:
+        """Marks may all lie deep in the tissue, and the model must still learn what glass is."""
+        coarse = self.tissue.frame
+        points = self._points_in(~self.tissue.within(coarse, coarse.box, with_margin=True), generator)
+        chosen = (point for point in itertools.islice(points, _GLASS_TILES) if point is not None)
+        return [self._around(Extent(*point, *point), generator) for point in chosen]
+
+    def _points_in(
+        self, mask: NDArray[np.bool_], generator: np.random.Generator
+    ) -> Iterator[NDArray[np.float64] | None]:
+        """In level-0 pixels. `mask` is on the tissue's thumbnail."""
+        coarse, running = self.tissue.frame, np.cumsum(mask.sum(axis=1))
         while running[-1]:
             row = int(np.searchsorted(running, generator.integers(running[-1]), side="right"))
-            column = int(generator.choice(np.flatnonzero(normal[row])))
+            column = int(generator.choice(np.flatnonzero(mask[row])))
             yield np.array(coarse.extent(Box(column, row, 1, 1))).reshape(2, 2).mean(axis=0)
         while True:
             yield None
 
 
-def _polygons(geometry: shapely.Geometry) -> list[shapely.Polygon]:
-    return [part for part in shapely.get_parts(geometry) if part.area > 0]
+def _inside_of(slide: shapely.Polygon, areas: Sequence[shapely.Polygon]) -> list[shapely.Polygon]:
+    clipped = [area if slide.covers(area) else area.intersection(slide) for area in areas]
+    return [part for part in shapely.get_parts(clipped) if part.area > 0]
 
 
 def _weighted(
@@ -178,11 +208,13 @@ def _weighted(
 def _on_borders(
     lesions: Sequence[shapely.Polygon], generator: np.random.Generator
 ) -> Iterator[NDArray[np.float64] | None]:
-    for lesion in _weighted(lesions, shapely.length(lesions), generator):
-        yield shapely.get_coordinates(lesion.boundary.interpolate(generator.random(), normalized=True))[0]
+    rings = list(shapely.get_rings(lesions))
+    for ring in _weighted(rings, shapely.length(rings), generator):
+        yield shapely.get_coordinates(ring.interpolate(generator.random(), normalized=True))[0]
 
 
 def _inside(lesions: Sequence[shapely.Polygon], generator: np.random.Generator) -> Iterator[NDArray[np.float64] | None]:
     for lesion in _weighted(lesions, shapely.area(lesions), generator):
+        shapely.prepare(lesion)
         point = generator.uniform(lesion.bounds[:2], lesion.bounds[2:])
         yield point if shapely.contains_xy(lesion, *point) else None

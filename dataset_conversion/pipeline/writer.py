@@ -1,6 +1,7 @@
 """Builds a dataset in a hidden folder and publishes it with one rename."""
 
 import hashlib
+import itertools
 import json
 import re
 import shutil
@@ -18,6 +19,7 @@ from dataset_conversion.pipeline.overview import write_overview
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, FORMAT_VERSION, MANIFEST_FILE, SECTION, SPLITS_FILE
 from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.datasets.slide_records import SLIDES_FILE, SlideRecords
 from nnunet_ext.errors import FileError, UserError, is_disk_full, some_of
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.tables import read_frame, write_table
@@ -68,7 +70,7 @@ def _not_written_by_us(folder: Path) -> list[Path]:
     """Relative to the dataset's `folder`. Its manifest says which cases are ours."""
     dataset, ours = RawDataset(folder), set()
     if (folder / DESCRIPTION_FILE).is_file() and dataset.manifest:
-        ours = {folder / name for name in (DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, OVERVIEW_FILE)}
+        ours = {folder / name for name in (DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, SLIDES_FILE, OVERVIEW_FILE)}
         for case, row in dataset.manifest.items():
             split: Split = "train" if row["split"] == "train" else "test"
             ours |= {*case_files(folder, case, split), instances_file(folder, case, split)}
@@ -121,7 +123,10 @@ class Draft:
             add_borders(self.folder, cohort, self._without_borders)
         self._arrange_cases(cohort)
         rows = [case.manifest_row() for case in cohort.cases]
-        write_table(self.folder / MANIFEST_FILE, list(rows[0]), rows)
+        write_table(self.folder / MANIFEST_FILE, list(dict.fromkeys(itertools.chain(*rows))), rows)
+        (self.folder / SLIDES_FILE).unlink(missing_ok=True)
+        if cohort.slides:
+            write_json(self.folder / SLIDES_FILE, SlideRecords(slides=cohort.slides).model_dump(mode="json"))
         if cohort.folds:
             write_json(self.folder / SPLITS_FILE, cohort.folds)
         mpp = _median_resolution(cohort)

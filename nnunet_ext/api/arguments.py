@@ -16,6 +16,7 @@ from nnunet_ext.slides.geometry import Resolution, parse_resolution
 from nnunet_ext.slides.resolution import Override
 from nnunet_ext.storage.files import flattened
 
+_WIDEST_LINE = 1000
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 Texts = str | Iterable[str] | None
@@ -138,7 +139,14 @@ def annotation_options(
     annotation_frame: str | None,
     objects: Texts,
     instances: bool,
+    unlabelled: str | None,
+    complete: Texts,
+    line_width: float | None,
 ) -> AnnotationOptions:
+    if line_width is not None and not 0 < line_width <= _WIDEST_LINE:
+        raise UserError(
+            f"--line-width {line_width:g} is out of range. Give micrometres, above 0 and up to {_WIDEST_LINE}."
+        )
     return AnnotationOptions(
         labels=as_pairs(label),
         mask_labels=as_pairs(labels),
@@ -147,4 +155,7 @@ def annotation_options(
         origin=as_choice(annotation_frame, ("level0", "bounds"), "--annotation-frame"),
         objects=tuple(as_choice(kind, OBJECT_KINDS, "--objects") for kind in as_texts(objects)),
         instances=instances,
+        unlabelled=as_choice(unlabelled, ("background", "ignore"), "--unlabelled"),
+        complete=as_texts(complete),
+        line_width=line_width,
     )

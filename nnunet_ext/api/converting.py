@@ -11,7 +11,8 @@ from dataset_conversion.ebhi import convert_ebhi
 from dataset_conversion.glas import convert_glas
 from dataset_conversion.monuseg import convert_monuseg
 from dataset_conversion.patches import PatchOptions, convert_patches
-from dataset_conversion.pipeline.slide_cohort import Estimate, SlideOptions
+from dataset_conversion.pipeline.slide_cohort import Estimate
+from dataset_conversion.pipeline.slide_inputs import Predict, SlideOptions
 from dataset_conversion.pipeline.writer import Converted, Destination
 from dataset_conversion.slides import convert_slides
 from dataset_conversion.tiger import convert_tiger
@@ -19,6 +20,7 @@ from dataset_conversion.tumour_bulk import convert_tumour_bulk
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import Mpp, Pairs, PathLike, Texts
 from nnunet_ext.api.cohorts import COHORTS
+from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.errors import UserError
 from nnunet_ext.imaging.mask_options import MaskOptions
 from nnunet_ext.slides.resolution import StatedResolution
@@ -88,6 +90,11 @@ def _slides(
     annotation_frame: str | None = None,
     confirm_outlines: Texts = None,
     negative: Texts = None,
+    unlabelled: str | None = None,
+    complete: Texts = None,
+    line_width: float | None = None,
+    extend: int | None = None,
+    mine: PathLike | None = None,
     skip: Texts = None,
     groups: PathLike | Mapping[str, str] | None = None,
     mpp: float | None = None,
@@ -103,6 +110,10 @@ def _slides(
     workers: int | None = None,
     dry_run: bool = False,
 ) -> Converted | Estimate:
+    if extend is not None and cohort != "slides":
+        raise UserError("--extend is for your own slides. Use `convert slides`.")
+    if extend == destination.dataset_id:
+        raise UserError("--extend leaves its dataset as it is. Give the new one another ID with -d.")
     options = SlideOptions(
         mpp=mpp,
         resolution=StatedResolution(
@@ -110,7 +121,16 @@ def _slides(
         ),
         annotations=arguments.as_optional_path(annotations),
         reading=arguments.annotation_options(
-            label, labels, negative, confirm_outlines, annotation_frame, objects, instances
+            label,
+            labels,
+            negative,
+            confirm_outlines,
+            annotation_frame,
+            objects,
+            instances,
+            unlabelled,
+            complete,
+            line_width,
         ),
         tile=tile,
         grid_tiles=grid_tiles,
@@ -125,5 +145,14 @@ def _slides(
         seed=seed,
         workers=workers,
         dry_run=dry_run,
+        extends=None if extend is None else RawDataset.with_id(extend),
+        predict=None if mine is None else _held_out_predictor(arguments.as_path(mine)),
     )
     return _SLIDE_CONVERTERS[cohort](source, destination, options)
+
+
+def _held_out_predictor(model: Path) -> Predict:
+    # Only now, since converting otherwise needs no torch.
+    from nnunet_ext.experiments.held_out import HeldOutModel
+
+    return HeldOutModel(model).results_to_mine

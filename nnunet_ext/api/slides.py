@@ -52,6 +52,9 @@ def segment(
     annotation_frame: str | None = None,
     confirm_outlines: Texts = None,
     negative: Texts = None,
+    unlabelled: str | None = None,
+    complete: Texts = None,
+    line_width: float | None = None,
     camelyon16: bool = False,
     device: str | None = None,
     batch_size: int | None = None,
@@ -65,7 +68,16 @@ def segment(
     The options are those of `nnunet-ext segment`. A slide that fails is listed in the result, and the others finish.
     """
     reading = arguments.annotation_options(
-        label, labels, negative, confirm_outlines, annotation_frame, objects, instances
+        label,
+        labels,
+        negative,
+        confirm_outlines,
+        annotation_frame,
+        objects,
+        instances,
+        unlabelled,
+        complete,
+        line_width,
     )
     # These two say where outlines lie, and so apply to regions as well.
     for_regions = AnnotationOptions(confirmed=reading.confirmed, origin=reading.origin)

@@ -23,6 +23,8 @@ def run(
     folds: Folds = None,
     settings: Pairs = None,
     name: str | None = None,
+    start_from: PathLike | None = None,
+    distinct_patients: bool = False,
     baseline: str | None = None,
     device: str | None = None,
     slurm: Slurm | None = None,
@@ -31,6 +33,7 @@ def run(
     """Plans, trains and reports on one recipe or several. Finished folds are passed over, and interrupted ones resume.
 
     With no `recipes` it takes the recommended one for the device. `settings` change keys of every recipe.
+    `start_from` is `--from`: the model to fine-tune.
     A fold that fails is listed in the result, and the others finish.
     """
     return running.run(
@@ -39,6 +42,8 @@ def run(
         folds=arguments.as_fold_numbers(folds),
         settings=arguments.as_settings(settings),
         name=name,
+        start_from=arguments.as_optional_path(start_from),
+        distinct_patients=distinct_patients,
         baseline=baseline,
         device=device,
         slurm=slurm,
@@ -58,7 +63,11 @@ def report(
     same_resolution: bool = False,
     distinct_patients: bool = False,
     case: Texts = None,
+    slides: PathLike | None = None,
+    annotations: PathLike | None = None,
     device: str | None = None,
+    slurm: Slurm | None = None,
+    announce: Announce = silently,
 ) -> Report:
     """Compares every model trained on `dataset`, on its own cases or on those of the dataset `external`.
 
@@ -76,5 +85,8 @@ def report(
         device=device,
         distinct_patients=distinct_patients,
         cases=arguments.as_texts(case),
+        slides=arguments.as_optional_path(slides),
+        annotations=arguments.as_optional_path(annotations),
+        slurm=slurm,
     )
-    return make_report(request)
+    return make_report(request, announce)

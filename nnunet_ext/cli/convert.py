@@ -50,6 +50,8 @@ def convert_and_print(context: typer.Context) -> None:
 
 def _print_cautions(cohort: "Cohort") -> None:
     print_warnings(cohort.warnings)
+    for note in cohort.notes:
+        typer.echo(note)
     by_reason: dict[str, list[str]] = {}
     for name, reason in cohort.skipped:
         by_reason.setdefault(reason, []).append(name)
@@ -59,8 +61,8 @@ def _print_cautions(cohort: "Cohort") -> None:
 
 def _print_estimate(estimate: "Estimate") -> None:
     cohort = estimate.cohort
-    for figure in cohort.slide_figures:
-        typer.echo(figure.caption)
+    for record in cohort.slides.values():
+        typer.echo(record.caption)
     grid = sum(case.role == "grid" for case in cohort.cases)
     typer.echo(f"Would write {len(cohort.cases)} tiles: {grid} on the grid and {len(cohort.cases) - grid} sampled.")
     raw, preprocessed = decimal(int(estimate.raw_bytes)), decimal(int(estimate.preprocessed_bytes))

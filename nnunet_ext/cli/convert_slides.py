@@ -41,6 +41,16 @@ def _add_command(cohort: str, kind: CohortKind) -> None:
         objects: options.Objects = None,
         annotation_frame: options.Frame = None,
         confirm_outlines: options.Confirmed = None,
+        unlabelled: options.Unlabelled = None,
+        complete: options.Complete = None,
+        line_width: options.LineWidth = None,
+        extend: Annotated[
+            int | None,
+            typer.Option(metavar="ID", hidden=cohort != "slides", help="Add to this dataset, or replace its slides."),
+        ] = None,
+        mine: Annotated[
+            Path | None, typer.Option(metavar="MODEL", help="Put sampled tiles where this model is wrong.")
+        ] = None,
         tile: Annotated[int | None, typer.Option(min=32, max=8192, metavar="PX", help="A tile's side. [1024]")] = None,
         grid_tiles: Annotated[int | None, typer.Option(min=0, help="Scored tiles a slide; 0 is all. [100]")] = None,
         sampled_tiles: Annotated[

@@ -29,6 +29,13 @@ def run(
     folds: options.Folds = None,
     settings: options.Settings = None,
     name: Annotated[str | None, typer.Option(help="The name of the plans. The default is each recipe's.")] = None,
+    start_from: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="MODEL", help="Fine-tune each fold from the same fold of this model."),
+    ] = None,
+    distinct_patients: Annotated[
+        bool, typer.Option("--distinct-patients", help="--from saw other patients, even where names agree.")
+    ] = False,
     baseline: options.Baseline = None,
     device: options.Device = None,
     slurm: options.OnSlurm = False,
@@ -70,10 +77,21 @@ def report(
         list[str] | None,
         typer.Option(metavar="NAME", help="An image or tile to make a figure of. Repeatable; takes *."),
     ] = None,
+    slides: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Score the dataset's slides whole, each by the fold that held it out."),
+    ] = None,
+    annotations: Annotated[Path | None, typer.Option(metavar="DIR", help="If not beside --slides.")] = None,
     device: options.Device = None,
+    slurm: options.OnSlurm = False,
+    partition: options.Partition = None,
+    time: options.TimeLimit = None,
+    gpus: options.Gpus = None,
+    memory: options.Memory = None,
+    cpus: options.Cpus = None,
 ) -> None:
     """Compare every model trained on a dataset."""
-    _print_report(nnunet_ext.report(**context.params))
+    _print_report(nnunet_ext.report(**options.with_slurm(context.params), announce=typer.echo))
 
 
 def evaluate(

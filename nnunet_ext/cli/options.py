@@ -15,6 +15,11 @@ class AnnotationFrame(StrEnum):
     bounds = "bounds"
 
 
+class Meaning(StrEnum):
+    background = "background"
+    ignore = "ignore"
+
+
 class ObjectKind(StrEnum):
     annotation = "annotation"
     detection = "detection"
@@ -52,6 +57,19 @@ Objects = Annotated[
 Confirmed = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="A slide whose outlines do belong on glass. Repeatable; takes *."),
+]
+Unlabelled = Annotated[
+    Meaning | None, typer.Option(case_sensitive=False, help="What tissue outside all outlines is. [background]")
+]
+Complete = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="A slide that is outlined in full, whatever the others are. Repeatable; takes *."
+    ),
+]
+LineWidth = Annotated[
+    float | None,
+    typer.Option(metavar="UM", help="Open lines mark a band of this width. [8 with --unlabelled ignore]"),
 ]
 SlideMpp = Annotated[
     str | None, typer.Option(metavar="MPP", help="Micrometres per level-0 pixel, for slides that record none.")

@@ -76,6 +76,9 @@ def segment(
     annotation_frame: options.Frame = None,
     confirm_outlines: options.Confirmed = None,
     negative: options.Negative = None,
+    unlabelled: options.Unlabelled = None,
+    complete: options.Complete = None,
+    line_width: options.LineWidth = None,
     camelyon16: Annotated[
         bool, typer.Option("--camelyon16", help="Follow that challenge: its outline groups, FROC and detection files.")
     ] = False,

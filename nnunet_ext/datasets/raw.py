@@ -17,10 +17,12 @@ from nnunet_ext.datasets.format import (
     median_resolution,
     our_section,
 )
+from nnunet_ext.datasets.slide_records import SlideRecord, read_slide_records
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import FileError, some_of
+from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
-from nnunet_ext.imaging.label_names import class_names
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, class_names
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import read_json, visible_files
 from nnunet_ext.storage.tables import read_table
@@ -88,9 +90,23 @@ class RawDataset:
         return {row["case"]: row for row in read_table(path)} if self.section and path.exists() else {}
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The converter's."""
+        return dict(self.section.get("settings", {}))
+
+    @cached_property
+    def slides(self) -> dict[str, SlideRecord]:
+        return read_slide_records(self.folder)
+
+    def class_map(self, labels: Sequence[str] = (), mask_labels: Sequence[str] = ()) -> ClassMap:
+        """What annotations meant when it was converted, with any further `--label` and `--labels`."""
+        own = {name: label for label, name in enumerate([BACKGROUND_NAME, *self.class_names])}
+        return ClassMap.for_model(own, labels, self.settings.get("classes", {}), mask_labels)
+
+    @property
     def is_tiled(self) -> bool:
         """Whether its cases are tiles that were cut from slides, and not whole images."""
-        return "grid_limit" in self.section.get("settings", {})
+        return "grid_limit" in self.settings
 
     @property
     def unit(self) -> str:

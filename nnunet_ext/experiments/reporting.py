@@ -11,7 +11,9 @@ from nnunet_ext.datasets import folders, leaks
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.experiments.before import Before
 from nnunet_ext.experiments.cleanups import choose_cleanup, stored_cleanup
+from nnunet_ext.experiments.whole_slides import WholeSlides
 from nnunet_ext.inference.cases import CasePredictions
 from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.model import load_model
@@ -22,6 +24,8 @@ from nnunet_ext.reports import cautions
 from nnunet_ext.reports.comparison import Comparison, Predictions, compare, validation_predictions
 from nnunet_ext.reports.report_files import ReportContent, report_signatures, write_report
 from nnunet_ext.runtime.devices import pick_device
+from nnunet_ext.runtime.progress import Announce, silently
+from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.storage.names import class_key, matches_any
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_frame
@@ -36,6 +40,7 @@ class ReportRequest:
 
     `distinct_patients` says that its patients are others than the training set's, even where their names agree.
     Only `run` asks to `choose_cleanups`, so that writing a report never changes a model. `cases` get a figure each.
+    `slides` and `annotations` are the folders of whole slides to score, on `slurm` if given.
     """
 
     dataset_id: int
@@ -50,6 +55,9 @@ class ReportRequest:
     distinct_patients: bool = False
     choose_cleanups: bool = False
     cases: Sequence[str] = ()
+    slides: Path | None = None
+    annotations: Path | None = None
+    slurm: Slurm | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,11 @@ def _named_cases(request: ReportRequest) -> list[str]:
     return list(dict.fromkeys(named))
 
 
-def make_report(request: ReportRequest) -> Report:
+def make_report(request: ReportRequest, announce: Announce = silently) -> Report:
+    if request.slides and request.external is not None:
+        raise UserError("--slides scores the dataset's own slides. For others, use `segment --annotations`.")
+    if not request.slides and (request.annotations or request.slurm):
+        raise UserError("--annotations and --slurm are for whole slides. Add --slides DIR, or leave them out.")
     folder = report_folder(request)
     dataset = RawDataset.with_id(request.dataset_id)
     results = folders.root(folders.RESULTS) / dataset.folder.name
@@ -99,7 +111,9 @@ def make_report(request: ReportRequest) -> Report:
     models, warnings = [model for model, reason in found if not reason], [reason for _, reason in found if reason]
     if not models:
         raise FileError(results, " ".join(["has no finished model. Train one with `nnunet-ext run`.", *warnings]))
-    baseline = _baseline(models, request.baseline)
+    whole = WholeSlides(dataset, request.slides, request.annotations) if request.slides else None
+    befores = _befores(models, dataset, request, warnings) if request.external is None else []
+    baseline = _baseline(models, [before.name for before in befores], request.baseline)
     for model in models if request.choose_cleanups else ():
         _describe_training_images(model, dataset)
     chosen = {
@@ -108,16 +122,16 @@ def make_report(request: ReportRequest) -> Report:
     if request.external is None:
         title = dataset.folder.name
         warnings = cautions.about_classes_of_folds(dataset) + cautions.about_copies(dataset) + warnings
-        warnings += cautions.about_unweighted_tiles(dataset)
+        warnings += cautions.about_partial_labels(dataset) + cautions.about_unweighted_tiles(dataset)
         warnings += cautions.about_training(models, dataset) + cautions.about_patients(models, dataset)
         comparisons = [
-            _cross_validation(models, chosen, dataset, request, baseline),
-            *_test_set(models, dataset, request, baseline, warnings),
+            _cross_validation(models, befores, chosen, dataset, request, baseline),
+            *_test_set(models, befores, dataset, request, baseline, warnings),
         ]
     else:
         other = RawDataset.with_id(request.external)
         title = f"{dataset.folder.name} on {other.folder.name}"
-        warnings += cautions.about_unweighted_tiles(other)
+        warnings += cautions.about_partial_labels(other) + cautions.about_unweighted_tiles(other)
         comparisons = [_external(models, dataset, other, request, baseline, warnings)]
     warnings = cautions.about_unlearnt_classes(comparisons[0]) + warnings
     for comparison in comparisons:
@@ -134,7 +148,9 @@ def make_report(request: ReportRequest) -> Report:
     predicted = {case for each in comparisons for entry in each.entries for case in entry.predictions.by_case}
     if unseen := [case for case in named if case not in predicted]:
         warnings.append(f"There is no figure of {some_of(unseen)}, since no model has a held-out prediction of it.")
-    report = ReportContent(title, models, comparisons, warnings, commands, dataset.section, cleanups, named)
+    scores = whole.scores(models, request.device, request.slurm, announce) if whole else []
+    warnings += whole.warnings if whole else []
+    report = ReportContent(title, models, comparisons, warnings, commands, dataset.section, cleanups, named, scores)
     return Report(write_report(report, folder), warnings)
 
 
@@ -145,18 +161,33 @@ def _describe_training_images(model: TrainedModel, dataset: RawDataset) -> None:
             describe_training_images(fold.validation.parent, dataset, dataset.folds[fold.number]["train"])
 
 
-def _baseline(models: Sequence[TrainedModel], wanted: str | None) -> str:
-    """Stock nnU-Net where it took part, and else the first model."""
+def _befores(
+    models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, warnings: list[str]
+) -> list[Before]:
+    befores = []
+    for model in (model for model in models if model.recipe and model.recipe.get("start_from")):
+        try:
+            befores.append(Before(model, dataset, request.device))
+        except FileError as error:
+            warnings.append(f"{model.name} is not compared with the model that it started from. {error}")
+    return befores
+
+
+def _baseline(models: Sequence[TrainedModel], befores: Sequence[str], wanted: str | None) -> str:
+    """A model from before fine-tuning or stock nnU-Net, where one took part, and else the first model."""
+    stock = [model.name for model in models if model.trainer in _STOCK_TRAINERS]
     if wanted is None:
-        return next((model for model in models if model.trainer in _STOCK_TRAINERS), models[0]).name
-    for model in models:
-        if wanted.lower() in (model.name.lower(), model.folder.name.lower()):
-            return model.name
-    raise UserError(f"--baseline {wanted} is not one of the models: {', '.join(model.name for model in models)}.")
+        return [*befores, *stock, models[0].name][0]
+    names = [*(model.name for model in models), *befores]
+    known = {model.folder.name.lower(): model.name for model in models} | {name.lower(): name for name in names}
+    if wanted.lower() not in known:
+        raise UserError(f"--baseline {wanted} is not one of the models: {', '.join(names)}.")
+    return known[wanted.lower()]
 
 
 def _cross_validation(
     models: Sequence[TrainedModel],
+    befores: Sequence[Before],
     chosen: Mapping[str, ChosenCleanup | None],
     dataset: RawDataset,
     request: ReportRequest,
@@ -164,13 +195,19 @@ def _cross_validation(
 ) -> Comparison:
     cases = dataset.in_split("train")
     predictions = {model.name: validation_predictions(model, dataset, chosen[model.name]) for model in models}
+    predictions |= {before.name: before.cross_validation() for before in befores}
     note = f"Each {dataset.unit} is predicted by the fold that did not train on it."
     rules = Rules.for_dataset(dataset, cases, request.tolerance)
     return compare("cross_validation", "Cross-validation", note, cases, predictions, rules, baseline, dataset.unit)
 
 
 def _test_set(
-    models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, baseline: str, warnings: list[str]
+    models: Sequence[TrainedModel],
+    befores: Sequence[Before],
+    dataset: RawDataset,
+    request: ReportRequest,
+    baseline: str,
+    warnings: list[str],
 ) -> list[Comparison]:
     cases, predictions, unpredicted = dataset.in_split("test"), {}, []
     rules = Rules.for_dataset(dataset, cases, request.tolerance)
@@ -191,6 +228,7 @@ def _test_set(
         warnings.append(f"The test set is not scored for {some_of(unpredicted)}. Add --predict-test to predict it.")
     if not predictions:
         return []
+    predictions |= {before.name: before.test() for before in befores}
     note = f"Each {dataset.unit} is predicted by the ensemble of a model's finished folds."
     return [compare("test", "Test set", note, cases, predictions, rules, baseline, dataset.unit)]
 
@@ -293,6 +331,7 @@ def _report_command(request: ReportRequest, baseline: str) -> str:
     options = ["--predict-test"] if request.external is None else ["--external", str(request.external)]
     options += [f"--match={match}" for match in request.matches]
     options += [f"--case={case}" for case in request.cases]
+    options += [f"--{name}={path}" for name in ("slides", "annotations") if (path := getattr(request, name))]
     if request.same_resolution:
         options.append("--same-resolution")
     if request.distinct_patients:

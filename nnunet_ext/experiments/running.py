@@ -17,7 +17,8 @@ from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
 from nnunet_ext.runtime.workers import result_or_error, run_each
 from nnunet_ext.trainers import freshness, model_folder
-from nnunet_ext.trainers.planning import Planned, plan
+from nnunet_ext.trainers.fine_tuning import Start
+from nnunet_ext.trainers.planning import Planned, plan, plan_fine_tuning
 
 
 @dataclass(frozen=True)
@@ -36,22 +37,32 @@ def run(
     folds: Sequence[int] = (),
     settings: Sequence[str] = (),
     name: str | None = None,
+    start_from: Path | None = None,
+    distinct_patients: bool = False,
     baseline: str | None = None,
     device: str | None = None,
     slurm: Slurm | None = None,
     announce: Announce = silently,
 ) -> RunOutcome:
-    """No `folds` means all of the split's. `settings` apply to every recipe."""
+    """No `folds` means all of the split's. `settings` apply to every recipe, or to that of `start_from`."""
     dataset = RawDataset.with_id(dataset_id)
-    if not recipes:
+    start = Start(start_from) if start_from else None
+    if start and recipes:
+        raise UserError("--from goes on with its model's own recipe. Leave out --recipe, and change keys with --set.")
+    if not recipes and not start:
         recipes = [_recommended_recipe(device, slurm)]
         announce(f"Using the recommended recipe for this device, {recipes[0]}.")
     _refuse_unclear_request(recipes, settings, name)
     request = ReportRequest(dataset_id, baseline=baseline, predict_test=True, device=device, choose_cleanups=True)
     report_folder(request)
     environments = [] if slurm else worker_environments(pick_device(device))
-    plans = [plan(dataset_id, recipe, settings, name, announce) for recipe in recipes]
     chosen = _chosen_folds(dataset, folds)
+    if start:
+        start.refuse_if_unfit(dataset, chosen, distinct_patients)
+        plans = [plan_fine_tuning(dataset_id, start, settings, name, announce)]
+        recipes = [plans[0].plans_name]
+    else:
+        plans = [plan(dataset_id, recipe, settings, name, announce) for recipe in recipes]
     _refuse_old_folds(plans, dataset)
     jobs = [FoldJob(planned, fold, device, max(1, slurm.gpus) if slurm else 1) for planned in plans for fold in chosen]
     waiting = [job for job in jobs if not job.is_finished]

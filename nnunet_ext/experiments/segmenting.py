@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 
 from nnunet_ext.datasets.patients import Groups, find_patients
 from nnunet_ext.errors import FileError, UserError, about_file, some_of
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.inference.backend import Backend
+from nnunet_ext.experiments.slide_jobs import SegmentJob, run_jobs, segment_one
 from nnunet_ext.inference.streaming import BLOCK_SIZE
 from nnunet_ext.inference.windows import NNUNET_OVERLAP
 from nnunet_ext.models.card import ModelCard
@@ -25,7 +24,6 @@ from nnunet_ext.results.result_folders import (
     BY_PATIENT_FILE,
     BY_REGION_FILE,
     INDEX_FILE,
-    UNFINISHED,
     recorded_slide,
     result_names,
     summaries_in,
@@ -37,11 +35,9 @@ from nnunet_ext.results.scoring import (
     score_cohort,
     write_challenge_files,
 )
-from nnunet_ext.results.slide_result import SlideSettings, SlideTask, segment_slide
-from nnunet_ext.runtime.devices import pick_device, worker_environments
+from nnunet_ext.results.slide_result import SlideSettings, SlideTask
 from nnunet_ext.runtime.progress import Announce, silently
-from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
-from nnunet_ext.runtime.workers import run_each
+from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.slides.annotations.loading import LabelSource
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import FoundSlides, SlideFile, copies_among, find_slides
@@ -102,15 +98,6 @@ class Segmented:
         return open_results(self.index.parent)
 
 
-@dataclass(frozen=True)
-class _Job:
-    task: SlideTask
-    interpretation: Interpretation
-    model: Path
-    device: str | None
-    batch_size: int | None
-
-
 def segment(
     slides: Sequence[Path],
     model: Path,
@@ -139,7 +126,6 @@ def segment(
     for note in cohort.notes:
         announce(note)
 
-    environments = [] if options.slurm else worker_environments(pick_device(options.device), options.workers)
     jobs = []
     for slide, name in names.items():
         task = SlideTask(
@@ -151,15 +137,10 @@ def segment(
             model_mpp,
             settings,
             options.block_size,
-            show_progress=len(environments) == 1,
             regions=cohort.regions.get(slide),
         )
-        jobs.append(_Job(task, interpretation, loaded.folder, options.device, options.batch_size))
-    if options.slurm:
-        outcomes = wait_for(submit(_segment_one, jobs, options.slurm, output / UNFINISHED / ".slurm_logs"), jobs)
-        announce("Submitted to Slurm. If you stop waiting, the jobs go on; run this again for the index.")
-    else:
-        outcomes = run_each(_segment_one, jobs, environments)
+        jobs.append(SegmentJob(task, interpretation, loaded.folder, options.device, options.batch_size))
+    outcomes = run_jobs(segment_one, jobs, options.slurm, options.workers, announce)
     summaries: dict[str, Summary] = {}
     failures = cohort.failures
     for job, outcome in outcomes:
@@ -286,20 +267,3 @@ def _refuse_unfit_options(card: ModelCard, options: SegmentOptions) -> None:
         raise UserError(
             f"--camelyon16 is for a model of tumour alone, and {card.name} has {len(card.class_names)} classes."
         )
-
-
-@lru_cache(maxsize=1)
-def _backend(
-    model: Path, folds: tuple[str, ...], digest: str, device: str | None, batch_size: int | None, exact: bool
-) -> Backend:
-    """Kept between the slides of a worker."""
-    loaded = load_model(model, folds)
-    if loaded.digest() != digest:
-        raise FileError(model, "has changed since this run began. Run again.")
-    return Backend.for_model(loaded, pick_device(device), batch_size, exact)
-
-
-def _segment_one(job: _Job) -> Summary:
-    task = job.task
-    backend = _backend(job.model, tuple(task.card.folds), task.digest, job.device, job.batch_size, task.settings.exact)
-    return job.interpretation.applied_to(task.folder, segment_slide(task, backend))

@@ -14,6 +14,13 @@ Meaning = int | Literal["ignore", "roi", "skip"]
 ANY_OTHER = "*"
 # ASAP has no holes, so they are outlines of this group, in Camelyon16's files and in ours.
 EXCLUSION_NAME = "Exclusion"
+# The places that `segment` asks a person to check, and the class that says that one has been checked.
+REVIEW_NAME, REVIEWED_NAME = "Review", "Reviewed"
+_UNLESS_STATED: dict[str, Meaning] = {
+    EXCLUSION_NAME.lower(): 0,
+    REVIEW_NAME.lower(): "skip",
+    REVIEWED_NAME.lower(): "roi",
+}
 _WORDS: dict[str, Meaning] = {"ignore": "ignore", "roi": "roi", "skip": "skip", BACKGROUND_NAME: 0}
 
 
@@ -106,7 +113,7 @@ class ClassMap:
     def meaning_of(self, name: str) -> Meaning | None:
         """Of an outline's class."""
         key = match_key(name)
-        return self.meanings.get(key, 0 if key == match_key(EXCLUSION_NAME) else self.meanings.get(ANY_OTHER))
+        return self.meanings.get(key, _UNLESS_STATED.get(key, self.meanings.get(ANY_OTHER)))
 
     def resolve(self, names: Iterable[str], from_mask: bool) -> dict[str, Meaning]:
         """The meaning of each name. One without a meaning is an error that lists them all."""

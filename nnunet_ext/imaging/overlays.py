@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour
+from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, label_colours
+from nnunet_ext.imaging.label_names import IGNORE_NAME
 
 
 def overlay(
@@ -29,6 +30,19 @@ def overlay(
     for value, colour in colours.items():
         picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(255 * opacity)))
         outline_onto(picture, small == value, colour)
+    return picture
+
+
+def labels_overlay(
+    image: NDArray[np.uint8], labels: NDArray[Any], names: Mapping[str, int], longest_side: int
+) -> Image.Image:
+    """Of a dataset's labels. What is ignored is grey and hatched, and background keeps its own colours."""
+    colours = label_colours(names)
+    ignored = names.get(IGNORE_NAME, -1)
+    picture = overlay(image, labels, {label: each for label, each in colours.items() if label != ignored}, longest_side)
+    rows, columns = np.indices(picture.size[::-1])
+    greyed = np.asarray(picture.convert("L")) // 2 + np.where((rows + columns) % 9 < 2, 30, 105).astype(np.uint8)
+    picture.paste(Image.fromarray(greyed), mask=Image.fromarray(_fitted(labels, picture) == ignored))
     return picture
 
 

@@ -27,6 +27,7 @@ class CasePredictions:
     """A folder of masks and logits, which is reused only for the same weights, images and settings.
 
     With `resample`, images go to the model's resolution and logits come back. `relabel` maps the model's classes.
+    The folder lies among the model's own unless it is given a `parent`.
     """
 
     def __init__(
@@ -36,9 +37,10 @@ class CasePredictions:
         cases: Sequence[Reference],
         resample: bool = False,
         relabel: Mapping[int, int] | None = None,
+        parent: Path | None = None,
     ) -> None:
         self.model, self.cases, self.resample = model, cases, resample
-        self.folder = model.folder / "predictions" / dataset_name
+        self.folder = (parent or model.folder / "predictions") / dataset_name
         card = model.card
         classes = np.arange(len(card.labels), dtype=np.uint8)
         classes = without_borders(classes, len(card.class_names)) if card.has_borders else classes

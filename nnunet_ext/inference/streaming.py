@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnunet_ext.inference.doubts import class_of, doubts_of, save_doubts
 from nnunet_ext.inference.normalizing import WholeImage, network_input
 from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TILE, TileStore
 from nnunet_ext.inference.windows import Blender, Cut, WindowGrid, labels_of, probabilities_of
@@ -30,8 +31,6 @@ from nnunet_ext.storage.files import read_json, write_json
 BLOCK_SIZE = 2048
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
-_SAMPLING_STEP = 8
-_LEAST_MARKED_SHARE = 0.05
 
 
 @dataclass
@@ -40,15 +39,6 @@ class Progress:
     windows: int = 0
     seconds: float = 0.0
     peak_probability: float = 0.0
-    # Of a sample of each fold's pixels: how many there were, were a class by it or by all, and were not as by all.
-    sampled: int = 0
-    marked: int = 0
-    dissenting: int = 0
-
-    @property
-    def disagreement(self) -> float | None:
-        """Dissent over a few specks is not taken for dissent over all."""
-        return self.dissenting / max(self.marked, _LEAST_MARKED_SHARE * self.sampled) if self.sampled else None
 
 
 @dataclass(frozen=True)
@@ -112,7 +102,7 @@ class SlideStream:
             ):
                 progress.blocks += 1
                 if windows or any(file.exists() for file in self._overhangs_into(block)):
-                    self._keep(block, self._sums(block, windows, cut, progress), progress)
+                    self._keep(block, self._sums(block, windows, cut), progress)
                     progress.windows += len(windows)
                     progress.seconds = time.perf_counter() - started
                     write_json(record, asdict(progress))
@@ -152,16 +142,15 @@ class SlideStream:
         ]
 
     @torch.inference_mode()
-    def _sums(self, block: Box, windows: list[Box], cut: Cut, progress: Progress) -> Tensor:
+    def _sums(self, block: Box, windows: list[Box], cut: Cut) -> Tensor:
         canvas = Box.around([block, *windows]).overlap(self.frame.box)
-        tallies: list[Tensor] = []
-        watch = (lambda logits: tallies.append(self._tally(logits))) if len(self.blender.card.folds) > 1 else None
-        sums = self.blender.sums(canvas, self.grid, windows, cut, watch)
-        if tallies:
-            sampled, marked, dissenting = torch.stack(tallies).sum(0).tolist()
-            progress.sampled += sampled
-            progress.marked += marked
-            progress.dissenting += dissenting
+        card = self.blender.card
+        doubts: list[Tensor] = []
+        sums = self.blender.sums(
+            canvas, self.grid, windows, cut, lambda logits: doubts.append(doubts_of(logits, card, self.cleanup))
+        )
+        if windows:
+            save_doubts(self.work, block, [window.overlap(self.grid.region) for window in windows], doubts)
         if canvas != block:
             beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)
             below = Box(block.left, block.bottom, block.width, canvas.bottom - block.bottom)
@@ -195,20 +184,9 @@ class SlideStream:
             kept = [(planes.labels, labels), (planes.confidence, (log_odds / LOG_ODDS_STEP + 128) * (labels > 0))]
             kept += [(store, 255 * probabilities[output]) for output, store in enumerate(planes.probabilities)]
             if planes.disagreement:
-                agreed = self._class_of(logits)
-                dissent = torch.stack([self._class_of(fold) != agreed for fold in by_fold])
+                agreed = class_of(logits, card, self.cleanup)
+                dissent = torch.stack([class_of(fold, card, self.cleanup) != agreed for fold in by_fold])
                 kept.append((planes.disagreement, 255 * dissent.float().mean(0)))
             for store, values in kept:
                 store.write(tile, values.float().round().clamp(0, 255).to(torch.uint8).cpu().numpy())
             progress.peak_probability = max(progress.peak_probability, probabilities[foreground].max().item())
-
-    def _tally(self, logits: Tensor) -> Tensor:
-        """What a batch adds to `Progress`."""
-        by_fold = logits[..., ::_SAMPLING_STEP, ::_SAMPLING_STEP].movedim(0, 2).flatten(2, 3)
-        agreed, own = self._class_of(by_fold.mean(0)), torch.stack([self._class_of(fold) for fold in by_fold])
-        return torch.stack([torch.ones_like(own).sum(), ((own > 0) | (agreed > 0)).sum(), (own != agreed).sum()])
-
-    def _class_of(self, logits: Tensor) -> Tensor:
-        """Folds that differ only on where a border lies agree."""
-        labels, outputs = labels_of(logits, self.blender.card, self.cleanup)
-        return outputs if self.blender.card.has_borders else labels

@@ -18,8 +18,8 @@ Values = NDArray[Any]
 Key = Callable[[Values], Values]
 
 
-class Plane(Protocol):
-    """An image that is read and written in blocks."""
+class ReadablePlane(Protocol):
+    """An image that is read in blocks."""
 
     @property
     def box(self) -> Box: ...
@@ -29,6 +29,8 @@ class Plane(Protocol):
 
     def pixels(self, box: Box) -> Values: ...
 
+
+class Plane(ReadablePlane, Protocol):
     def write(self, block: Box, pixels: Values) -> None: ...
 
     def blank(self, dtype: DTypeLike) -> Self:
@@ -82,7 +84,7 @@ class Parts:
         return labels_by_number(self.numbers, self.values)
 
 
-def connected_parts(plane: Plane, key: Key, opening: int | None = None) -> Iterator[Parts]:
+def connected_parts(plane: ReadablePlane, key: Key, opening: int | None = None) -> Iterator[Parts]:
     """Goes over the plane twice, and holds only one block and the parts that reach a block's edge."""
     blocks = plane.blocks()
     reader = _BlockReader(plane, key, opening, blocks)
@@ -112,7 +114,7 @@ def _on_rim(numbers: NDArray[np.int32]) -> NDArray[np.int32]:
 
 
 class _BlockReader:
-    def __init__(self, plane: Plane, key: Key, opening: int | None, blocks: list[Box]) -> None:
+    def __init__(self, plane: ReadablePlane, key: Key, opening: int | None, blocks: list[Box]) -> None:
         self.plane, self.key, self.opening = plane, key, opening
         self._edges = Counter(edge for block in blocks for edge in _edges(block))
 

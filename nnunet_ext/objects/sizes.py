@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import cc3d
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 Item = TypeVar("Item")
 Areas = NDArray[np.int64]
@@ -41,6 +42,12 @@ def areas_of(objects: NDArray[Any], without_cut: bool = False) -> Areas:
     if without_cut:
         areas[np.concatenate([objects[0], objects[-1], objects[:, 0], objects[:, -1]])] = 0
     return areas[areas > 0]
+
+
+def areas_around_strokes(strokes: NDArray[Any]) -> Areas:
+    """A stroke has little area, but is about as long as the object that it marks is wide."""
+    lengths = [max(side.stop - side.start for side in box) for box in ndimage.find_objects(strokes)]
+    return (np.square(lengths) * math.pi / 4).astype(np.int64)
 
 
 def typical_diameter(areas: Areas) -> float:

@@ -56,7 +56,11 @@ def load_classifier_recipe(name: str, settings: Sequence[str] = ()) -> Classifie
 
 def _load(name: str, settings: Sequence[str], kind: type[Kind]) -> Kind:
     path = recipe_path(name)
-    keys = _read_with_parents(path, ())
+    return with_settings(_read_with_parents(path, ()), settings, path, kind)
+
+
+def with_settings(keys: Mapping[str, Any], settings: Sequence[str], path: Path, kind: type[Kind]) -> Kind:
+    """The recipe of `keys`, which are from `path`."""
     for setting in settings:
         keys = _merged(keys, _parse_setting(setting), Path())
     return _validated(keys, f"{path} with --set" if settings else path, kind)

@@ -115,6 +115,8 @@ class Recipe(Training):
     schedule: SegmentationSchedule = SegmentationSchedule()
     augmentation: SegmentationAugmentation = SegmentationAugmentation()
     prediction: PredictionSettings = PredictionSettings()
+    # Set by `run --from`: the results folder whose folds these start from.
+    start_from: str = ""
     # Set on a recipe that release 0.1.0 stored, so that its later folds are trained like its first.
     has_first_defaults: bool = False
 

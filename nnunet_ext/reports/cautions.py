@@ -76,6 +76,21 @@ def about_unweighted_tiles(dataset: RawDataset) -> list[str]:
     ]
 
 
+def about_partial_labels(dataset: RawDataset) -> list[str]:
+    records, warnings = dataset.slides.values(), []
+    if partial := [record.tissue for record in records if record.is_partial]:
+        marked = 1 - sum(each.ignored for each in partial) / max(sum(each.total for each in partial), 1e-12)
+        warnings.append(
+            f"{len(partial)} of {len(records)} slides are only partly marked. Scores cover only what was marked, which "
+            f"is {marked:.1%} of their tissue, and their glass. Marks tend to lie on easy tissue, so scores run high."
+        )
+    if drafted := sum(record.has_drafts for record in records):
+        warnings.append(
+            f"{drafted} slides have outlines or places to review from a model. Those train, but do not score."
+        )
+    return warnings
+
+
 def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
     warnings, folds = [], dataset.folds
     lacking: dict[tuple[int, ...], list[str]] = {}

@@ -61,7 +61,7 @@ def figure(value: float | None, style: str = ".3f") -> str:
     return "absent" if value is None else format(value, style)
 
 
-def _with_deviation(spread: Summary, style: str = ".3f") -> str:
+def with_deviation(spread: Summary, style: str = ".3f") -> str:
     return figure(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")
 
 
@@ -135,7 +135,7 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
             list(means.values()),
             lambda summary: [
                 [
-                    _with_deviation(summary["per_fold"][key])
+                    with_deviation(summary["per_fold"][key])
                     if "per_fold" in summary
                     else figure(summary["pooled"][key])
                     for key in means
@@ -146,7 +146,7 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
             f"Foreground, by {unit}",
             f"As in the Dino-NestedUNet paper: mean ± deviation over the {unit}s for which each figure is defined.",
             [key.capitalize() for key in by_case],
-            lambda summary: [[_with_deviation(summary["per_case"][key]) for key in by_case]],
+            lambda summary: [[with_deviation(summary["per_case"][key]) for key in by_case]],
         ),
         table(
             "Slides, patients and outlines",
@@ -155,9 +155,9 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
             ["Dice by slide", "Dice by patient", f"HD95 ({length})", "Surface Dice", f"{units} with one outline"],
             lambda summary: [
                 [
-                    *(_with_deviation(summary[key]["dice"]) for key in ("per_slide", "per_patient")),
-                    _with_deviation(summary["per_case"]["hd95"], ".1f"),
-                    _with_deviation(summary["per_case"]["surface_dice"]),
+                    *(with_deviation(summary[key]["dice"]) for key in ("per_slide", "per_patient")),
+                    with_deviation(summary["per_case"]["hd95"], ".1f"),
+                    with_deviation(summary["per_case"]["surface_dice"]),
                     f"{summary['cases_with_one_outline']:,}",
                 ]
             ],

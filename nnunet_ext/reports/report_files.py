@@ -22,6 +22,13 @@ from nnunet_ext.reports.comparison import Comparison
 from nnunet_ext.reports.examples import Examples
 from nnunet_ext.reports.figure_tables import Table, summary_tables
 from nnunet_ext.reports.pages import write_page
+from nnunet_ext.reports.whole_slide_tables import (
+    SlideScore,
+    dice_cells,
+    whole_slide_figures,
+    whole_slide_rows,
+    whole_slide_tables,
+)
 from nnunet_ext.storage.files import flattened, write_json, write_text
 from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
 from nnunet_ext.storage.tables import write_table
@@ -37,6 +44,7 @@ _SIGNATURES = {
     "tables.md": r"### (Warnings\n\n\| Read these first|(Cross-validation|External test): Comparison\n)",
     "tables.tex": r"% Needs \\usepackage{booktabs}\.\n",
 }
+_WHOLE_SLIDES_FILE = "whole_slides.csv"
 _CURVES_FILE = svg_file("learning_curves")
 _CASE_COLUMNS = (
     "set",
@@ -59,7 +67,7 @@ _CASE_COLUMNS = (
 def report_signatures(sets: Sequence[str], cases: Sequence[str]) -> dict[str, str | None]:
     """Of every file of a report on these `sets` that shows the named `cases`."""
     charts = [svg_file(f"{kind}_{key}") for kind in ("dice", "confusion") for key in sets]
-    return dict.fromkeys([*charts, _CURVES_FILE, *map(_case_file, cases)]) | _SIGNATURES
+    return dict.fromkeys([*charts, _CURVES_FILE, _WHOLE_SLIDES_FILE, *map(_case_file, cases)]) | _SIGNATURES
 
 
 def _case_file(case: str) -> str:
@@ -78,6 +86,7 @@ class ReportContent:
     dataset_settings: dict[str, Any]
     cleanups: Mapping[str, Cleanup]
     named_cases: Sequence[str] = ()
+    whole_slides: Sequence[SlideScore] = ()
 
     def tables(self, comparison: Comparison) -> list[Table]:
         summaries = {entry.name: entry.summary for entry in comparison.entries}
@@ -109,12 +118,14 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
             for name, m in models.items()
         ],
     )
+    whole_slides = whole_slide_figures(report.whole_slides)
     sets = {each.key: {entry.name: entry.summary for entry in each.entries} for each in report.comparisons}
     content = {
         "format_version": FORMAT_VERSION,
         "title": report.title,
         "warnings": report.warnings,
         "sets": sets,
+        "whole_slides": whole_slides,
         "models": models,
     }
     with folder.writing("report.json") as file:
@@ -126,6 +137,7 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
         for each in report.comparisons
         for table in report.tables(each)
     ]
+    tables += whole_slide_tables(whole_slides)
     warnings = [[warning] for warning in report.warnings]
     cautions = [Table("Warnings", "", ["Read these first"], warnings)] if warnings else []
     with folder.writing("tables.md") as file:
@@ -147,6 +159,7 @@ def write_report(report: ReportContent, folder: OutputFolder) -> Path:
             report=report,
             sections=[_section(report, each, folder) for each in report.comparisons],
             error_colours=ERROR_COLOURS,
+            whole_slides=whole_slide_tables(whole_slides),
             training=training,
             cleanups=cleanups,
             curves=publish(plots.learning_curves(report.models), folder, _CURVES_FILE),
@@ -217,6 +230,11 @@ def _write_csv_files(report: ReportContent, folder: OutputFolder) -> None:
         write_table(file, list(dict.fromkeys(itertools.chain(*rows))), rows)
     with folder.writing("cases.csv") as file:
         write_table(file, _CASE_COLUMNS, (row for each in report.comparisons for row in _case_rows(each)))
+    if whole := list(whole_slide_rows(report.whole_slides, report.comparisons[0].rules.class_names[1:])):
+        with folder.writing(_WHOLE_SLIDES_FILE) as file:
+            write_table(file, list(whole[0]), whole)
+    else:
+        folder.remove(_WHOLE_SLIDES_FILE)
     for unit in ("slide", "patient"):
         pooled = [row for each in report.comparisons for row in _pooled_rows(each, unit)]
         with folder.writing(f"{unit}s.csv") as file:
@@ -224,13 +242,10 @@ def _write_csv_files(report: ReportContent, folder: OutputFolder) -> None:
 
 
 def _pooled_rows(comparison: Comparison, unit: str) -> Iterator[dict[str, object]]:
-    """Each class has its own Dice, since a few stray pixels of an absent one halve the mean."""
-    columns = ["dice", *(f"dice_{name}" for name in comparison.rules.class_names[1:])]
     for entry in comparison.entries:
         for name, counts in counts_by(unit, entry.scores).items():
-            scores = map(number, [overlap.foreground_dice(counts), *overlap.dice(counts)[1:]])
-            cells = ["absent" if dice is None else dice for dice in scores]
-            yield {"set": comparison.key, "model": entry.name, unit: name, **dict(zip(columns, cells, strict=True))}
+            place = {"set": comparison.key, "model": entry.name, unit: name}
+            yield place | dice_cells(counts, comparison.rules.class_names[1:])
 
 
 def _case_rows(comparison: Comparison) -> Iterator[dict[str, object]]:

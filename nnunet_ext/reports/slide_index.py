@@ -19,7 +19,6 @@ from nnunet_ext.reports.pages import write_page
 from nnunet_ext.reports.slide_tables import patient_tables, score_tables, slide_tables
 from nnunet_ext.results.cohort_tables import CohortTables, Row, agreement_figures, paired_areas, warnings_of
 from nnunet_ext.results.interpreting import Interpretation
-from nnunet_ext.results.outline_files import RESEARCH_ONLY
 from nnunet_ext.results.result_folders import (
     AGREEMENT_FILE,
     BY_PATIENT_FILE,
@@ -34,6 +33,7 @@ from nnunet_ext.results.result_folders import (
 )
 from nnunet_ext.results.scoring import AnnotationStamps
 from nnunet_ext.runtime.workers import usable_cores
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
 from nnunet_ext.storage.tables import write_table

@@ -18,19 +18,19 @@ from nnunet_ext.imaging.classes import EXCLUSION_NAME
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.results.lesions import Lesions
 from nnunet_ext.results.walks import Geometries
-from nnunet_ext.slides.annotations.geojson import OBJECT_ID
+from nnunet_ext.slides.annotations import stamps
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Frame
 from nnunet_ext.slides.regions import Region
 from nnunet_ext.storage.files import write_text
 from nnunet_ext.storage.tables import as_cell, table_writer
 
-RESEARCH_ONLY = "For research, not for diagnosis."
 OBJECT_COLUMNS = (
     *("id", "class", "area_um2", "perimeter_um", "long_axis_um", "x", "y", "probability", "region"),
     *("major_axis_um", "minor_axis_um", "circularity", "solidity", "touches_edge"),
 )
 _IN_QUPATH = {
-    "id": OBJECT_ID,
+    "id": stamps.OBJECT_ID,
     **{column: column for column in OBJECT_COLUMNS if column not in ("id", "class", "region")},
 }
 # A class becomes QuPath's detections if it has this many objects, and most of its area is in those under this size.
@@ -61,7 +61,10 @@ def geojson_writer(
 ) -> Iterator[Write]:
     """Only at the end is it known which classes are detections, so the features wait in a file until then."""
     counts, small_minus_large = Counter[int](), np.zeros(256)
-    measurements = ",".join(f'"{name}":%r' for name in (*_IN_QUPATH.values(), "Peak probability"))
+    measurements = ",".join(
+        f'"{name}":%r' for name in (*_IN_QUPATH.values(), stamps.PEAK, stamps.DRAFT_AREA, stamps.DRAFT_CLASS)
+    )
+    codes = {label: stamps.class_code(name) for label, name in names.items()}
     line = f'%d "name":"%d",%s"measurements":{{{measurements}}}}},"geometry":%s}}\n'
 
     def write(objects: Objects) -> None:
@@ -71,6 +74,7 @@ def geojson_writer(
         regions = [f'"metadata":{{"region":{json.dumps(name)}}},' if name else "" for name in objects.columns["region"]]
         numbers = [objects.columns[column].tolist() for column in _IN_QUPATH]
         numbers.append(objects.lesions.peak_probability.round(7).tolist())
+        numbers += [shapely.area(objects.outlines).round(2).tolist(), [codes[label] for label in labels.tolist()]]
         rows = zip(labels.tolist(), numbers[0], regions, *numbers, _as_geojson(objects.outlines, origin), strict=True)
         waiting.writelines(line % row for row in rows)
 
@@ -114,7 +118,8 @@ def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colo
                 name, group = (f"{number}, hole {hole}", EXCLUSION_NAME) if hole else (number, names[label])
                 corners = shapely.get_coordinates(ring)[:-1].round(3).tolist()
                 points = "".join(f'<Coordinate Order="{at}" X="{x}" Y="{y}"/>' for at, (x, y) in enumerate(corners))
-                file.write(f'<Annotation Name="{name}" Type="Polygon" PartOfGroup={attributes[group]}>')
+                stamp = stamps.stamp_for_asap(group, shapely.polygons(ring).area)
+                file.write(f'<Annotation Name="{name} {stamp}" Type="Polygon" PartOfGroup={attributes[group]}>')
                 file.write(f"<Coordinates>{points}</Coordinates></Annotation>\n")
 
     with path.open("w", encoding="utf-8") as file:

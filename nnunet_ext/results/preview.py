@@ -12,9 +12,9 @@ from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
 from nnunet_ext.imaging.images import write_png
 from nnunet_ext.imaging.overlays import error_overlay, outline_onto, overlay
 from nnunet_ext.inference.tile_store import TiledPlane, read_pyramid
-from nnunet_ext.results.outline_files import RESEARCH_ONLY
 from nnunet_ext.results.result_folders import REFERENCE_FILE
 from nnunet_ext.results.stored import StoredResult
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.regions import Regions

@@ -24,9 +24,14 @@ from nnunet_ext.runtime.progress import Announce, track
 from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.slides import camelyon16
 from nnunet_ext.slides.annotations.finding import find_annotations
-from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, LabelSource, label_sources
+from nnunet_ext.slides.annotations.loading import (
+    AnnotatedSlide,
+    AnnotationOptions,
+    LabelSource,
+    LoadedLabels,
+    label_sources,
+)
 from nnunet_ext.slides.inputs import SlideFile
-from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.tissue import find_tissue
 from nnunet_ext.storage.files import atomic_path, file_stamps, reuse_key, write_json, write_text
 from nnunet_ext.storage.names import match_key
@@ -94,11 +99,14 @@ def _files_by_stem(folder: Path) -> dict[str, list[Path]]:
 
 
 @dataclass(frozen=True)
-class _Scored:
+class Scored:
+    """`pixels` is the hash of the slide's thumbnail."""
+
     counts: overlap.Counts
     warnings: list[str]
     has_lesions: bool
     hits: challenge.LesionHits | None
+    pixels: str
 
 
 def score_cohort(
@@ -111,7 +119,7 @@ def score_cohort(
     announce: Announce,
 ) -> Summary:
     """Adds each slide's Dice to its summary. There are no cohort figures if a slide failed: they would mislead."""
-    scored: dict[str, _Scored] = {}
+    scored: dict[str, Scored] = {}
     stamps = AnnotationStamps()
     for name, summary in track(summaries.items(), "Scoring"):
         source, file = sources[name], sources[name].slide.file
@@ -124,14 +132,21 @@ def score_cohort(
                 "folder": str(annotations.folder.resolve()),
                 "name": file.stem,
                 "digest": stamps.digest(annotations.folder, file.stem),
-                "rules": reuse_key(source.classes.meanings, source.origin, source.objects, as_camelyon16),
+                "rules": reuse_key(
+                    source.classes.meanings,
+                    source.origin,
+                    source.objects,
+                    source.unlabelled,
+                    source.line_width,
+                    as_camelyon16,
+                ),
             }
-            outcome = result_or_error(partial(_score_slide, result, as_camelyon16), source)
+            outcome = result_or_error(partial(score_slide, result, as_camelyon16), source)
             if isinstance(outcome, UserError):
                 failures.append(about_file(file.path, outcome))
             else:
                 scored[name] = outcome
-                summary["scores"] = _scores_of(outcome.counts, result) | {"reference": reference}
+                summary["scores"] = scores_of(outcome.counts, result) | {"reference": reference}
                 for warning in outcome.warnings:
                     announce(f"Warning: {warning}")
         write_json(output / name / SUMMARY_FILE, summary)
@@ -149,29 +164,33 @@ def score_cohort(
     return scores
 
 
-def _score_slide(result: StoredResult, as_camelyon16: bool, source: LabelSource) -> _Scored:
+def score_slide(result: StoredResult, as_camelyon16: bool, source: LabelSource) -> Scored:
     with source.slide.file.open() as slide:
         tissue = find_tissue(slide, result.level0)
         loaded = source.load(slide, tissue)
-        counts = _count_and_keep(result, loaded.labels)
+        counts = _count_and_keep(result, loaded)
         write_comparison(result.folder / COMPARISON_FILE, slide, tissue, result)
     hits = None
-    if as_camelyon16 and source.slide.exhaustive:
+    if loaded.drafted:
+        loaded.warnings.append(
+            f"{source.slide.file.name} is not scored where a model drafted its outlines and nobody changed them."
+        )
+    if as_camelyon16 and source.slide.exhaustive and not loaded.drafted:
         hits = challenge.match_detections(_detections(result.folder), loaded.labels, slide.box)
-    return _Scored(counts, loaded.warnings, bool(loaded.labels.lesions), hits)
+    return Scored(counts, loaded.warnings, bool(loaded.labels.lesions), hits, tissue.digest())
 
 
-def _count_and_keep(result: StoredResult, truth: SlideLabels) -> overlap.Counts:
+def _count_and_keep(result: StoredResult, truth: LoadedLabels) -> overlap.Counts:
     """Over all that was to be segmented, so that foreground in tissue that was missed counts as missed.
 
     The reference is saved as it was scored.
     """
-    frame, ignored = result.frame, truth.ignore_label
+    frame, ignored = result.frame, truth.labels.ignore_label
     counts = np.zeros((ignored, 3), np.int64)
     with tempfile.TemporaryDirectory(dir=result.folder.parent / UNFINISHED) as work:
         store = TileStore(Path(work), frame.box)
         for block in frame.box.tiles(2048):
-            reference = truth.rasterize(frame, block)
+            reference = truth.as_reference(truth.labels.rasterize(frame, block), frame, block)
             if result.regions:
                 reference[~result.regions.within(frame, block)] = ignored
             store.write(block, reference)
@@ -185,7 +204,7 @@ def _count_and_keep(result: StoredResult, truth: SlideLabels) -> overlap.Counts:
     return counts
 
 
-def _scores_of(counts: overlap.Counts, result: StoredResult) -> Summary:
+def scores_of(counts: overlap.Counts, result: StoredResult) -> Summary:
     by_class = dict(zip(result.labels, counts * result.frame.resolution(result.level0).pixel_mm2, strict=True))
     return {
         "dice": number(overlap.foreground_dice(counts)),
@@ -201,7 +220,7 @@ def _scores_of(counts: overlap.Counts, result: StoredResult) -> Summary:
     }
 
 
-def _challenge_figures(summaries: Mapping[str, Summary], scored: Mapping[str, _Scored]) -> Summary:
+def _challenge_figures(summaries: Mapping[str, Summary], scored: Mapping[str, Scored]) -> Summary:
     hits = {name: each.hits for name, each in scored.items() if each.hits}
     sensitivities = challenge.froc_sensitivities(list(hits.values()))
     peaks = [summaries[name]["peak_probability"] for name in scored]

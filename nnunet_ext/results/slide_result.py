@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.doubts import Doubts
 from nnunet_ext.inference.streaming import BLOCK_SIZE, Planes, SlideStream
 from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
 from nnunet_ext.inference.windows import DEFAULT_OVERLAP, Blender
@@ -21,7 +23,6 @@ from nnunet_ext.results import outline_files
 from nnunet_ext.results.areas import measure_areas
 from nnunet_ext.results.lesions import find_lesions
 from nnunet_ext.results.objects import ObjectCensus
-from nnunet_ext.results.outline_files import RESEARCH_ONLY
 from nnunet_ext.results.preview import write_preview
 from nnunet_ext.results.result_folders import (
     DETECTIONS_FILE,
@@ -33,12 +34,15 @@ from nnunet_ext.results.result_folders import (
     PROBABILITIES_FILE,
     REGIONS_FILE,
     REPLACED,
+    REVIEW_FILE,
     SUMMARY_FILE,
     UNFINISHED,
     SlideIdentity,
     read_summary,
 )
+from nnunet_ext.results.review import places_to_review
 from nnunet_ext.slides.annotations.loading import LabelSource
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patches_of
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.inputs import SlideFile
@@ -89,7 +93,7 @@ class SlideTask:
     regions: LabelSource | None = None
 
 
-def segment_slide(task: SlideTask, backend: Backend) -> Summary:
+def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> Summary:
     """Finished or unfinished work is used again only for the same slide, model and settings."""
     folder = task.folder
     work = folder.parent / UNFINISHED / folder.name
@@ -103,8 +107,9 @@ def segment_slide(task: SlideTask, backend: Backend) -> Summary:
                 finished["slide"] = summary["slide"]
                 write_json(folder / SUMMARY_FILE, finished)
             return finished
+        # Both before an earlier result is set aside, since the model or the regions may be refused.
+        blender = Blender(task.card, backend(), task.settings.mirror, keeps_folds=task.settings.disagreement)
         started = time.perf_counter()
-        # Before an earlier result is set aside, since the regions may be refused.
         survey = _survey(task, slide)
         surveyed = time.perf_counter()
         with work_folder(work, key=reuse_key(summary["key"], task.block_size)):
@@ -116,7 +121,6 @@ def segment_slide(task: SlideTask, backend: Backend) -> Summary:
             draft = work / "result"
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-            blender = Blender(task.card, backend, task.settings.mirror, keeps_folds=task.settings.disagreement)
             summary |= _segment(task, slide, survey, blender, work, draft)
             summary["timings"]["tissue_seconds"] = surveyed - started
             write_json(draft / SUMMARY_FILE, summary)
@@ -210,6 +214,8 @@ def _segment(task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, w
     _write_images(result, task, planes, pyramid, resolution)
     if regions:
         outline_files.write_regions(result / REGIONS_FILE, regions.members, slide.origin)
+    doubts = Doubts.saved_in(work)
+    outline_files.write_regions(result / REVIEW_FILE, places_to_review(doubts, frame, tissue, regions), slide.origin)
     names = {label: name for name, label in card.classes.items() if label}
     colours, census = label_colours(card.classes, card.colours), ObjectCensus(frame, level0, slide.origin, regions)
     writers = [
@@ -235,7 +241,7 @@ def _segment(task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, w
         "warnings": survey.warnings,
         "peak_probability": progress.peak_probability,
         "appearance": appearance.result(),
-        "fold_disagreement": progress.disagreement,
+        "fold_disagreement": doubts.disagreement if len(card.folds) > 1 else None,
         "timings": {
             "device": blender.backend.device.type,
             "engine": blender.backend.engines[0].name,

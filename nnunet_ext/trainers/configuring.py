@@ -7,7 +7,7 @@ import numpy as np
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import has_borders
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders, our_section
 from nnunet_ext.imaging.label_names import class_names
 from nnunet_ext.networks.encoders import hub
 from nnunet_ext.networks.encoders.catalogue import hub_repository, pathology_encoder
@@ -58,11 +58,14 @@ def _survey(plans: Json, dataset_json: Json) -> LabelSurvey:
     folder = folders.root(folders.PREPROCESSED) / plans["dataset_name"] / REFERENCE_FOLDER
     labels = {name: int(value) for name, value in dataset_json["labels"].items()}
     classes, with_borders = len(class_names(labels, has_borders(dataset_json))), len(class_names(labels, False))
+    settings = our_section(dataset_json, DESCRIPTION_FILE).get("settings", {})
+    has_strokes = settings.get("reading", {}).get("unlabelled") == "ignore"
     areas, sides, foreground, counted = [], [], 0, 0
     for file in sizes.surveyed(sorted(folder.glob(f"[!.]*{dataset_json['file_ending']}"))):
         for mask in reader.read_seg(str(file))[0][0].astype(np.uint8):
             # Cores stand for their objects, since borders would join those that touch.
-            areas.append(sizes.areas_of(sizes.connected_areas(mask * (mask <= classes))))
+            objects = sizes.connected_areas(mask * (mask <= classes))
+            areas.append(sizes.areas_around_strokes(objects) if has_strokes else sizes.areas_of(objects))
             sides.append(min(mask.shape))
             foreground += int(np.count_nonzero((mask > 0) & (mask <= with_borders)))
             counted += int(np.count_nonzero(mask <= with_borders))

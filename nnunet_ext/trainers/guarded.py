@@ -11,17 +11,18 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, SECTION, SPLITS_FILE, data_hash
+from nnunet_ext.datasets.format import SECTION, SPLITS_FILE, data_hash
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import UserError
 from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, FINAL_CHECKPOINT, RECORD_FILE, VALIDATION_FOLDER
+from nnunet_ext.models.seen import SEEN_FILE, Seen, read_seen
 from nnunet_ext.models.training_images import describe_training_images
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import reuse_freed_memory
 from nnunet_ext.storage.files import atomic_path, read_json, write_json
-from nnunet_ext.trainers import freshness, model_folder, validation
+from nnunet_ext.trainers import fine_tuning, freshness, model_folder, validation
 from nnunet_ext.trainers.configuring import Findings, configured
 from nnunet_ext.trainers.plans import (
     Json,
@@ -167,6 +168,8 @@ class GuardedTrainer(nnUNetTrainer):
                 archive = None if self.loaded_checkpoint else model_folder.set_earlier_run_aside(self.fold_folder)
                 if archive:
                     self.print_to_log_file(f"Starting afresh. The earlier run of this fold is now in {archive}.")
+            if not self.loaded_checkpoint:
+                self._begin()
             self.train_epochs()
 
     def train_epochs(self) -> None:
@@ -211,7 +214,8 @@ class GuardedTrainer(nnUNetTrainer):
         else:
             super().perform_actual_validation(save_probabilities)
         if self.local_rank == 0:
-            self._describe_training_images()
+            if raw := self._raw_dataset():
+                describe_training_images(self.fold_folder, raw, self.do_split()[0])
             record = {
                 "format_version": 1,
                 "validated_epoch": self.shipped_epoch(),
@@ -221,11 +225,24 @@ class GuardedTrainer(nnUNetTrainer):
             }
             write_json(self.fold_folder / RECORD_FILE, record)
 
-    def _describe_training_images(self) -> None:
-        if folders.is_set(folders.RAW):
-            dataset = RawDataset(folders.root(folders.RAW) / self.plans_manager.dataset_name)
-            if (dataset.folder / DESCRIPTION_FILE).is_file():
-                describe_training_images(self.fold_folder, dataset, self.do_split()[0])
+    def _raw_dataset(self) -> RawDataset | None:
+        folder = freshness.raw_folder(self.plans_manager.dataset_name)
+        return RawDataset(folder) if folder else None
+
+    def _begin(self) -> None:
+        """Loads what a fine-tuned fold starts from, and records whose tissue the fold will have seen."""
+        raw, start = self._raw_dataset(), self.recipe.start_from
+        seen = Seen.of(raw, self.do_split()[0]) if raw and self.local_rank == 0 else None
+        if start:
+            if not self.was_initialized:
+                self.initialize()
+            digest = fine_tuning.load_start(self.bare_network(), self.recipe, self.fold, self.dataset_json)
+            self.print_to_log_file(f"Starting from fold {self.fold} of {start}.")
+            if seen:
+                seen |= read_seen(Path(start), self.fold)
+                seen.started_from = digest
+        if seen:
+            write_json(self.fold_folder / SEEN_FILE, seen.model_dump())
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -7,6 +7,7 @@ from pathlib import Path
 from nnunet_ext.datasets import folders
 from nnunet_ext.errors import UserError
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER
+from nnunet_ext.models.seen import SEEN_FILE
 from nnunet_ext.models.training_images import APPEARANCE_FILE
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.recipes.stored import as_in_first_release, is_about_a_later_default
@@ -67,7 +68,7 @@ def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None =
 
 def set_earlier_run_aside(fold: Path) -> Path | None:
     """Without this, `--c` and reports would take an earlier run's files for the new run's."""
-    names = ("checkpoint_*.pth", VALIDATION_FOLDER, LOGITS_FOLDER, RECORD_FILE, APPEARANCE_FILE)
+    names = ("checkpoint_*.pth", VALIDATION_FOLDER, LOGITS_FOLDER, RECORD_FILE, APPEARANCE_FILE, SEEN_FILE)
     earlier = [path for name in names for path in fold.glob(name)]
     if not earlier:
         return None

@@ -23,6 +23,7 @@ from nnunet_ext.storage.work import locked
 from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.configuring import Findings, configured
+from nnunet_ext.trainers.fine_tuning import Start
 from nnunet_ext.trainers.plans import Json, plans_section
 from nnunet_ext.trainers.raw_images import RawImages
 
@@ -56,7 +57,32 @@ def plan(
     arguments = ["--recipe", recipe_name, *(f"--set={setting}" for setting in settings)]
     if name:
         arguments += ["--name", name]
-    name = name or recipe_path(recipe_name).stem
+    return _plan(dataset_id, recipe, settings, name or recipe_path(recipe_name).stem, arguments, {}, announce)
+
+
+def plan_fine_tuning(
+    dataset_id: int, start: Start, settings: Sequence[str], name: str | None, announce: Announce
+) -> Planned:
+    arguments = [
+        "--from",
+        str(start.folder),
+        *(f"--set={setting}" for setting in settings),
+        *(["--name", name] if name else []),
+    ]
+    recipe, name = start.recipe(settings), name or start.plans_name
+    return _plan(dataset_id, recipe, settings, name, arguments, start.choices, announce)
+
+
+def _plan(
+    dataset_id: int,
+    recipe: Recipe,
+    settings: Sequence[str],
+    name: str,
+    arguments: list[str],
+    choices: Json,
+    announce: Announce,
+) -> Planned:
+    """`arguments` are those of the command that asks for this, and `choices` replace what the data would decide."""
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.][A-Za-z0-9]+)*", name):
         raise UserError(f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between.")
     planned = Planned(folders.dataset_name(dataset_id), name, recipe)
@@ -78,11 +104,13 @@ def plan(
             "planned_for": data_hash(dataset_json),
             "recipes": earlier.get("recipes", {}),
             "arguments": earlier.get("arguments", {}) | {recipe.trainer: arguments},
+            **choices,
         }
         plans = TRAINERS[recipe.trainer].apply_recipe(recipe, plans, CONFIGURATION, dataset_json)
         _build_once(plans, dataset_json, recipe)
         write_json(target, plans)
-    _announce_choices(recipe, configured(recipe, Findings(plans, dataset_json)), announce)
+    if not choices:
+        _announce_choices(recipe, configured(recipe, Findings(plans, dataset_json)), announce)
     return planned
 
 

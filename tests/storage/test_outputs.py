@@ -8,7 +8,7 @@ import pytest
 from dataset_conversion.synthetic import write_synthetic_patches
 from nnunet_ext.cli import demo
 from nnunet_ext.errors import UserError
-from nnunet_ext.experiments import segmenting as segmenting_module
+from nnunet_ext.experiments import slide_jobs
 from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.storage.files import reuse_key
 from nnunet_ext.storage.outputs import OutputFolder
@@ -98,15 +98,13 @@ def test_every_field_of_a_setting_changes_a_reuse_key():
 def test_an_unexpected_error_ends_only_its_slide(workspace, monkeypatch):
     folder = slide_folder(workspace)
     shutil.copy(folder / "a.tif", folder / "b.tif")
-    work = segmenting_module.segment_slide
+    work = slide_jobs.segment_slide
     monkeypatch.setattr(
-        segmenting_module,
+        slide_jobs,
         "segment_slide",
         lambda task, backend: work(task, backend) if task.file.name == "b" else 1 / 0,
     )
-    monkeypatch.setattr(
-        segmenting_module, "run_each", lambda run, jobs, _: ((job, result_or_error(run, job)) for job in jobs)
-    )
+    monkeypatch.setattr(slide_jobs, "run_each", lambda run, jobs, _: ((job, result_or_error(run, job)) for job in jobs))
     assert "a.tif: an unexpected error ended it: ZeroDivisionError" in workspace.refusal(*segmenting(workspace))
     assert areas(workspace) == {"b": 10_000} and "ZeroDivisionError" in (workspace.root / "out/index.html").read_text()
 

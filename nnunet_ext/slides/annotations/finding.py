@@ -6,9 +6,9 @@ from pathlib import Path
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
-from nnunet_ext.slides.inputs import SLIDE_SUFFIXES, SlideFile
+from nnunet_ext.slides.inputs import SLIDE_SUFFIXES, FoundSlides, SlideFile, find_slides
 from nnunet_ext.storage.names import match_key
-from nnunet_ext.storage.pairing import group_by_owner
+from nnunet_ext.storage.pairing import group_by_owner, has_mask_suffix, subfolder
 
 _USUAL_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".geojson", ".json", ".annotations", ".ndpa", ".gz", ".zip"}
 # Any other file of a slide's name may hold its outlines, in a format that must be refused and not overlooked.
@@ -22,6 +22,20 @@ class FoundAnnotations:
     of: dict[SlideFile, Path]
     orphans: list[Path]
     problems: list[FileError]
+
+
+def find_cohort(source: Path, annotations: Path | None, recursive: bool = False) -> tuple[FoundSlides, Path]:
+    """Slides in `source` or its `images` or `slides`; annotations beside them, or in `annotations` or `masks`."""
+    if not source.is_dir():
+        raise FileError(source, "is not a folder. Check the path.")
+    slide_folder = (subfolder(source, "images", "slides") or source).absolute()
+    folder = (annotations or subfolder(source, "annotations", "masks") or slide_folder).absolute()
+    masks = set()
+    if folder.resolve() == slide_folder.resolve():
+        masks = {
+            path for path in slide_folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and has_mask_suffix(path)
+        }
+    return find_slides([slide_folder], recursive=recursive, leave_out={folder, *masks}), folder
 
 
 def find_annotations(slides: Sequence[SlideFile], folder: Path) -> FoundAnnotations:

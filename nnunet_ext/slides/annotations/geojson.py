@@ -17,11 +17,11 @@ from nnunet_ext.slides.annotations.shapes import (
     UNCLASSIFIED,
     Annotations,
     is_island,
+    open_line,
     outline,
 )
+from nnunet_ext.slides.annotations.stamps import DRAFT_AREA, state_in_geojson
 
-# A measurement that marks the objects of `segment`, and that QuPath keeps.
-OBJECT_ID = "nnunet-ext ID"
 OBJECT_KINDS = ("annotation", "detection", "cell", "tile", "core")
 # QuPath's names for them, since version 0.3 and before.
 _KIND_NAMES = {kind: kind for kind in (*OBJECT_KINDS, "root")} | {"tmacore": "core", "tma_core": "core"}
@@ -58,8 +58,11 @@ def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
         else:
             annotations.passed_over.append(name or UNCLASSIFIED)
     for part in _with_holes(parts):
-        title = _as_name(_properties(features[part.feature]).get("name"))
-        annotations.add(part.name, part.geometry, title=title, feature=part.feature)
+        properties = _properties(features[part.feature])
+        draft = state_in_geojson(properties.get("measurements"), part.name, part.geometry)
+        annotations.add(
+            part.name, part.geometry, title=_as_name(properties.get("name")), feature=part.feature, draft=draft
+        )
     return annotations
 
 
@@ -94,7 +97,7 @@ def _kind(feature: dict[str, Any]) -> str:
 
 
 def _is_ours(feature: dict[str, Any]) -> bool:
-    return OBJECT_ID in (_properties(feature).get("measurements") or ())
+    return DRAFT_AREA in (_properties(feature).get("measurements") or ())
 
 
 def _class_colour(feature: dict[str, Any]) -> Colour | None:
@@ -154,13 +157,20 @@ def _parts(name: str, geometry: dict[str, Any] | None, depth: int) -> Iterator[_
 
 def _polygon(rings: list[Any]) -> BaseGeometry:
     shell, *holes = [outline(ring) for ring in rings] or [NO_AREA]
-    return shell.difference(shapely.union_all(holes)) if holes else shell
+    if not holes:
+        return shell
+    if all(isinstance(each, shapely.Polygon) and not each.interiors and each.area for each in (shell, *holes)):
+        # Subtracting is slow, and sound holes need none.
+        whole = shapely.Polygon(shell.exterior, [hole.exterior for hole in holes])
+        if whole.is_valid:
+            return whole
+    return shell.difference(shapely.union_all(holes))
 
 
 def _line(name: str, points: list[Any]) -> _Part:
     enclosed = outline(points) if points[:1] == points[-1:] else NO_AREA
     if not enclosed.area:
-        return _Part(name, NO_AREA)
+        return _Part(name, open_line(points))
     x, y = np.asarray(points, dtype=float)[:, :2].T
     return _Part(name, enclosed, 1 if x[:-1] @ y[1:] > y[:-1] @ x[1:] else -1)
 

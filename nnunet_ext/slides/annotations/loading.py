@@ -1,33 +1,44 @@
 """The one way from annotation files to labels, with every check, for converting and for scoring."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
+from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
-from nnunet_ext.imaging.classes import ANY_OTHER, ClassMap, Meaning, is_class
+from nnunet_ext.imaging.classes import ANY_OTHER, REVIEWED_NAME, ClassMap, Meaning, is_class
 from nnunet_ext.imaging.mask_legend import Legend, fit_legend
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value, spell_value
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import usable_cores
+from nnunet_ext.slides.annotations.drafts import is_review_region, settle_drafts
 from nnunet_ext.slides.annotations.masks import read_mask, survey_mask
 from nnunet_ext.slides.annotations.reading import is_mask, place_on_slide, read_outlines
 from nnunet_ext.slides.annotations.shapes import Annotations, Origin
+from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.labels import SlideLabels
+from nnunet_ext.slides.raster import burn
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.names import match_key, matches_any
 
 # From all the values in a cohort's masks to what they mean.
 MaskConvention = Callable[[Collection[int]], Mapping[int, Meaning]]
+Unlabelled = Literal["background", "ignore"]
 _LEAST_SHARE_ON_TISSUE = 0.1
+_FOR_LINES = "Lines count with --line-width."
+# In micrometres, about that of a nucleus.
+_LINE_WIDTH = 8.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class AnnotationOptions:
     """How the user says that a cohort's annotation files are to be read. `negative` and `confirmed` are name patterns.
 
     `labels` are `NAME=LABEL` texts, and `mask_labels` are `CLASS=VALUE` texts. `origin` replaces each format's own.
+    `unlabelled` is what tissue outside all outlines means, except on the slides that fit a pattern of `complete`.
     """
 
     labels: Sequence[str] = ()
@@ -44,6 +56,9 @@ class AnnotationOptions:
     origin: Origin | None = None
     objects: Sequence[str] = ()
     instances: bool = False
+    unlabelled: Unlabelled | None = None
+    complete: Sequence[str] = ()
+    line_width: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,10 +74,19 @@ class AnnotatedSlide:
 
 @dataclass(frozen=True)
 class LoadedLabels:
+    """`drafted` is where a model had a hand in the labels, so that they may train but not score."""
+
     annotations: Annotations
     labels: SlideLabels
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    drafted: list[BaseGeometry] = field(default_factory=list)
+
+    def as_reference(self, labels: NDArray[np.uint8], frame: Frame, box: Box) -> NDArray[np.uint8]:
+        """The `labels` of `box`, with what was drafted ignored."""
+        reference = labels.copy()
+        burn(reference, [(geometry, self.labels.ignore_label) for geometry in self.drafted], frame, box)
+        return reference
 
 
 @dataclass(frozen=True)
@@ -75,6 +99,9 @@ class LabelSource:
     origin: Origin | None
     objects: Sequence[str]
     confirmed: bool
+    unlabelled: Unlabelled | None = None
+    is_complete: bool = False
+    line_width: float | None = None
 
     def load(self, slide: Slide, tissue: Tissue) -> LoadedLabels:
         path = self.slide.annotation
@@ -82,17 +109,49 @@ class LabelSource:
             nothing = Annotations()
             return LoadedLabels(nothing, SlideLabels(nothing, self.classes, self.slide.exhaustive), ["negative"])
         annotations = self._read(path, slide)
+        if self.line_width:
+            _widen_lines(annotations, self.classes, self.line_width * tissue.frame.scale_x / tissue.mpp)
         try:
-            loaded = LoadedLabels(annotations, SlideLabels(annotations, self.classes, self.slide.exhaustive))
+            loaded = self._interpreted(path, annotations, slide, tissue)
         except UserError as error:
             raise FileError(path, str(error)) from error
-        if "roi" in self.classes.meanings.values() and loaded.labels.region is None:
-            raise FileError(path, "has no region of interest, so it is unknown what was annotated. Draw one.")
+        needs_region = self.unlabelled is None and not (self.is_complete or loaded.labels.is_partial)
+        if needs_region and "roi" in self.classes.meanings.values() and loaded.labels.region is None:
+            raise FileError(
+                path,
+                "has no region of interest, so it is unknown what was annotated. Draw one, or say what its unmarked "
+                "tissue is with --unlabelled background or ignore.",
+            )
         if not self.slide.exhaustive:
             loaded.notes.append("partly annotated, so unannotated tissue is ignored")
         self._check_what_is_unused(path, annotations, loaded)
         if loaded.labels.lesions:
             self._check_placement(path, slide, tissue, loaded)
+        return loaded
+
+    def _interpreted(self, path: Path, annotations: Annotations, slide: Slide, tissue: Tissue) -> LoadedLabels:
+        # Whoever was given places to review has not checked the whole slide, unless they say so.
+        was_reviewed = any(
+            is_review_region(each) and not is_class(self.classes.meaning_of(each.name)) for each in annotations.shapes
+        )
+        is_partial = not self.is_complete and (self.unlabelled == "ignore" or was_reviewed)
+        counted = annotations
+        if self.is_complete and was_reviewed:
+            counted = replace(annotations, shapes=[each for each in annotations.shapes if not is_review_region(each)])
+        settled = settle_drafts(counted, self.classes, is_partial, shapely.box(0, 0, slide.box.width, slide.box.height))
+        labels = SlideLabels(
+            settled.annotations, self.classes, self.slide.exhaustive or is_partial, tissue if is_partial else None
+        )
+        loaded = LoadedLabels(annotations, labels, drafted=settled.drafted)
+        if is_partial:
+            loaded.notes.append("partly marked, so unmarked tissue is ignored")
+        if settled.unchanged_outlines:
+            loaded.notes.append(f"{settled.unchanged_outlines} outlines are a model's, unchanged, and are not scored")
+        if settled.unchecked_regions:
+            loaded.warnings.append(
+                f"{path.name} has {settled.unchecked_regions} places to review in which none of the model's outlines "
+                f"was changed, so they are passed over. Give those that you checked the class {REVIEWED_NAME}."
+            )
         return loaded
 
     def _read(self, path: Path, slide: Slide) -> Annotations:
@@ -103,7 +162,9 @@ class LabelSource:
         if self.legend is None:
             survey_mask(path)
             raise FileError(path, "has changed since this run began. Run again.")
-        return read_mask(path, slide.box, self.legend)
+        return read_mask(
+            path, slide.box, self.legend, with_background=self.unlabelled == "ignore" and not self.is_complete
+        )
 
     def _check_what_is_unused(self, path: Path, annotations: Annotations, loaded: LoadedLabels) -> None:
         """A file whose foreground could not be used must not pass for a negative slide."""
@@ -113,10 +174,12 @@ class LabelSource:
             loaded.notes.append(f"{len(annotations.without_area)} shapes without area")
         if annotations.passed_over:
             loaded.notes.append(f"{len(annotations.passed_over)} objects of other kinds passed over")
-        if loaded.labels.lesions:
+        if loaded.labels.lesions or loaded.labels.background_marks:
             if lines:
                 names = some_of(sorted(set(lines)))
-                loaded.warnings.append(f"{path.name} has {len(lines)} unused points or open lines of {names}.")
+                loaded.warnings.append(
+                    f"{path.name} has {len(lines)} unused points or open lines of {names}. {_FOR_LINES}"
+                )
             return
         if objects or (annotations.passed_over and not annotations.shapes):
             raise FileError(
@@ -131,7 +194,8 @@ class LabelSource:
                 path,
                 f"outlines no foreground: it has {found}. Check it and --label, or remove it and give --negative.",
             )
-        loaded.warnings.append(f"{path.name} outlines no foreground, so {self.slide.file.name} counts as negative.")
+        outcome = "adds nothing" if loaded.labels.is_partial else "counts as negative"
+        loaded.warnings.append(f"{path.name} outlines no foreground, so {self.slide.file.name} {outcome}.")
 
     def _check_placement(self, path: Path, slide: Slide, tissue: Tissue, loaded: LoadedLabels) -> None:
         lesions, whole = loaded.labels.lesions, shapely.box(0, 0, slide.box.width, slide.box.height)
@@ -154,6 +218,15 @@ class LabelSource:
                 "--annotation-frame level0 or bounds."
             )
         raise FileError(path, f"{problem} {causes} If it is right, give --confirm-outlines {self.slide.file.name}.")
+
+
+def _widen_lines(annotations: Annotations, classes: ClassMap, width: float) -> None:
+    """`width` is in level-0 pixels. Lines of no class that was named, such as rulers, stay unused."""
+    strokes = [line for line in annotations.lines if match_key(line.name) in classes.meanings]
+    annotations.shapes += [replace(line, geometry=line.geometry.buffer(width / 2, quad_segs=4)) for line in strokes]
+    annotations.without_area = list(
+        (Counter(annotations.without_area) - Counter(line.name for line in strokes)).elements()
+    )
 
 
 def _share_on_tissue(labels: SlideLabels, tissue: Tissue) -> float:
@@ -206,6 +279,9 @@ def label_sources(
             options.origin,
             options.objects,
             matches_any(slide.file.names, options.confirmed),
+            options.unlabelled,
+            matches_any(slide.file.names, options.complete),
+            options.line_width or (_LINE_WIDTH if options.unlabelled == "ignore" else None),
         )
         for slide in slides
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from nnunet_ext.imaging.label_names import BACKGROUND_NAME
 from nnunet_ext.imaging.mask_legend import Legend
 from nnunet_ext.imaging.mask_survey import MaskSurvey, survey_blocks
 from nnunet_ext.slides.annotations.shapes import Annotations
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.levels import Size, is_power_of_two, is_rounded_from, possible_downsamples
 from nnunet_ext.slides.raster import trace
@@ -29,6 +30,7 @@ class _Mask:
     tile: int
     palette: Pixels | None
     blocks: Iterator[tuple[Box, Pixels]]
+    is_predicted: bool = False
 
 
 @contextmanager
@@ -37,7 +39,8 @@ def _opened(path: Path) -> Iterator[_Mask]:
     with naming_failures(path):
         if is_tiff(path):
             with closing(TiffLevels(path)) as levels:
-                yield _Mask(levels.sizes[0], levels.page.tilewidth or 1, levels.palette, levels.blocks(0, _BLOCK))
+                tile, is_predicted = levels.page.tilewidth or 1, RESEARCH_ONLY in (levels.file.ome_metadata or "")
+                yield _Mask(levels.sizes[0], tile, levels.palette, levels.blocks(0, _BLOCK), is_predicted)
         else:
             pixels, palette = decode(path)
             whole = Box(0, 0, pixels.shape[1], pixels.shape[0])
@@ -50,10 +53,14 @@ def survey_mask(path: Path) -> MaskSurvey:
         return survey_blocks(path, (pixels for _, pixels in mask.blocks), mask.palette)
 
 
-def read_mask(path: Path, slide: Box, legend: Legend) -> Annotations:
-    """In the level-0 pixels of `slide`. An area is cut into pieces where it crosses from one block into the next."""
+def read_mask(path: Path, slide: Box, legend: Legend, with_background: bool = False) -> Annotations:
+    """In the level-0 pixels of `slide`. An area is cut into pieces where it crosses from one block into the next.
+
+    `with_background` also gives the areas of any value but 0 that means background.
+    """
     names = list(dict.fromkeys([BACKGROUND_NAME, *legend.names.values(), legend.others or BACKGROUND_NAME]))
     number_of = {name: number for number, name in enumerate(names)}
+    names.append(BACKGROUND_NAME)
     annotations = Annotations(from_mask=True)
     with _opened(path) as mask:
         scale, own_pixels = _scale(path, mask, slide), Frame(*mask.size, 1, 1)
@@ -66,12 +73,16 @@ def read_mask(path: Path, slide: Box, legend: Legend) -> Annotations:
                 traced = trace(((indices + 1) * (numbers > 0)).astype(np.int32), own_pixels, box)
                 for polygon, index in zip(*traced, strict=True):
                     value = int(distinct[index - 1])
-                    annotations.add(legend.names.get(value, legend.others), polygon, value)
+                    annotations.add(legend.names.get(value, legend.others), polygon, instance=value)
             else:
+                if with_background:
+                    numbers[(numbers == 0) & (values != 0)] = len(names) - 1
                 for polygon, number in zip(*trace(numbers.astype(np.int32), own_pixels, box), strict=True):
                     annotations.add(names[number], polygon)
     # Only now, so that the pieces of an area meet exactly.
     annotations.move(scale, (0, 0))
+    if mask.is_predicted:
+        annotations.shapes = [replace(shape, draft="unchanged") for shape in annotations.shapes]
     return annotations
 
 

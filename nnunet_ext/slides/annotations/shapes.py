@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import shapely
@@ -11,6 +11,7 @@ from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.imaging.colours import Colour
 
+Draft = Literal["unchanged", "changed"]
 UNCLASSIFIED = "unclassified"
 MOST_CROSSINGS = 20_000
 _FARTHEST_COORDINATE = 1e9
@@ -24,6 +25,7 @@ class Shape:
     """`geometry` is a valid polygon or multipolygon with area. `instance` is its value in a mask of objects.
 
     `name` is its class and `title` its own name. The parts of one GeoJSON feature share its number, `feature`.
+    `draft` is set on what `segment` wrote, and says whether a person has changed it since.
     """
 
     name: str
@@ -31,6 +33,7 @@ class Shape:
     instance: int | None = None
     title: str = ""
     feature: int | None = None
+    draft: Draft | None = None
 
 
 # What a file's coordinates count from: the image's corner, the scanned area's, or the glass's centre in nanometres.
@@ -42,30 +45,27 @@ class Annotations:
     """The shapes of one file. Those `from_mask` never overlap, and are named as the legend names their value.
 
     `without_area` has the class of each point, ruler or open line, and `passed_over` that of each cell, tile or core
-    that does not count. `colours` are by class.
+    that does not count. `lines` are the open ones among the former, and `colours` are by class.
     """
 
     shapes: list[Shape] = field(default_factory=list)
     origin: Origin = "level0"
     without_area: list[str] = field(default_factory=list)
+    lines: list[Shape] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     mpp: float | None = None
     from_mask: bool = False
     colours: dict[str, Colour] = field(default_factory=dict)
 
-    def add(
-        self,
-        name: str,
-        geometry: BaseGeometry,
-        instance: int | None = None,
-        title: str = "",
-        feature: int | None = None,
-    ) -> None:
-        name = name.strip() or UNCLASSIFIED
+    def add(self, name: str, geometry: BaseGeometry, **details: Any) -> None:
+        """`details` are further fields of its `Shape`."""
+        shape = Shape(name.strip() or UNCLASSIFIED, geometry, **details)
         if geometry.area > 0:
-            self.shapes.append(Shape(name, geometry, instance, title.strip(), feature))
-        else:
-            self.without_area.append(name)
+            self.shapes.append(shape)
+            return
+        self.without_area.append(shape.name)
+        if isinstance(geometry, shapely.LineString):
+            self.lines.append(shape)
 
     def note_colour(self, name: str, colour: Colour | None) -> None:
         if colour:
@@ -73,9 +73,10 @@ class Annotations:
 
     def move(self, scale: tuple[float, float], offset: tuple[float, float]) -> None:
         """Multiplies every (x, y) by `scale`, then adds `offset`."""
-        geometries = np.array([shape.geometry for shape in self.shapes], dtype=object)
-        moved = shapely.transform(geometries, lambda points: points * scale + offset)
-        self.shapes = [replace(shape, geometry=geometry) for shape, geometry in zip(self.shapes, moved, strict=True)]
+        for shapes in (self.shapes, self.lines):
+            geometries = np.array([shape.geometry for shape in shapes], dtype=object)
+            moved = shapely.transform(geometries, lambda points: points * scale + offset)
+            shapes[:] = [replace(shape, geometry=geometry) for shape, geometry in zip(shapes, moved, strict=True)]
 
     @property
     def names(self) -> set[str]:
@@ -97,6 +98,12 @@ def outline(points: ArrayLike) -> BaseGeometry:
         return polygon
     _refuse_tangle(vertices[:, :2])
     return shapely.make_valid(polygon, method="structure", keep_collapsed=False)
+
+
+def open_line(points: ArrayLike) -> BaseGeometry:
+    vertices = np.asarray(points, dtype=float)
+    is_line = vertices.ndim == 2 and len(vertices) > 1 and (np.abs(vertices) < _FARTHEST_COORDINATE).all()
+    return shapely.LineString(vertices[:, :2]) if is_line else NO_AREA
 
 
 def _refuse_tangle(vertices: NDArray[np.float64]) -> None:

@@ -15,9 +15,11 @@ from nnunet_ext.slides.annotations.shapes import (
     Annotations,
     cut_out,
     ellipse,
+    open_line,
     outline,
     rectangle,
 )
+from nnunet_ext.slides.annotations.stamps import state_in_asap
 
 _ANALYSIS_LAYER = "3"
 
@@ -71,7 +73,8 @@ def _read_asap(root: Element) -> Annotations:
         kind = element.get("type", "").lower()
         geometry = rectangle(points) if kind == "rectangle" else outline(points)
         geometry = NO_AREA if kind in ("dot", "pointset", "measurement") else geometry
-        annotations.add(element.get("partofgroup", "None"), geometry, title=element.get("name", ""))
+        name, title = element.get("partofgroup", "None"), element.get("name", "")
+        annotations.add(name, geometry, title=title, draft=state_in_asap(title, name, geometry))
     for group in root.iter("group"):
         annotations.note_colour(group.get("name", ""), as_colour(group.get("color")))
     return annotations
@@ -100,7 +103,7 @@ def _ndpa_geometry(element: Element) -> BaseGeometry:
         return ellipse([(x - radius, y - radius), (x + radius, y + radius)])
     points = [(_number(_text(point, "x")), _number(_text(point, "y"))) for point in element.iter("point")]
     is_open = _text(element, "closed") == "0" and points[:1] != points[-1:]
-    return NO_AREA if is_open else outline(points)
+    return open_line(points) if is_open else outline(points)
 
 
 def _read_layers(root: Element) -> Annotations:
@@ -154,6 +157,8 @@ def _region_geometry(region: Element) -> BaseGeometry:
     points = _points([*region.iter("vertex"), *region.iter("v")])
     kind = region.get("type", "").lower()
     is_line = region.get("hasendcaps") == "1" and points[:1] != points[-1:]
-    if is_line or kind in ("ruler", "pin") or region.get("geoshape", "").lower() == "points":
+    if kind in ("ruler", "pin") or region.get("geoshape", "").lower() == "points":
         return NO_AREA
+    if is_line:
+        return open_line(points)
     return {"1": rectangle, "rectangle": rectangle, "2": ellipse, "ellipse": ellipse}.get(kind, outline)(points)

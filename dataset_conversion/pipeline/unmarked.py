@@ -1,0 +1,47 @@
+"""What a cohort's tissue outside all outlines is taught as, and the cohorts for which that cannot be right."""
+
+from collections.abc import Collection
+
+from dataset_conversion.pipeline.cohort import Cohort
+from nnunet_ext.datasets.slide_records import SlideRecord
+from nnunet_ext.errors import UserError, some_of
+
+
+def refuse_if_ambiguous(records: Collection[SlideRecord]) -> None:
+    """For several classes. Negative slides and regions of interest say for themselves what is background."""
+    undeclared = [record.tissue for record in records if record.tissue.unmarked]
+    unmarked, total = sum(each.unmarked for each in undeclared), sum(each.total for each in undeclared)
+    if 2 * unmarked > total:
+        raise UserError(
+            f"The outlines of several classes leave {unmarked / total:.0%} of the tissue unmarked, and it is unclear "
+            "what that is. Give --unlabelled ignore if you marked only examples, or --unlabelled background if "
+            "none of the classes lies there."
+        )
+
+
+def refuse_if_nothing_to_tell_apart(cohort: Cohort) -> None:
+    """Glass does not count: a model that has seen one class and glass takes all tissue for that class."""
+    training = cohort.in_split("train")
+    found = [
+        name
+        for name, label in cohort.labels.items()
+        if label in cohort.foreground_labels and any(case.content.count(label) for case in training)
+    ]
+    slides = {case.slide for case in training}
+    has_background = any(name not in cohort.slides or cohort.slides[name].tissue.background for name in slides)
+    if training and len(found) + has_background < 2:
+        raise UserError(
+            f"The only tissue that would be taught is {some_of(found) or 'background'}, so a model has nothing to tell "
+            "it from. Mark a second class, or some tissue that is none of them, as with --label Other=0."
+        )
+
+
+def describe_tissue(records: Collection[SlideRecord]) -> list[str]:
+    uses = [record.tissue for record in records]
+    if not (total := sum(each.total for each in uses)):
+        return []
+    background, ignored = sum(each.background for each in uses) / total, sum(each.ignored for each in uses) / total
+    note = f"Of {total:,.1f} mm2 of tissue, {background:.0%} is taught as background and {ignored:.0%} is ignored."
+    if any(each.unmarked for each in uses):
+        note += " If the outlines are only examples, convert again with --unlabelled ignore."
+    return [note]

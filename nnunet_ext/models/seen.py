@@ -1,0 +1,94 @@
+"""`fold_N/seen.json`: whose tissue a fold has been trained on, also through the models that it started from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from nnunet_ext.datasets import folders
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
+from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.errors import FileError
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.inputs import SlideFile
+from nnunet_ext.storage.files import digest_of, read_json
+from nnunet_ext.storage.names import identifier_key
+
+SEEN_FILE = "seen.json"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A slide that is to be predicted by a fold that has not seen it. `pixels` is the hash of its thumbnail."""
+
+    file: SlideFile
+    level0: Resolution
+    patient: str
+    pixels: str
+
+
+class Seen(BaseModel):
+    """Where patients are not named, slides or images stand for them. `pixels` are hashes of the slides or images.
+
+    `started_from` is the hash of the checkpoint that a fine-tuned fold began with.
+    """
+
+    format_version: Literal[1] = 1
+    patients: list[str] = []
+    slides: list[str] = []
+    pixels: list[str] = []
+    started_from: str | None = None
+
+    @classmethod
+    def of(cls, dataset: RawDataset, cases: Sequence[str]) -> "Seen":
+        patients, slides, pixels = zip(*(identities(dataset, case) for case in cases), strict=True)
+        return cls(patients=sorted(set(patients)), slides=sorted(set(slides)), pixels=sorted(set(pixels) - {""}))
+
+    def __or__(self, other: "Seen") -> "Seen":
+        return Seen(
+            **{key: sorted({*getattr(self, key), *getattr(other, key)}) for key in ("patients", "slides", "pixels")}
+        )
+
+    @cached_property
+    def _sets(self) -> tuple[set[str], set[str], set[str]]:
+        return set(self.patients), set(self.slides), set(self.pixels)
+
+    def includes(self, patient: str, slide: str, pixels: str, by_name: bool = True) -> bool:
+        patients, slides, all_pixels = self._sets
+        has_name = identifier_key(patient) in patients or identifier_key(slide) in slides
+        return pixels in all_pixels or (by_name and has_name)
+
+
+def identities(dataset: RawDataset, case: str) -> tuple[str, str, str]:
+    """Its patient, its slide, and a hash that copies share, which is empty where none is known."""
+    row = dataset.manifest.get(case, {})
+    pixels = row.get("slide_pixels", "")
+    if not pixels and not dataset.is_tiled:
+        ending = dataset.description["file_ending"]
+        file = dataset.training_images.get(case) or dataset.folder / "imagesTs" / f"{case}_0000{ending}"
+        pixels = digest_of([file])[:16] if file.is_file() else ""
+    return identifier_key(row.get("patient", case)), identifier_key(row.get("slide", case)), pixels
+
+
+def read_seen(model: Path, fold: int | str) -> Seen:
+    """For a fold without the file, this is worked out from its dataset, if that is still as it was."""
+    file = model / f"fold_{fold}" / SEEN_FILE
+    if file.is_file():
+        try:
+            return Seen.model_validate(read_json(file))
+        except ValidationError as error:
+            raise FileError(file, f"is damaged, or from a newer nnunet-ext: {error}") from error
+    dataset = RawDataset(folders.root(folders.RAW) / read_json(model / "plans.json")["dataset_name"])
+    is_at_hand = (dataset.folder / DESCRIPTION_FILE).is_file()
+    if is_at_hand and data_hash(dataset.description) == data_hash(read_json(model / DESCRIPTION_FILE)):
+        if fold == "all":
+            return Seen.of(dataset, list(dataset.training_images))
+        if int(fold) < len(dataset.folds):
+            return Seen.of(dataset, dataset.folds[int(fold)]["train"])
+    raise FileError(
+        file.parent,
+        f"does not record whom it was trained on. Put its dataset back in {dataset.folder}, as it was then.",
+    )
