@@ -1,7 +1,7 @@
 """Strokes against full outlines, and correcting `review.geojson` against correcting random tissue.
 
 Each GlaS patient's images are one slide. Every third patient is kept for testing. Strokes and corrections are
-simulated from the true masks. It uses six dataset IDs from the one given, and goes on from what is finished.
+simulated from the true masks. It uses five dataset IDs from the one given, and goes on from what is finished.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import shapely
-from measuring import real_data
+from measuring import SMALL_ENCODER, real_data
 from mosaics import GLAS_MPP, GLASS, tiled, write_slide
 from numpy.typing import NDArray
 from PIL import Image
@@ -28,7 +28,7 @@ from nnunet_ext.slides.raster import trace
 MARKED_SHARE = 0.049
 # In pixels: the default width of a line, and the longest stroke.
 WIDTH, LONGEST = 8 / GLAS_MPP, 200
-ROUNDS = 3
+ROUNDS = 2
 Outline = tuple[str, shapely.Geometry]
 # 0 where there is no image, 1 for other tissue and 2 for gland.
 Truth = NDArray[np.uint8]
@@ -124,7 +124,7 @@ def test_dice(model: Path, work: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset", type=int, help="the first of six free dataset IDs")
+    parser.add_argument("dataset", type=int, help="the first of five free dataset IDs")
     parser.add_argument("work", type=Path, help="gets the slides, outlines and results")
     options = parser.parse_args()
     first, work = options.dataset, options.work
@@ -134,9 +134,9 @@ def main() -> None:
         write_outlines(work / "strokes" / f"{slide}.geojson", lines)
     shared: dict[str, Any] = {"mpp": GLAS_MPP, "tile": 512, "patient_pattern": r"P\d+"}
     marks = {"Gland": 1, "Other": 0}
-    model = trained(first + 1, work, "strokes", {}, label=marks, unlabelled="ignore", **shared)
+    model = trained(first + 1, work, "strokes", {"settings": SMALL_ENCODER}, label=marks, unlabelled="ignore", **shared)
     print(f"From strokes: Dice {test_dice(model, work):.4f}", flush=True)
-    full = trained(first, work, "outlines", {}, label={"Gland": 1}, **shared)
+    full = trained(first, work, "outlines", {"settings": SMALL_ENCODER}, label={"Gland": 1}, **shared)
     print(f"From full outlines: Dice {test_dice(full, work):.4f}", flush=True)
 
     nnunet_ext.segment(work / "slides", model, work / "drafts")

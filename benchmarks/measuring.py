@@ -21,6 +21,8 @@ from PIL import Image
 
 COMMAND = str(Path(sys.executable).with_name("nnunet-ext"))
 MPP = 0.25
+# Trains in a fifth of the default's time, for benchmarks that compare many trainings.
+SMALL_ENCODER = {"network.encoder": "convnext_atto.d2_in1k"}
 _TILE = 256
 _PERIOD = 1024
 

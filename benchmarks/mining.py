@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import tifffile
-from measuring import real_data
+from measuring import SMALL_ENCODER, real_data
 from mosaics import GLASS, tiled, write_slide
 from PIL import Image
 
@@ -26,7 +26,7 @@ DIAGNOSES = {
     "usual": (["Normal", "Polyp"], IMAGES - 8),
 }
 SENSITIVITIES = (0.7, 0.8, 0.9)
-SEEDS = 3
+SEEDS = 2
 
 
 def images_by_slide() -> list[dict[str, list[Path]]]:
@@ -79,7 +79,7 @@ def false_positives(model: Path, work: Path) -> list[float]:
 
 def trained(dataset: int, folds: list[int], seed: int) -> Path:
     outcome = nnunet_ext.run(
-        dataset, folds=folds, settings={"epochs": 3, "seed": seed}, name=f"seed{seed}", device="cpu"
+        dataset, folds=folds, settings=SMALL_ENCODER | {"epochs": 3, "seed": seed}, name=f"seed{seed}", device="cpu"
     )
     assert not outcome.failures, outcome.failures
     return outcome.models["pretrained-cpu"]

@@ -91,7 +91,8 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
         results = convert(_with_predictions(jobs, entries, options, workers), draft.folder)
         _refuse_copies(entries, _same_pixels(results), options)
         if not cohort.cases:
-            raise UserError("No slide gave a tile. Check the resolution and --tile, and see why with --dry-run.")
+            reasons = [f"{file.name}: {'; '.join(result.notes)}" for file, result in results.items()]
+            refuse_all("No slide gave a tile. Check the annotations, the resolution and --tile:", reasons)
         if is_users_own:
             refuse_if_nothing_to_tell_apart(cohort)
         if not extension:

@@ -16,6 +16,8 @@ from nnunet_ext.slides.geometry import Box, Frame
 
 # Whole-number outlines often run exactly through pixel centres. This gives each such pixel to one side.
 _NUDGE = 1e-4
+# GDAL goes through all of a polygon's edges for each row, so an intricate one is painted in strips.
+_MOST_VERTICES, _FEWEST_ROWS = 10_000, 32
 # rasterio changes the warning filters, which all threads share, while it rasterises.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -27,13 +29,31 @@ def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Affine:
 
 def burn(canvas: NDArray[Any], shapes: Sequence[tuple[BaseGeometry, int]], frame: Frame, box: Box) -> None:
     """Paints the shapes in order onto `canvas`, which holds `box`."""
-    around = frame.extent(box.grown(1))
-    clipped = [(shapely.clip_by_rect(geometry, *around), value) for geometry, value in shapes]
+    if shapes:
+        geometries, values = zip(*shapes, strict=True)
+        _burn(canvas, np.array(geometries, object), np.array(values), frame, box)
+
+
+def _burn(canvas: NDArray[Any], geometries: NDArray[np.object_], values: NDArray[Any], frame: Frame, box: Box) -> None:
+    clipped = shapely.clip_by_rect(geometries, *frame.extent(box.grown(1)))
+    parts, owners = shapely.get_parts(clipped, return_index=True)
     # Clipping can leave lines and points, which would be painted too.
-    parts = [(part, value) for geometry, value in clipped for part in shapely.get_parts(geometry) if part.area > 0]
-    if parts:
-        with _ONE_AT_A_TIME:
-            rasterio.features.rasterize(parts, out=canvas, transform=_to_level0(frame, box, _NUDGE))
+    has_area = shapely.area(parts) > 0
+    parts, values = parts[has_area], values[owners[has_area]]
+    if not len(parts):
+        return
+    if box.height > _FEWEST_ROWS and shapely.get_num_coordinates(parts).max() > _MOST_VERTICES:
+        upper = Box(box.left, box.top, box.width, box.height // 2)
+        for half in (upper, Box(box.left, upper.bottom, box.width, box.height - upper.height)):
+            _burn(canvas[half.within(box)], parts, values, frame, half)
+        return
+    # rasterio would ask each polygon for its points one by one.
+    _, points, (ring_starts, polygon_starts) = shapely.to_ragged_array(parts, include_z=False)
+    rings = [ring.tolist() for ring in np.split(points, ring_starts[1:-1])]
+    polygons = ({"type": "Polygon", "coordinates": rings[a:b]} for a, b in itertools.pairwise(polygon_starts))
+    with _ONE_AT_A_TIME:
+        painted = zip(polygons, values.tolist(), strict=True)
+        rasterio.features.rasterize(painted, out=canvas, transform=_to_level0(frame, box, _NUDGE))
 
 
 def pixels_inside(geometry: BaseGeometry, frame: Frame, box: Box) -> NDArray[np.bool_]:

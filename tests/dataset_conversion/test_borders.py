@@ -37,7 +37,8 @@ def outlined(workspace):
         write_geojson(
             stem.with_suffix(".geojson"), [(name, square(*each)) for name, each in zip(names, SQUARES, strict=True)]
         )
-    return ("convert", "slides", workspace.root / "slides", *OPTIONS, "--label", "Gland=1", "--label", "Vessel=2")
+    classes = ("--label", "Gland=1", "--label", "Vessel=2", "--unlabelled", "background")
+    return ("convert", "slides", workspace.root / "slides", *OPTIONS, *classes)
 
 
 def assert_outlines_have_their_borders(workspace):

@@ -1,6 +1,7 @@
 """Other people's annotation files, through the one loader that `convert` and `segment --annotations` share."""
 
 import gzip
+import re
 import zipfile
 
 import numpy as np
@@ -29,7 +30,8 @@ from tests.scanners import write_hamamatsu, write_leica
 from tests.stand_ins import write_model
 from tests.workspace import load
 
-TUMOUR, BOTH = ("--label", "Tumor=1"), ("--label", "Tumor=1", "--label", "Stroma=2")
+TUMOUR = ("--label", "Tumor=1")
+BOTH = (*TUMOUR, "--label", "Stroma=2", "--unlabelled", "background")
 STROMA_AREA = feature("Stroma", square(50, 50, 200), objectType="annotation")
 CELL = feature("Stroma", square(110, 110, 10), objectType="cell")
 ROOT = {"type": "Feature", "geometry": {}, "properties": {"objectType": "root", "classification": {"name": "Image"}}}
@@ -216,6 +218,11 @@ def test_our_asap_outlines_read_back_with_their_holes(workspace):
     slide_folder(workspace, pixels)
     workspace.ext(*segmenting(workspace, "--asap"))
     (workspace.root / "out/a/outlines.xml").rename(workspace.root / "slides/a.xml")
+    assert "drafted by a model" in workspace.refusal(*converting(workspace, *TUMOUR))
+    (shape,) = [each for each in read_outlines(workspace.root / "slides/a.xml").shapes if each.name == "tumor"]
+    assert shape.draft == "unchanged"
+    drawn = workspace.root / "slides/a.xml"
+    drawn.write_text(re.sub(r"\(draft [^)]*\)", "", drawn.read_text()))
     workspace.ext(*converting(workspace, *TUMOUR))
     assert label_counts(workspace) == {"Tumor": 9_100}
 

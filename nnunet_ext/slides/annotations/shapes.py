@@ -137,21 +137,32 @@ def ellipse(points: Sequence[tuple[float, float]]) -> BaseGeometry:
 
 def cut_out(geometries: Sequence[BaseGeometry], exclusions: Sequence[BaseGeometry]) -> list[BaseGeometry]:
     """Each geometry without the exclusions, in whatever order they were drawn. An island inside one survives it."""
-    index = shapely.STRtree(exclusions)
-    results = []
+    if not len(geometries) or not len(exclusions):
+        return list(geometries)
+    # Whichever of a pair is the larger is prepared, and its area is worked out once.
+    shapely.prepare(exclusions)
+    index, areas, results = shapely.STRtree(exclusions), list(map(area_of, exclusions)), []
     for geometry in geometries:
-        touching = [exclusions[hit] for hit in index.query(geometry, predicate="intersects")]
-        cutting = [exclusion for exclusion in touching if not is_island(geometry, exclusion)]
-        results.append(geometry.difference(shapely.union_all(cutting)) if cutting else geometry)
+        shapely.prepare(geometry)
+        area, cutting = area_of(geometry), []
+        for hit in index.query(geometry):
+            # An island can fill its exclusion exactly, as where one class lies in the hole of another.
+            if areas[hit] < area:
+                cuts = geometry.intersects(exclusions[hit])
+            else:
+                cuts = exclusions[hit].intersects(geometry) and not _lies_in(geometry, exclusions[hit])
+            if cuts:
+                cutting.append(exclusions[hit])
+        results.append(geometry.difference(shapely.disjoint_subset_union_all(cutting)) if cutting else geometry)
     return results
 
 
 def is_island(geometry: BaseGeometry, exclusion: BaseGeometry) -> bool:
-    # An island can fill its exclusion exactly, as where one class lies in the hole of another.
-    return (
-        area_of(exclusion) >= area_of(geometry)
-        and geometry.intersection(exclusion).area >= _ISLAND_SHARE * geometry.area
-    )
+    return area_of(exclusion) >= area_of(geometry) and _lies_in(geometry, exclusion)
+
+
+def _lies_in(geometry: BaseGeometry, exclusion: BaseGeometry) -> bool:
+    return bool(exclusion.covers(geometry) or geometry.intersection(exclusion).area >= _ISLAND_SHARE * geometry.area)
 
 
 def area_of(geometry: BaseGeometry) -> float:
