@@ -1,146 +1,140 @@
-"""Checks every network on a GPU against its output on the CPU, and times prediction and training on 256 x 256 tiles.
+"""Runs the real commands on a GPU, in stages of under eight minutes. Each writes `WORK/<stage>.json`.
 
-It runs from a checkout with only torch and timm installed; a network that needs another package is then named
-and left out. Weights are random, and the training step has a plain cross-entropy.
+Run `prepare` first. Then `train` and `segment` take one recipe each, and `classify` needs a trained `--recipe` to find
+nuclei with. The data is GlaS. `train` kills its training after the first checkpoint, and resumes it.
 """
 
 import argparse
-import sys
+import json
+import os
+import subprocess
 import time
 from collections.abc import Callable
-from copy import deepcopy
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+import tifffile
+from measuring import COMMAND, hardware, real_data, write_tissue_pyramid
 
-sys.path.append(str(Path(__file__).parents[1]))
-from model_sizes import NETWORKS
-
-from nnunet_ext.inference.engines.torch_engine import TorchEngine
-from nnunet_ext.networks.danet.network import DANet
-from nnunet_ext.runtime.devices import mixed_precision, training_layout
-
+LIMIT_SECONDS = 450
 LEAST_AGREEMENT = 0.995
-COMPILED = "HT-Net, full"
+Figures = dict[str, Any]
 
 
-def rate(work: Callable[[], object], count: int, device: torch.device, seconds: float) -> float:
-    """Items a second, after the calls that tune or compile."""
+@dataclass(frozen=True)
+class Stage:
+    work: Path
+    device: str
+    recipe: str
+    minutes: float
+    settings: list[str]
+    slide_side: int
+    deadline: float
 
-    def finish() -> None:
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
+    @property
+    def model(self) -> Path:
+        return next(self.work.glob(f"nnUNet_results/*/*__{self.recipe}__2d"))
 
-    finish()
-    finish()
-    calls, started = 0, time.perf_counter()
-    while not calls or time.perf_counter() - started < seconds:
-        finish()
-        calls += 1
-    return calls * count / (time.perf_counter() - started)
+    def start(self, *arguments: object) -> subprocess.Popen[bytes]:
+        folders = {name: str(self.work / name) for name in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")}
+        return subprocess.Popen([COMMAND, *map(str, arguments)], env=os.environ | folders)
 
-
-def tiles(count: int, side: int) -> Tensor:
-    """Smooth blotches, since on noise an untrained network is undecided almost everywhere."""
-    return functional.interpolate(torch.rand(count, 3, 8, 8), (side, side), mode="bilinear")
-
-
-def settled(network: nn.Module, *inputs: Tensor) -> nn.Module:
-    """With the BatchNorm statistics of `inputs`, so that values stay in the range of a trained network's."""
-    for layer in network.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        network.train()(*inputs)
-    return network.eval()
+    def seconds_of(self, *arguments: object) -> float:
+        started, process = time.monotonic(), self.start(*arguments)
+        try:
+            if process.wait(self.deadline - started):
+                raise SystemExit(f"nnunet-ext {arguments[0]} failed.")
+        finally:
+            process.kill()
+        return time.monotonic() - started
 
 
-@torch.inference_mode()
-def agreement(engine: TorchEngine, windows: Tensor, expected: Tensor, device: torch.device) -> float:
-    """Over the pixels whose two logits differ by more than a hundredth of their range, as a trained network's do."""
-    margin = (expected[:, 0] - expected[:, 1]).abs()
-    same = engine(windows.to(device)).argmax(1).cpu() == expected.argmax(1)
-    return float(same[margin > margin.max() / 100].float().mean())
+def prepare(stage: Stage) -> Figures:
+    write_tissue_pyramid(stage.work / "large.tif", stage.slide_side, stage.slide_side)
+    write_tissue_pyramid(stage.work / "small.tif", 2048, 2048)
+    return {
+        "doctor_seconds": stage.seconds_of("doctor"),
+        "convert_seconds": stage.seconds_of("convert", "glas", real_data() / "glas", "-d", 1),
+        "plan_seconds": stage.seconds_of("plan", "-d", 1, "--recipe", "stock"),
+    }
 
 
-@torch.inference_mode()
-def predict(engine: TorchEngine, windows: Tensor, device: torch.device) -> None:
-    engine(windows.to(device, non_blocking=True) / 255)
+def train(stage: Stage) -> Figures:
+    budget = [f"minutes={stage.minutes}", "epochs=8", "validation_iterations=2", *stage.settings]
+    command = ["run", "-d", 1, "--recipe", stage.recipe, "--folds", 0, "--device", stage.device]
+    command += [f"--set={each}" for each in budget]
+    started, first = time.monotonic(), stage.start(*command)
+    while not any(stage.work.glob(f"nnUNet_results/*/*__{stage.recipe}__2d/fold_0/checkpoint_latest.pth")):
+        if first.poll() is not None or time.monotonic() > stage.deadline:
+            first.kill()
+            raise SystemExit("The training wrote no checkpoint to resume from.")
+        time.sleep(0.2)
+    first.kill()
+    figures = {"seconds_until_killed": time.monotonic() - started, "seconds_resumed": stage.seconds_of(*command)}
+    log = (stage.model / "fold_0" / "run.log").read_text()
+    if log.count(": Epoch 0") != 1:
+        raise SystemExit("The training started afresh.")
+    steps = sum(int(line.split()[-1]) for line in log.splitlines() if "Steps in this epoch" in line)
+    validation = json.loads((stage.model / "fold_0" / "validation" / "summary.json").read_text())
+    return figures | {"steps": steps, "validation_dice": validation["foreground_mean"]["Dice"]}
 
 
-def training_step(network: nn.Module, images: Tensor, device: torch.device) -> Callable[[], None]:
-    network = network.to(device, memory_format=training_layout(device)).train()  # type: ignore[call-overload]
-    optimizer, scaler = torch.optim.AdamW(network.parameters()), torch.GradScaler(enabled=device.type == "cuda")
-    images = images.to(device, memory_format=training_layout(device))
+def segment(stage: Stage) -> Figures:
+    output = stage.work / "segmented" / f"{stage.recipe}-{time.time():.0f}"
 
-    def step() -> None:
-        with mixed_precision(device):
-            logits = network(images)
-        scaler.scale(functional.cross_entropy(logits.float(), (images[:, 0] > 0.5).long())).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+    def seconds(slide: str, folder: str, *options: str) -> float:
+        where = (stage.work / f"{slide}.tif", "-m", stage.model, "-o", output / folder)
+        return stage.seconds_of("segment", *where, *options)
 
-    return step
+    seconds("small", "exact", "--device", "cpu", "--exact")
+    figures: Figures = {
+        f"{each}_seconds": seconds(each, "fast", "--device", stage.device) for each in ("small", "large")
+    }
+    exact, fast = (tifffile.imread(output / folder / "small" / "mask.ome.tif") for folder in ("exact", "fast"))
+    timings = json.loads((output / "fast" / "large" / "summary.json").read_text())["timings"]
+    figures |= {"agreement_with_cpu": float((exact == fast).mean()), "foreground": float((exact > 0).mean())}
+    return figures | timings | {"windows_a_second": timings["windows"] / timings["prediction_seconds"]}
 
 
-def check_danet(device: torch.device) -> bool:
-    image = tiles(2, 299)
-    mask = (image[:, :1] > 0.6).float()
-    network = settled(DANet(2), image, mask)
-    with torch.inference_mode():
-        expected = network(image, mask).logits.softmax(1)
-    network.to(device)
-    with torch.inference_mode():
-        found = network(image.to(device), mask.to(device)).logits.softmax(1).cpu()
-    print(f"DANet: probabilities within {(found - expected).abs().max():.1e} of the CPU's")
-    return torch.allclose(found, expected, atol=0.01)
+def classify(stage: Stage) -> Figures:
+    output, images, device = stage.work / "classifier", real_data() / "glas", ("--device", stage.device)
+    recipe = "danet" if stage.device == "cuda" else "danet-cpu"
+    training = ("--nuclei", stage.model, "-o", output, "--recipe", recipe, "--folds", 0, "--set=epochs=2")
+    figures = {
+        "train_seconds": stage.seconds_of(
+            "classify", "train", images, *training, *(f"--set={each}" for each in stage.settings), *device
+        )
+    }
+    predicting = (images / "testB_1.png", "-m", output, "--mpp", 0.62, "-o", stage.work / "classified.csv")
+    figures["predict_seconds"] = stage.seconds_of("classify", "predict", *predicting, *device)
+    history = json.loads((output / "fold_0.json").read_text())
+    return figures | {key: history[key] for key in ("losses", "steps", "seconds")}
 
 
 def main() -> None:
+    stages: dict[str, Callable[[Stage], Figures]] = {
+        each.__name__: each for each in (prepare, train, segment, classify)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=stages)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--recipe", default="htnet")
     parser.add_argument("--device", default="cuda", help="cpu only tries out this script")
-    parser.add_argument("--batch-size", type=int, default=32, help="of prediction; training takes a quarter")
-    parser.add_argument("--side", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=3, help="for each timing")
+    parser.add_argument("--minutes", type=float, default=2, help="of training")
+    parser.add_argument("--set", action="append", default=[], help="a key of the recipe that is trained")
+    parser.add_argument("--slide-side", type=int, default=40_000, help="in pixels of 0.25 um")
     options = parser.parse_args()
-    device, side, count = torch.device(options.device), options.side, options.batch_size
-    if device.type == "cuda" and not torch.cuda.is_available():
-        sys.exit("There is no CUDA device.")
-    print(torch.cuda.get_device_name() if device.type == "cuda" else "No GPU", "with torch", torch.__version__)
-    torch.manual_seed(0)
-    sample, images = tiles(2, side), tiles(max(2, count // 4), side)
-    windows = (255 * tiles(count, side)).byte().contiguous(memory_format=torch.channels_last)
-    windows = windows.pin_memory() if device.type == "cuda" else windows
-    failed = [] if check_danet(device) else ["DANet"]
-    print("| Network | Agreement | Predicted tiles/s | Trained tiles/s |\n| --- | ---: | ---: | ---: |")
-    for name, build in NETWORKS.items():
-        try:
-            network = settled(build(3, 2), sample)
-        except ImportError as error:
-            print(f"| {name} | needs {error.name} | | |")
-            continue
-        with torch.inference_mode():
-            expected = network(sample)
-        # As nnU-Net trains. Prediction goes without, since its batches vary in size.
-        torch.backends.cudnn.benchmark = True
-        trained = f"{rate(training_step(deepcopy(network), images, device), len(images), device, options.seconds):,.0f}"
-        torch.backends.cudnn.benchmark = False
-        engines = {name: TorchEngine(network, device)}
-        if name == COMPILED:
-            engines[f"{name}, compiled"] = TorchEngine(network, device, compile_after=0)
-        for title, engine in engines.items():
-            predicted = rate(partial(predict, engine, windows, device), count, device, options.seconds)
-            share = agreement(engine, sample, expected, device)
-            print(f"| {title} | {share:.2%} | {predicted:,.0f} | {trained if title == name else ''} |", flush=True)
-            if not share >= LEAST_AGREEMENT or (title != name and engine.compiled is None):
-                failed.append(title)
-    if failed:
-        sys.exit(f"These differ from the CPU, or did not compile: {', '.join(failed)}")
+    work, deadline = options.work.absolute(), time.monotonic() + LIMIT_SECONDS
+    stage = Stage(work, options.device, options.recipe, options.minutes, options.set, options.slide_side, deadline)
+    figures = stages[options.stage](stage) | {"device": options.device, "host": hardware()}
+    if options.device == "cuda":
+        figures["gpu"] = subprocess.getoutput("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader")
+    name = f"{options.stage}-{options.recipe}" if options.stage in ("train", "segment") else options.stage
+    (work / f"{name}.json").write_text(json.dumps(figures, indent=2))
+    print(json.dumps(figures))
+    if figures.get("agreement_with_cpu", 1) < LEAST_AGREEMENT:
+        raise SystemExit("Its masks differ from the CPU's.")
 
 
 if __name__ == "__main__":

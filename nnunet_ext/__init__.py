@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from nnunet_ext.api.classifying import classify, train_classifier
     from nnunet_ext.api.converting import convert
     from nnunet_ext.api.evaluating import evaluate
+    from nnunet_ext.api.exporting import distill, export
     from nnunet_ext.api.predicting import load_model
-    from nnunet_ext.api.slides import export, segment
+    from nnunet_ext.api.slides import segment
     from nnunet_ext.api.training import plan, report, run
     from nnunet_ext.api.viewing import view
     from nnunet_ext.results.reading import open_results
@@ -25,8 +26,9 @@ _MODULES = {
     "Slurm": "runtime.slurm",
     "classify": "api.classifying",
     "convert": "api.converting",
+    "distill": "api.exporting",
     "evaluate": "api.evaluating",
-    "export": "api.slides",
+    "export": "api.exporting",
     "load_model": "api.predicting",
     "open_results": "results.reading",
     "plan": "api.training",
@@ -42,6 +44,7 @@ __all__ = [
     "UserError",
     "classify",
     "convert",
+    "distill",
     "evaluate",
     "export",
     "load_model",

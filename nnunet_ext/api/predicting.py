@@ -47,7 +47,7 @@ class Predictor:
         asked = card.cleanup_as_asked(cleanup, arguments.as_overrides(min_size, max_hole, threshold), card.resolution)
         chosen = card.cleanup_in_pixels(asked, resolution)
         blender = Blender(card, self._backend, card.prediction.mirror if mirror is None else mirror)
-        logits = blender.resampled_logits(pixels, resolution, card.prediction.overlap)
+        logits = blender.image_logits(pixels, card.prediction.overlap, resolution)
         labels: NDArray[np.uint8] = labels_of(logits, card, chosen)[0].cpu().numpy()
         if resolution:
             frame = Frame(pixels.shape[1], pixels.shape[0], 1, 1)

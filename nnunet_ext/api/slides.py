@@ -1,16 +1,12 @@
-"""`nnunet_ext.segment` and `export`."""
+"""`nnunet_ext.segment`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import ByClass, Folds, Mpp, Pairs, PathLike, Paths, Texts
 from nnunet_ext.errors import UserError
 from nnunet_ext.experiments import segmenting
-from nnunet_ext.inference.export import export_model
 from nnunet_ext.inference.streaming import BLOCK_SIZE
-from nnunet_ext.models.model import load_model
 from nnunet_ext.results.scoring import ReferenceAnnotations
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm
@@ -116,19 +112,3 @@ def segment(
     return segmenting.segment(
         arguments.as_paths(slides), arguments.as_path(model), arguments.as_path(output), options, announce
     )
-
-
-@dataclass(frozen=True)
-class Exported:
-    """`graph_difference` is the most by which the ONNX logits differ from torch's, as a share of their range."""
-
-    folder: Path
-    graph_difference: float
-
-
-def export(model: PathLike, output: PathLike, *, folds: Folds = None, model_mpp: Mpp | None = None) -> Exported:
-    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it."""
-    loaded = load_model(arguments.as_path(model), arguments.as_fold_names(folds))
-    loaded.card.mpp = arguments.as_optional_resolution(model_mpp, "--model-mpp") or loaded.card.mpp
-    folder = arguments.as_path(output)
-    return Exported(folder, export_model(loaded, folder))

@@ -1,6 +1,7 @@
 """A saved classifier: its description, its networks, and their vote on an image."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,7 @@ from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.models.weights import load_weights
 from nnunet_ext.networks.danet.network import DANet
 from nnunet_ext.recipes.schema import ClassifierRecipe
+from nnunet_ext.runtime.devices import memory_layout, mixed_precision
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import read_json
 
@@ -66,7 +68,8 @@ def load_network(folder: Path, card: ClassifierCard, fold: int, device: torch.de
         load_weights(network, file)
     except (FileNotFoundError, RuntimeError, safetensors.SafetensorError) as error:
         raise FileError(file, f"is missing or damaged ({str(error)[:200]}). Copy the model again.") from error
-    return network.to(device).eval()
+    network.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
+    return network.eval()
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,12 @@ def classify_image(networks: Sequence[DANet], layers: Layers, recipe: Classifier
     probabilities, weights = [], []
     for start in range(0, len(grid), recipe.batch_size):
         patches = [cut(layers, box) for box in grid[start : start + recipe.batch_size]]
-        image, mask = (torch.stack(each).to(device) for each in zip(*patches, strict=True))
-        outputs = [network(image, mask) for network in networks]
-        probabilities.append(torch.stack([output.logits.softmax(1) for output in outputs]).mean(0))
+        image, mask = (
+            torch.stack(each).to(device, memory_format=memory_layout(device)) for each in zip(*patches, strict=True)
+        )
+        with mixed_precision(device) if device.type == "cuda" else nullcontext():
+            outputs = [network(image, mask) for network in networks]
+        probabilities.append(torch.stack([output.logits.float().softmax(1) for output in outputs]).mean(0))
         weights += [output.attention for output in outputs if output.attention is not None]
     if not (joined := torch.cat(probabilities)).isfinite().all():
         raise UserError("The classifier gave numbers that are not finite. Train it again with a lower learning rate.")

@@ -12,16 +12,18 @@ import numpy as np
 import torch
 
 from nnunet_ext.classification.patches import BalancedBatches, patch_grid
-from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.errors import FileError
 from nnunet_ext.losses.dcca import danet_loss
 from nnunet_ext.networks.danet.network import DANet
 from nnunet_ext.recipes.schema import ClassifierRecipe
-from nnunet_ext.runtime.devices import mixed_precision, reuse_freed_memory, training_layout
+from nnunet_ext.runtime.devices import memory_layout, mixed_precision, reuse_freed_memory
 from nnunet_ext.runtime.progress import bars
 from nnunet_ext.storage.files import atomic_path
 from nnunet_ext.trainers.augmentation import histology_transforms
 from nnunet_ext.trainers.batches import Batch, loader_workers, stream
-from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer, optimizer_step
+from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
+from nnunet_ext.trainers.saving import Interval
+from nnunet_ext.trainers.stepping import Stepper, finite_losses
 
 
 @dataclass
@@ -38,10 +40,9 @@ class Fitting:
 
     def __init__(self, network: DANet, recipe: ClassifierRecipe, device: torch.device, checkpoint: Path) -> None:
         self.recipe, self.device, self.checkpoint, self.history = recipe, device, checkpoint, History()
-        self.network = network.to(device, memory_format=training_layout(device))  # type: ignore[call-overload]
+        self.network = network.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
         reuse_freed_memory(device)
         self.optimizer = build_optimizer(network.parameters(), recipe.optimizer)
-        self.scaler = torch.GradScaler(device.type, enabled=device.type == "cuda")
         if checkpoint.exists():
             self._resume()
         elif recipe.network.pretrained:
@@ -68,6 +69,8 @@ class Fitting:
         batches = BalancedBatches(files_by_class, recipe.input_size, recipe.batch_size, transform, seed)
         remaining = range(history.steps, recipe.epochs * steps)
         loader = stream(batches, remaining, loader_workers(self.device), self.device.type == "cuda")
+        stepper = Stepper(self.network, self.optimizer, recipe.optimizer.gradient_clip)
+        interval = Interval.of_checkpoints(self.device)
         with closing(loader), bars() as progress:
             task = progress.add_task(title, total=remaining.stop, completed=remaining.start)
             self.network.train()
@@ -77,12 +80,13 @@ class Fitting:
                 torch.manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
                 EpochSchedule(self.optimizer, recipe).step(epoch)
                 for _ in range(steps):
-                    losses.append(self._step(next(loader)))
+                    losses.append(stepper.step(lambda: self._loss(next(loader))))
                     progress.advance(task)
-                history.losses.append(float(np.mean(losses)))
+                history.losses.append(float(np.mean(finite_losses(losses, epoch))))
                 history.seconds += time.perf_counter() - started
                 history.steps += steps
-                self._save()
+                if interval.has_passed() or epoch + 1 == recipe.epochs:
+                    self._save()
         return history
 
     def _steps_per_epoch(self, files_by_class: Sequence[Sequence[Path]]) -> int:
@@ -92,13 +96,10 @@ class Fitting:
         patches = sum(len(patch_grid(shape, self.recipe.input_size)) for shape in shapes)
         return math.ceil(patches / self.recipe.batch_size)
 
-    def _step(self, batch: Batch) -> float:
-        layout, settings = training_layout(self.device), self.recipe.loss
+    def _loss(self, batch: Batch) -> torch.Tensor:
+        layout, settings = memory_layout(self.device), self.recipe.loss
         image, mask = (batch[key].to(self.device, non_blocking=True, memory_format=layout) for key in ("image", "mask"))
         with mixed_precision(self.device):
             output = self.network(image, mask)
-        loss = danet_loss(output, batch["label"].to(self.device), settings.dcca_weight, settings.dcca_dimensions)
-        if not math.isfinite(value := loss.item()):
-            raise UserError(f"The loss became {value}, so training has stopped. Lower optimizer.learning_rate.")
-        optimizer_step(loss, self.optimizer, self.scaler, self.recipe.optimizer.gradient_clip)
-        return value
+        labels = batch["label"].to(self.device, non_blocking=True)
+        return danet_loss(output, labels, settings.dcca_weight, settings.dcca_dimensions)

@@ -44,6 +44,10 @@ def run(
     gpus: options.Gpus = None,
     memory: options.Memory = None,
     cpus: options.Cpus = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    constraint: options.Constraint = None,
+    gpu_type: options.GpuType = None,
 ) -> None:
     """Plan, train, predict the test set and report. What is finished is passed over."""
     chosen = options.with_slurm(context.params)
@@ -89,6 +93,10 @@ def report(
     gpus: options.Gpus = None,
     memory: options.Memory = None,
     cpus: options.Cpus = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    constraint: options.Constraint = None,
+    gpu_type: options.GpuType = None,
 ) -> None:
     """Compare every model trained on a dataset."""
     _print_report(nnunet_ext.report(**options.with_slurm(context.params), announce=typer.echo))

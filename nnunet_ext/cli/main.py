@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nnunet_ext.cli import classify, convert, convert_slides, experiments, installation, slides, training
+from nnunet_ext.cli import classify, convert, convert_slides, experiments, exporting, installation, slides, training
 from nnunet_ext.errors import UserError, is_disk_full
 from nnunet_ext.runtime import progress
 
@@ -17,8 +17,10 @@ app.command()(training.demo)
 convert_slides.add_commands()
 app.add_typer(convert.app, name="convert")
 app.command()(training.plan)
-for command in (experiments.run, experiments.evaluate, experiments.report, slides.segment, slides.view, slides.export):
+for command in (experiments.run, experiments.evaluate, experiments.report, slides.segment, slides.view):
     app.command()(command)
+app.command()(exporting.export)
+app.command()(exporting.distill)
 app.add_typer(classify.app, name="classify")
 app.command("list")(installation.list_recipes)
 app.command()(installation.doctor)

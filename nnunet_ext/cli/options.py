@@ -1,6 +1,7 @@
 """Options that several commands share. A command hands its options to the API function of its name."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +29,7 @@ class ObjectKind(StrEnum):
     core = "core"
 
 
+MODEL = "An nnU-Net results folder, one fold's folder, or an exported model."
 DatasetId = Annotated[int, typer.Option("-d", "--dataset", metavar="ID", help="nnU-Net's dataset ID, from 1 to 999.")]
 Device = Annotated[str | None, typer.Option(help="cuda, mps or cpu. The default is the first that is present.")]
 Settings = Annotated[
@@ -104,6 +106,10 @@ TimeLimit = Annotated[
 Gpus = Annotated[int | None, typer.Option(min=0, help="GPUs for each Slurm job. [1, or 0 with --device cpu]")]
 Memory = Annotated[str | None, typer.Option(help="Memory for each Slurm job, as in 32G.")]
 Cpus = Annotated[int | None, typer.Option(min=1, help="Cores for each Slurm job. [8 a GPU, or 2]")]
+Account = Annotated[str | None, typer.Option(help="The Slurm account to charge.")]
+Qos = Annotated[str | None, typer.Option(help="Slurm's quality of service.")]
+Constraint = Annotated[str | None, typer.Option(help="The features that Slurm's nodes must have.")]
+GpuType = Annotated[str | None, typer.Option(help="Slurm's name for the GPU, as in a100.")]
 
 
 def with_slurm(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,13 +117,11 @@ def with_slurm(options: Mapping[str, Any]) -> dict[str, Any]:
     from nnunet_ext.runtime.slurm import Slurm
 
     rest = dict(options)
-    asked = {name: rest.pop(name) for name in ("partition", "time", "gpus", "memory", "cpus")}
+    asked = {name: rest.pop(name) for name in (field.name for field in fields(Slurm))}
     given = {name: value for name, value in asked.items() if value is not None}
     if not rest.pop("slurm"):
         if given:
-            raise UserError(
-                "--partition, --time, --gpus, --memory and --cpus are for Slurm. Add --slurm, or leave them out."
-            )
+            raise UserError(f"--{next(iter(given)).replace('_', '-')} is for Slurm. Add --slurm, or leave it out.")
         return rest
     given.setdefault("gpus", 0 if rest["device"] == "cpu" else 1)
     return rest | {"slurm": Slurm(**given)}

@@ -1,4 +1,4 @@
-"""`nnunet-ext segment`, `view` and `export`."""
+"""`nnunet-ext segment` and `view`."""
 
 import shlex
 from contextlib import suppress
@@ -13,13 +13,12 @@ from nnunet_ext.errors import refuse_all
 from nnunet_ext.storage.files import flattened
 
 _HEADLINE_SCORES = ("pooled_dice", "dice_by_slide.mean", "camelyon16.froc", "camelyon16.slide_auc")
-_MODEL = "An nnU-Net results folder, one fold's folder, or an exported model."
 
 
 def segment(
     context: typer.Context,
     slides: Annotated[list[Path], typer.Argument(metavar="SLIDE...", help="Slides, images or folders of them.")],
-    model: Annotated[Path, typer.Option("-m", "--model", help=_MODEL)],
+    model: Annotated[Path, typer.Option("-m", "--model", help=options.MODEL)],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Gets a folder for each slide.")],
     folds: options.Folds = None,
     model_mpp: Annotated[
@@ -96,6 +95,10 @@ def segment(
     gpus: options.Gpus = None,
     memory: options.Memory = None,
     cpus: options.Cpus = None,
+    account: options.Account = None,
+    qos: options.Qos = None,
+    constraint: options.Constraint = None,
+    gpu_type: options.GpuType = None,
 ) -> None:
     """Segment whole slides into masks, QuPath outlines and tables. For research, not for diagnosis."""
     segmented = nnunet_ext.segment(**options.with_slurm(context.params), announce=typer.echo)
@@ -121,17 +124,3 @@ def view(
     with suppress(KeyboardInterrupt), nnunet_ext.view(**context.params) as viewer:
         typer.echo(f"Open {viewer.url}\nAnyone on this machine who has that address can see the slides. Ctrl+C stops.")
         viewer.wait()
-
-
-def export(
-    context: typer.Context,
-    model: Annotated[Path, typer.Argument(help=_MODEL)],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="PATH", help="A new folder.")],
-    folds: options.Folds = None,
-    model_mpp: Annotated[
-        str | None, typer.Option(metavar="MPP", help="The resolution to record, as 0.5 or 1.88x1.26.")
-    ] = None,
-) -> None:
-    """Write a self-contained model, as safetensors and ONNX, with no pickle in it."""
-    difference = nnunet_ext.export(**context.params).graph_difference
-    typer.echo(f"Wrote {output}. Its ONNX logits differ from torch's by at most {difference:.1e} of their range.")

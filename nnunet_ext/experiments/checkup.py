@@ -5,17 +5,21 @@ import io
 import os
 import platform
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_ext.datasets import folders
+from nnunet_ext.errors import UserError
 from nnunet_ext.inference.engines.openvino_engine import has_openvino
-from nnunet_ext.runtime.devices import cpu_has_bf16, pick_device
+from nnunet_ext.runtime.devices import cpu_has_bf16, mixed_precision, pick_device, precision
+from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.trainers.catalogue import TRAINERS
 
 _GIGABYTE = 2**30
@@ -39,7 +43,7 @@ def check_installation() -> list[Finding]:
     return [
         Finding("Python", platform.python_version()),
         *(Finding(package, version(package)) for package in ("nnunet-ext", "nnunetv2", "torch")),
-        _device(),
+        *_device(),
         _cpu_engine(),
         *map(_folder, folders.VARIABLES),
         _trainer_discovery(),
@@ -47,13 +51,47 @@ def check_installation() -> list[Finding]:
     ]
 
 
-def _device() -> Finding:
-    device = pick_device()
+def _device() -> list[Finding]:
+    try:
+        device = pick_device()
+    except UserError as error:
+        return [Finding("Device", str(error), Severity.FAULT)]
     if device.type == "cuda":
-        names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-        return Finding("Device", f"cuda: {', '.join(names)}")
-    cores = f", {os.cpu_count()} cores, {'with' if cpu_has_bf16() else 'without'} bf16" if device.type == "cpu" else ""
-    return Finding("Device", f"{device.type}{cores}. Give nnU-Net's commands -device {device.type}.")
+        return check_gpus([torch.device("cuda", index) for index in range(torch.cuda.device_count())])
+    cores = f", {usable_cores()} cores, {'with' if cpu_has_bf16() else 'without'} bf16" if device.type == "cpu" else ""
+    return [Finding("Device", f"{device.type}{cores}. Give nnU-Net's commands -device {device.type}.")]
+
+
+def check_gpus(devices: Sequence[torch.device]) -> list[Finding]:
+    """Torch calls a card available even if it has no kernels for it, so one is run."""
+    findings = []
+    for device in devices:
+        try:
+            _convolve(torch.nn.Conv2d(3, 8, 3), device)
+            findings.append(Finding("Device", f"{device}: {torch.cuda.get_device_name(device)}, {precision(device)}"))
+        except RuntimeError as error:
+            detail = (
+                f"{device} cannot run torch {torch.__version__}: {_first_line(error)} Install a build for that card."
+            )
+            findings.append(Finding("Device", detail, Severity.FAULT))
+    if findings[0].severity is Severity.OK:
+        try:
+            _convolve(torch.compile(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU())), devices[0])
+            findings.append(Finding("Compiling", "works"))
+        except RuntimeError as error:
+            detail = f"Training would fail: {_first_line(error)} Install a C compiler, or export nnUNet_compile=false."
+            is_off = os.environ.get("nnUNet_compile", "true").lower() not in ("true", "1", "t")  # noqa: SIM112
+            findings.append(Finding("Compiling", "is off") if is_off else Finding("Compiling", detail, Severity.FAULT))
+    return findings
+
+
+def _convolve(network: Any, device: torch.device) -> None:
+    with mixed_precision(device):
+        network.to(device)(torch.ones(1, 3, 16, 16, device=device)).sum().item()
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") + "."
 
 
 def _cpu_engine() -> Finding:

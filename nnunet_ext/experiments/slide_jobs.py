@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+import torch
+
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.models.model import load_model
 from nnunet_ext.results.interpreting import Interpretation
 from nnunet_ext.results.result_folders import UNFINISHED
-from nnunet_ext.results.slide_result import SlideTask, segment_slide
-from nnunet_ext.runtime.devices import pick_device, worker_environments
+from nnunet_ext.results.slide_result import SlideTask, is_finished, segment_slide
+from nnunet_ext.runtime.devices import pick_device, reuse_freed_memory, worker_environments
 from nnunet_ext.runtime.progress import Announce
 from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
-from nnunet_ext.runtime.workers import Result, run_each
+from nnunet_ext.runtime.workers import Result, result_or_error, run_each
 from nnunet_ext.slides.annotations.loading import LabelSource
 
 
@@ -41,12 +43,25 @@ def run_jobs(
     if not jobs:
         return iter(())
     if slurm:
-        submitted = submit(work, jobs, slurm, jobs[0].task.folder.parent / UNFINISHED / ".slurm_logs")
-        announce("Submitted to Slurm. If you stop waiting, the jobs go on; run this again for the tables.")
-        return wait_for(submitted, jobs)
+        return _on_slurm(work, jobs, slurm, announce)
     environments = worker_environments(pick_device(jobs[0].device), workers)
     shown = [replace(job, task=replace(job.task, show_progress=len(environments) == 1)) for job in jobs]
     return run_each(work, shown, environments)
+
+
+def _on_slurm(
+    work: Callable[[SegmentJob], Result], jobs: Sequence[SegmentJob], slurm: Slurm, announce: Announce
+) -> Iterator[tuple[SegmentJob, Result | UserError]]:
+    """Slides that are segmented already need no GPU, and are dealt with here."""
+    finished: list[SegmentJob] = []
+    waiting: list[SegmentJob] = []
+    for job in jobs:
+        (finished if is_finished(job.task) else waiting).append(job)
+    submitted = submit(work, waiting, slurm, jobs[0].task.folder.parent / UNFINISHED / ".slurm_logs")
+    if waiting:
+        announce("Submitted to Slurm. If you stop waiting, the jobs go on; run this again for the tables.")
+    yield from ((job, result_or_error(work, job)) for job in finished)
+    yield from wait_for(submitted, waiting)
 
 
 @lru_cache(maxsize=1)
@@ -57,6 +72,7 @@ def _backend(
     loaded = load_model(model, folds)
     if loaded.digest() != digest:
         raise FileError(model, "has changed since this run began. Run again.")
+    reuse_freed_memory(torch.device("cpu"))
     return Backend.for_model(loaded, pick_device(device), batch_size, exact)
 
 

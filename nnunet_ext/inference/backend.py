@@ -44,7 +44,8 @@ class Backend:
         """
         while True:
             try:
-                return torch.cat([self._mirrored(batch, mirror_axes) for batch in windows.split(self.batch_size)])
+                parts = [self._mirrored(batch, mirror_axes) for batch in windows.split(self.batch_size)]
+                return torch.cat(parts) if len(parts) > 1 else parts[0]
             except torch.OutOfMemoryError as error:
                 if self.batch_size == 1:
                     raise UserError("The GPU has no room for even one window. Free it, or use --device cpu.") from error
@@ -53,13 +54,14 @@ class Backend:
 
     def _mirrored(self, batch: Tensor, mirror_axes: Sequence[int]) -> Tensor:
         batch = batch.to(self.device, non_blocking=batch.is_pinned())
-        batch = batch / 255 if batch.dtype == torch.uint8 else batch
+        batch = batch.float().div_(255) if batch.dtype == torch.uint8 else batch
         axes = [axis - 2 for axis in mirror_axes]
         flips = [flip for count in range(1, len(axes) + 1) for flip in itertools.combinations(axes, count)]
         total = self._each_fold(batch)
         for flip in flips:
-            total += self._each_fold(batch.flip(flip)).flip(flip)
-        return total.div_(1 + len(flips))
+            total = total + self._each_fold(batch.flip(flip)).flip(flip)
+        return total.div_(1 + len(flips)) if flips else total
 
     def _each_fold(self, batch: Tensor) -> Tensor:
-        return torch.stack([engine(batch) for engine in self.engines], dim=1)
+        folds = [engine(batch) for engine in self.engines]
+        return torch.stack(folds, dim=1) if len(folds) > 1 else folds[0][:, None]

@@ -1,26 +1,30 @@
 """Predicts a dataset's cases with the model's own settings, at the model's resolution if need be."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nnunet_ext.datasets.raw import Reference, images_stamp
 from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.imaging.images import read_rgb, write_png
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.windows import Blender, labels_of
+from nnunet_ext.inference.windows import Blender, Canvas, labels_of, resized
 from nnunet_ext.models.model import Model
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.runtime.progress import track
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.storage.files import atomic_path, read_json, write_json
 from nnunet_ext.storage.outputs import begins_with, claim_file, json_signature
 
 _RECORD = "prediction.json"
+_Sized = tuple[Reference, tuple[int, ...]]
 
 
 class CasePredictions:
@@ -92,8 +96,10 @@ class CasePredictions:
         card = self.model.card
         blender = Blender(card, Backend.for_model(self.model, device), card.prediction.mirror)
         waiting = [case for case in self.cases if not self._files(case)[0].exists()]
-        for case in track(waiting, f"Predicting with {card.name}"):
-            self._predict(blender, case)
+        with closing(in_order(lambda case: self._prepared(blender, case), waiting)) as prepared:
+            predicted = track(blender.each_logits(prepared), f"Predicting with {card.name}", len(waiting))
+            for _ in in_order(self._write, predicted):
+                pass
 
     def write_cleaned(self, rules: Rules) -> None:
         """The masks as they are scored, for use elsewhere."""
@@ -111,10 +117,15 @@ class CasePredictions:
         claim_file(self.folder / _RECORD, json_signature("model", "folds"))
         write_json(self.folder / _RECORD, self._record)
 
-    def _predict(self, blender: Blender, case: Reference) -> None:
-        channels, card = [read_rgb(path) for path in case.images], self.model.card
+    def _prepared(self, blender: Blender, case: Reference) -> tuple[_Sized, Canvas]:
+        channels = [read_rgb(path) for path in case.images]
         pixels = channels[0] if len(channels) == 1 else np.dstack([channel[..., 0] for channel in channels])
-        logits = blender.resampled_logits(pixels, case.resolution if self.resample else None, card.prediction.overlap)
+        resolution = case.resolution if self.resample else None
+        return (case, pixels.shape[:2]), blender.image_canvas(pixels, resolution, self.model.card.prediction.overlap)
+
+    def _write(self, predicted: tuple[_Sized, Tensor]) -> None:
+        ((case, shape), logits), card = predicted, self.model.card
+        logits = resized(logits, shape)
         labels = labels_of(logits, card)[0].cpu().numpy()
         mask_file, logits_file = self._files(case)
         with atomic_path(logits_file) as partial:

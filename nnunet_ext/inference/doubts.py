@@ -24,9 +24,14 @@ def class_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None) -> Tensor
     return outputs if card.has_borders else labels
 
 
-def doubts_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None) -> Tensor:
-    """A row for each window of (windows, folds, outputs, height, width), as `Doubts` has them after the box."""
-    by_fold = logits[..., ::_STEP, ::_STEP].flatten(3).movedim(0, 2).float()
+def sample_of(logits: Tensor) -> Tensor:
+    """(folds, outputs, pixels), from one window's (folds, outputs, height, width)."""
+    return logits[..., ::_STEP, ::_STEP].flatten(2).clone()
+
+
+def doubts_of(samples: Sequence[Tensor], card: ModelCard, cleanup: Cleanup | None) -> Tensor:
+    """A row for each window's sample, as `Doubts` has them after the box."""
+    by_fold = torch.stack(list(samples), dim=2)
     # Folds that are each sure of something else give a mean that is sure of nothing.
     likelihoods = torch.stack([probabilities_of(fold, card) for fold in by_fold]).mean(0)
     sureness = torch.maximum(likelihoods, 1 - likelihoods).amin(0) if card.region_labels else likelihoods.amax(0)
@@ -36,11 +41,9 @@ def doubts_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None) -> Tenso
     return torch.stack([1 - sureness, marked, dissenting, *likelihoods]).mean(2).T
 
 
-def save_doubts(work: Path, block: Box, windows: Sequence[Box], rows: Sequence[Tensor]) -> None:
+def save_doubts(work: Path, block: Box, windows: Sequence[Box], rows: Tensor) -> None:
     boxes = [(window.left, window.top, window.width, window.height) for window in windows]
-    np.save(
-        work / f"doubts_{block.left}_{block.top}.npy", np.column_stack([boxes, torch.cat(list(rows)).cpu().numpy()])
-    )
+    np.save(work / f"doubts_{block.left}_{block.top}.npy", np.column_stack([boxes, rows.cpu().numpy()]))
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,15 @@ from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.work import atomic_folder
 
 
-def export_model(model: Model, folder: Path, *, onnx: bool = True) -> float:
-    """Returns the greatest difference between the ONNX graphs' logits and torch's, as a share of their range."""
+def refuse_occupied(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileError(folder, "exists already. Choose a new folder with -o.")
-    card, differences = model.card.model_copy(deep=True), []
+
+
+def export_model(model: Model, folder: Path, *, onnx: bool = True) -> float:
+    """Returns the greatest difference between the ONNX graphs' logits and torch's, as a share of their range."""
+    refuse_occupied(folder)
+    card, differences = model.card.model_copy(update={"int8": False}, deep=True), []
     with atomic_folder(folder) as written:
         networks = model.networks()
         for fold, network in zip(card.folds, networks, strict=True):

@@ -6,22 +6,24 @@ the neighbouring blocks, so no window runs twice and the result does not depend 
 
 import math
 import time
-from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_ext.inference.doubts import class_of, doubts_of, save_doubts
+from nnunet_ext.inference.doubts import class_of, doubts_of, sample_of, save_doubts
 from nnunet_ext.inference.normalizing import WholeImage, network_input
 from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TILE, TileStore
-from nnunet_ext.inference.windows import Blender, Cut, WindowGrid, labels_of, probabilities_of
+from nnunet_ext.inference.windows import Blender, Canvas, Cut, WindowGrid, labels_of, mean_of_folds, probabilities_of
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.runtime.progress import track
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.regions import Regions
@@ -31,6 +33,7 @@ from nnunet_ext.storage.files import read_json, write_json
 BLOCK_SIZE = 2048
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
+_MOST_KEEPERS = 4
 
 
 @dataclass
@@ -58,6 +61,22 @@ class Planes:
             [TileStore(folder / f"probability{output}", box) for output in range(probabilities)],
             TileStore(folder / "disagreement", box) if disagreement else None,
         )
+
+
+@dataclass
+class _Predicted:
+    """A block on its way to the disk. `earlier` tell when the blocks before it have saved their overhangs."""
+
+    block: Box
+    canvas: Box
+    windows: list[Box]
+    earlier: list[Event]
+    sums: Tensor | None = None
+    samples: list[Tensor] = field(default_factory=list)
+    overhang_saved: Event = field(default_factory=Event)
+
+    def watch(self, logits: Tensor) -> None:
+        self.samples.append(sample_of(logits))
 
 
 class SlideStream:
@@ -91,35 +110,28 @@ class SlideStream:
         self.grid = WindowGrid.over(self.image.region if self.image else frame.box, card.patch_size, overlap)
 
     def run(self, show_progress: bool) -> Progress:
+        """Some threads read ahead, this one runs the network, and others keep what it has predicted."""
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
         blocks = list(self.frame.box.tiles(self.side))[progress.blocks :] if self.tissue.mask.any() else []
         started = time.perf_counter() - progress.seconds
-        # Closing waits for the read that is under way, which must end before the slide is closed.
-        with closing(self._reading_ahead(blocks)) as prepared:
-            for block, windows, cut in (
-                track(prepared, self.slide.path.name, len(blocks)) if show_progress else prepared
+        # Closing waits for the reads that are under way, which must end before the slide is closed.
+        with (
+            closing(in_order(self._prepare, blocks)) as prepared,
+            closing(in_order(self._finish, self._predicted(prepared), _MOST_KEEPERS)) as finished,
+        ):
+            for block, windows, peak in (
+                track(finished, self.slide.path.name, len(blocks)) if show_progress else finished
             ):
                 progress.blocks += 1
-                if windows or any(file.exists() for file in self._overhangs_into(block)):
-                    self._keep(block, self._sums(block, windows, cut), progress)
-                    progress.windows += len(windows)
+                if peak is not None:
+                    progress.windows += windows
+                    progress.peak_probability = max(progress.peak_probability, peak)
                     progress.seconds = time.perf_counter() - started
                     write_json(record, asdict(progress))
                     # This block was the last to need it.
                     self._overhangs_into(block)[0].unlink(missing_ok=True)
         return progress
-
-    def _reading_ahead(self, blocks: list[Box]) -> Generator[tuple[Box, list[Box], Cut], None, None]:
-        with ThreadPoolExecutor(1) as reader:
-            previous = None
-            for block in blocks:
-                upcoming = reader.submit(self._prepare, block)
-                if previous:
-                    yield previous.result()
-                previous = upcoming
-            if previous:
-                yield previous.result()
 
     def _prepare(self, block: Box) -> tuple[Box, list[Box], Cut]:
         windows = self.grid.starting_in(block)
@@ -141,52 +153,80 @@ class SlideStream:
             for x, y in ((1, 1), (0, 1), (1, 0))
         ]
 
-    @torch.inference_mode()
-    def _sums(self, block: Box, windows: list[Box], cut: Cut) -> Tensor:
-        canvas = Box.around([block, *windows]).overlap(self.frame.box)
-        card = self.blender.card
-        doubts: list[Tensor] = []
-        sums = self.blender.sums(
-            canvas, self.grid, windows, cut, lambda logits: doubts.append(doubts_of(logits, card, self.cleanup))
-        )
-        if windows:
-            save_doubts(self.work, block, [window.overlap(self.grid.region) for window in windows], doubts)
-        if canvas != block:
-            beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)
-            below = Box(block.left, block.bottom, block.width, canvas.bottom - block.bottom)
-            strips = [sums[:, *strip.within(canvas)].cpu().numpy() for strip in (beside, below)]
-            np.savez(self._overhang_file(block.left, block.top), *strips, boxes=[astuple(beside), astuple(below)])
-        for file in filter(Path.exists, self._overhangs_into(block)):
-            with np.load(file) as overhang:
-                for number, strip in enumerate(Box(*box) for box in overhang["boxes"].tolist()):
-                    if not (shared := strip.overlap(block)).is_empty:
-                        arriving = overhang[f"arr_{number}"][:, *shared.within(strip)]
-                        sums[:, *shared.within(canvas)] += torch.from_numpy(arriving).to(sums.device)
-        return sums[:, *block.within(canvas)]
+    def _predicted(self, prepared: Iterable[tuple[Box, list[Box], Cut]]) -> Iterator[_Predicted]:
+        # No more blocks than these can still be in the hands of the keepers.
+        recent: deque[Event] = deque(maxlen=_MOST_KEEPERS + 1)
+        for block, windows, cut in prepared:
+            predicted = _Predicted(block, Box.around([block, *windows]).overlap(self.frame.box), windows, list(recent))
+            if windows:
+                canvas = Canvas(predicted.canvas, self.grid, windows, cut)
+                (predicted.sums,) = self.blender.sums([canvas], predicted.watch)
+            recent.append(predicted.overhang_saved)
+            yield predicted
 
     @torch.inference_mode()
-    def _keep(self, block: Box, sums: Tensor, progress: Progress) -> None:
+    def _finish(self, predicted: _Predicted) -> tuple[Box, int, float | None]:
+        """The block, its number of windows, and its peak probability if anything reached it."""
+        block, canvas, sums = predicted.block, predicted.canvas, predicted.sums
+        try:
+            if sums is not None and canvas != block:
+                self._save_overhang(block, canvas, sums)
+        finally:
+            predicted.overhang_saved.set()
+        for earlier in predicted.earlier:
+            earlier.wait()
+        arriving = list(filter(Path.exists, self._overhangs_into(block)))
+        if sums is not None:
+            windows = [window.overlap(self.grid.region) for window in predicted.windows]
+            save_doubts(self.work, block, windows, doubts_of(predicted.samples, self.blender.card, self.cleanup))
+        elif arriving:
+            sums = torch.zeros((self.blender.planes + 1, block.height, block.width), device=self.blender.backend.device)
+        else:
+            return block, 0, None
+        for file in arriving:
+            _add_overhang(file, block, canvas, sums)
+        # A CPU is fastest on arrays that fit its cache, and a GPU with few trips.
+        parts = block.tiles(TILE) if sums.is_cpu else [block]
+        return block, len(predicted.windows), max(self._keep(part, sums[:, *part.within(canvas)]) for part in parts)
+
+    def _save_overhang(self, block: Box, canvas: Box, sums: Tensor) -> None:
+        beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)
+        below = Box(block.left, block.bottom, block.width, canvas.bottom - block.bottom)
+        strips = [sums[:, *strip.within(canvas)].contiguous().cpu().numpy() for strip in (beside, below)]
+        np.savez(self._overhang_file(block.left, block.top), *strips, boxes=[astuple(beside), astuple(below)])
+
+    def _keep(self, part: Box, sums: Tensor) -> float:
+        """Returns the highest probability of any class."""
         card, planes = self.blender.card, self.planes
+        # Glass becomes as if no window had reached it, which is background.
+        masks = [] if self.keeps_glass else [self.tissue.within(self.frame, part, with_margin=True)]
+        masks += [self.regions.within(self.frame, part)] if self.regions else []
+        for mask in (mask for mask in masks if not mask.all()):
+            sums[-1] *= torch.from_numpy(mask).to(sums.device)
+        by_fold = self.blender.logits(sums)
+        logits = mean_of_folds(by_fold)
+        probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card, self.cleanup)
         foreground = [output for output, label in enumerate(card.class_outputs) if label]
-        # Tile by tile, which keeps the many temporary arrays small.
-        for tile in block.tiles(TILE):
-            tile_sums = sums[:, *tile.within(block)]
-            if not self.keeps_glass:
-                # Glass becomes as if no window had reached it, which is background.
-                near_tissue = self.tissue.within(self.frame, tile, with_margin=True)
-                tile_sums[-1] *= torch.from_numpy(near_tissue).to(sums.device)
-            if self.regions:
-                tile_sums[-1] *= torch.from_numpy(self.regions.within(self.frame, tile)).to(sums.device)
-            by_fold = self.blender.logits(tile_sums)
-            logits = by_fold.mean(0)
-            probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card, self.cleanup)
-            log_odds = probabilities.gather(0, outputs[None])[0].logit(eps=1e-7)
-            kept = [(planes.labels, labels), (planes.confidence, (log_odds / LOG_ODDS_STEP + 128) * (labels > 0))]
-            kept += [(store, 255 * probabilities[output]) for output, store in enumerate(planes.probabilities)]
-            if planes.disagreement:
-                agreed = class_of(logits, card, self.cleanup)
-                dissent = torch.stack([class_of(fold, card, self.cleanup) != agreed for fold in by_fold])
-                kept.append((planes.disagreement, 255 * dissent.float().mean(0)))
-            for store, values in kept:
-                store.write(tile, values.float().round().clamp(0, 255).to(torch.uint8).cpu().numpy())
-            progress.peak_probability = max(progress.peak_probability, probabilities[foreground].max().item())
+        own = probabilities[foreground[0]] if len(foreground) == 1 else probabilities.gather(0, outputs[None].long())[0]
+        confidence = _in_bytes(own.logit(eps=1e-7).div_(LOG_ODDS_STEP).add_(128)).mul_(labels.clamp_max(1))
+        kept = [(planes.labels, labels), (planes.confidence, confidence)]
+        kept += [(store, _in_bytes(255 * probabilities[output])) for output, store in enumerate(planes.probabilities)]
+        if planes.disagreement:
+            agreed = class_of(logits, card, self.cleanup)
+            dissent = torch.stack([class_of(fold, card, self.cleanup) != agreed for fold in by_fold])
+            kept.append((planes.disagreement, _in_bytes(255 * dissent.float().mean(0))))
+        for store, values in kept:
+            store.write(part, values.cpu().numpy())
+        return float(torch.stack([probabilities[output].max() for output in foreground]).max())
+
+
+def _add_overhang(file: Path, block: Box, canvas: Box, sums: Tensor) -> None:
+    with np.load(file) as overhang:
+        for number, strip in enumerate(Box(*box) for box in overhang["boxes"].tolist()):
+            if not (shared := strip.overlap(block)).is_empty:
+                arriving = overhang[f"arr_{number}"][:, *shared.within(strip)]
+                sums[:, *shared.within(canvas)] += torch.from_numpy(arriving).to(sums.device)
+
+
+def _in_bytes(values: Tensor) -> Tensor:
+    return values.round_().clamp_(0, 255).to(torch.uint8)

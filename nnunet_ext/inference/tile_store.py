@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import tifffile
 from numpy.typing import DTypeLike, NDArray
@@ -22,6 +23,7 @@ TILE = 512
 # Confidence is stored as log-odds, in steps of an eighth around 128, since probabilities crowd at 1.
 LOG_ODDS_STEP = 1 / 8
 _BLOCK = 2 * TILE
+_LEVEL = 2
 _EMPTY_TILE = zlib.compress(bytes(TILE * TILE))
 
 
@@ -45,7 +47,8 @@ class TiledPlane(ABC):
     def pixels(self, box: Box) -> NDArray[Any]:
         pixels = np.zeros((box.height, box.width), self.dtype)
         for tile in self._tiles_under(box):
-            stored = np.frombuffer(zlib.decompress(self._compressed(tile)), self.dtype).reshape(TILE, TILE)
+            stored = np.empty((TILE, TILE), self.dtype)
+            imagecodecs.deflate_decode(self._compressed(tile), out=stored.data.cast("B"))
             shared = tile.overlap(box)
             pixels[shared.within(box)] = stored[shared.within(tile)]
         return pixels
@@ -76,8 +79,9 @@ class TileStore(TiledPlane):
         for tile in block.tiles(TILE):
             part = pixels[tile.within(block)]
             if part.any():
-                padded = np.pad(part.astype(self.dtype, copy=False), ((0, TILE - tile.height), (0, TILE - tile.width)))
-                self._file(tile).write_bytes(zlib.compress(padded.tobytes(), 1))
+                padded = np.zeros((TILE, TILE), self.dtype)
+                padded[: tile.height, : tile.width] = part
+                self._file(tile).write_bytes(imagecodecs.zlibng_encode(padded.tobytes(), level=_LEVEL))
             else:
                 self._file(tile).unlink(missing_ok=True)
 

@@ -2,9 +2,10 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution
 NNUNET_OVERLAP = 0.5
 DEFAULT_OVERLAP = PredictionSettings().overlap
 Cut = Callable[[Box], Channels]
-# Is shown each batch's logits, as (windows, folds, outputs, height, width) without any padding.
+Key = TypeVar("Key")
+# Is shown each window's logits, as (folds, outputs, height, width) without any padding.
 Watch = Callable[[Tensor], None]
 
 
@@ -53,18 +55,6 @@ class WindowGrid:
         tops, lefts = starts(region.top, region.height, height), starts(region.left, region.width, width)
         return cls(region, tops, lefts, height, width, overlap)
 
-    @cached_property
-    def weights(self) -> Tensor:
-        """nnU-Net's Gaussian from its own overlap upwards.
-
-        With less overlap that one hands over to the next window within a few pixels, which shows as a seam where
-        they disagree. One of twice the width, lowered to reach zero at the rim, fades over the whole overlap.
-        """
-        if self.overlap >= NNUNET_OVERLAP:
-            return compute_gaussian((self.height, self.width), 1 / 8, dtype=torch.float32, device=torch.device("cpu"))
-        offsets = ((torch.arange(side) + 0.5) / side - 0.5 for side in (self.height, self.width))
-        return torch.outer(*((-8 * each**2).exp() - math.exp(-2) for each in offsets))
-
     def starting_in(self, block: Box) -> list[Box]:
         """Each window starts in exactly one block of any tiling from (0, 0). Padding counts for the first."""
 
@@ -78,6 +68,29 @@ class WindowGrid:
             for top in between(self.tops, block.top, block.bottom)
             for left in lefts
         ]
+
+
+@lru_cache(maxsize=8)
+def window_weights(height: int, width: int, overlap: float, device: torch.device) -> Tensor:
+    """nnU-Net's Gaussian from its own overlap upwards.
+
+    With less overlap that one hands over to the next window within a few pixels, which shows as a seam where
+    they disagree. One of twice the width, lowered to reach zero at the rim, fades over the whole overlap.
+    """
+    if overlap >= NNUNET_OVERLAP:
+        return compute_gaussian((height, width), 1 / 8, dtype=torch.float32, device=torch.device("cpu")).to(device)
+    offsets = ((torch.arange(side) + 0.5) / side - 0.5 for side in (height, width))
+    return torch.outer(*((-8 * each**2).exp() - math.exp(-2) for each in offsets)).to(device)
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """Some `windows` of a grid, to be blended over `box`. `cut` gives the normalised pixels of a box in the grid."""
+
+    box: Box
+    grid: WindowGrid
+    windows: Sequence[Box]
+    cut: Cut
 
 
 @dataclass(frozen=True)
@@ -97,71 +110,97 @@ class Blender:
         return len(self.card.output_labels) * (len(self.card.folds) if self.keeps_folds else 1)
 
     @torch.inference_mode()
-    def sums(
-        self, canvas: Box, grid: WindowGrid, windows: Sequence[Box], cut: Cut, watch: Watch | None = None
-    ) -> Tensor:
-        """`cut` gives the normalised pixels of a box inside the grid's region."""
+    def sums(self, canvases: Sequence[Canvas], watch: Watch | None = None) -> list[Tensor]:
+        """The canvases share batches. Nothing here waits for a GPU."""
         device = self.backend.device
-        weights = grid.weights.to(device)
-        sums = torch.zeros((self.planes + 1, canvas.height, canvas.width), device=device)
+        sums = [torch.zeros((self.planes + 1, each.box.height, each.box.width), device=device) for each in canvases]
+        waiting = [(each, own, window) for each, own in zip(canvases, sums, strict=True) for window in each.windows]
         done = 0
-        while done < len(windows):
-            batch = windows[done : done + self.backend.batch_size]
+        while done < len(waiting):
+            batch = waiting[done : done + self.backend.batch_size]
             done += len(batch)
-            inputs = self._padded([cut(window.overlap(grid.region)) for window in batch], batch, grid)
+            inputs = self._padded([(canvas, window) for canvas, _, window in batch])
             logits = self.backend.logits(inputs, self.card.mirror_axes if self.mirror else ())
-            if watch:
-                watch(logits[..., *batch[0].overlap(grid.region).within(batch[0])])
-            for planes, window in zip(logits.flatten(1, 2) if self.keeps_folds else logits.mean(1), batch, strict=True):
-                part = window.overlap(grid.region)
-                target, source = part.within(canvas), part.within(window)
-                sums[:-1, *target].addcmul_(planes[:, *source], weights[source])
-                sums[-1, *target] += weights[source]
-        # Once for all batches, since a GPU has to finish its work to answer.
-        if not sums.sum().isfinite():
-            raise UserError(
-                f"The model {self.card.name} gave numbers that are not finite. Try `segment --exact`, or --device cpu."
-            )
+            planes = logits.flatten(1, 2) if self.keeps_folds or logits.shape[1] == 1 else logits.mean(1)
+            for number, (canvas, own, window) in enumerate(batch):
+                part = window.overlap(canvas.grid.region)
+                target, source = own[:, *part.within(canvas.box)], part.within(window)
+                weights = window_weights(window.height, window.width, canvas.grid.overlap, device)[source]
+                target[:-1].addcmul_(planes[number, :, *source], weights)
+                target[-1].add_(weights)
+                if watch:
+                    watch(logits[number, ..., *source])
         return sums
 
-    def _padded(self, parts: Sequence[Channels], windows: Sequence[Box], grid: WindowGrid) -> Tensor:
+    def _padded(self, windows: Sequence[tuple[Canvas, Box]]) -> Tensor:
         """Channels-last and, for a GPU, pinned, so that it travels while the previous batch is computed."""
+        boxes = [window.overlap(canvas.grid.region) for canvas, window in windows]
+        parts = [canvas.cut(box) for (canvas, _), box in zip(windows, boxes, strict=True)]
         inputs = torch.zeros(
-            (len(parts), grid.height, grid.width, 3),
+            (len(parts), windows[0][1].height, windows[0][1].width, 3),
             dtype=torch.uint8 if parts[0].dtype == np.uint8 else torch.float32,
             pin_memory=self.backend.device.type == "cuda",
-        ).permute(0, 3, 1, 2)
-        for pixels, part, window in zip(inputs.numpy(), parts, windows, strict=True):
-            pixels[:, *window.overlap(grid.region).within(window)] = part
-        return inputs
+        )
+        for pixels, part, box, (_, window) in zip(inputs.numpy(), parts, boxes, windows, strict=True):
+            pixels[box.within(window)] = part.transpose(1, 2, 0)
+        return inputs.permute(0, 3, 1, 2)
 
     def logits(self, sums: Tensor) -> Tensor:
         """(folds or 1, outputs, height, width). Pixels that no window reached are surely background."""
         logits = (sums[:-1] / sums[-1]).unflatten(0, (-1, len(self.card.output_labels)))
+        total, least_weight = torch.stack([sums.sum(), sums[-1].min()]).tolist()
+        if not math.isfinite(total):
+            raise UserError(
+                f"The model {self.card.name} gave numbers that are not finite. Try `segment --exact`, or --device cpu."
+            )
+        if least_weight > 0:
+            return logits
         background = torch.tensor([-30.0 if label else 30.0 for label in self.card.output_labels], device=sums.device)
         return torch.where(sums[-1] > 0, logits, background[:, None, None])
 
-    def image_logits(self, pixels: NDArray[np.uint8], overlap: float) -> Tensor:
-        """(outputs, height, width) for an image at the model's resolution."""
-        image, whole = WholeImage(pixels, self.card), Box(0, 0, pixels.shape[1], pixels.shape[0])
-        return self.region_logits(whole, image.region, image.cut, overlap)
-
-    def region_logits(self, whole: Box, region: Box, cut: Cut, overlap: float) -> Tensor:
+    def canvas(self, whole: Box, region: Box, cut: Cut, overlap: float) -> Canvas:
         """For all of `whole`, which is background outside `region`."""
         grid = WindowGrid.over(region, self.card.patch_size, overlap)
-        return self.logits(self.sums(whole, grid, grid.starting_in(whole), cut)).mean(0)
+        return Canvas(whole, grid, grid.starting_in(whole), cut)
 
-    def resampled_logits(self, pixels: NDArray[np.uint8], resolution: Resolution | None, overlap: float) -> Tensor:
-        """(outputs, height, width) for an image at `resolution`. Without one, it is taken for the model's."""
-        height, width = pixels.shape[:2]
-        wanted = self.card.resolution
+    def image_canvas(self, pixels: NDArray[np.uint8], resolution: Resolution | None, overlap: float) -> Canvas:
+        """At the model's resolution, for an image at `resolution`. Without one, it is taken for the model's."""
+        whole, wanted = Box(0, 0, pixels.shape[1], pixels.shape[0]), self.card.resolution
         scales = (wanted.x / resolution.x, wanted.y / resolution.y) if wanted and resolution else (1, 1)
-        if all(abs(scale - 1) <= LEVEL_TOLERANCE for scale in scales):
-            return self.image_logits(pixels, overlap)
-        frame = Frame.over(Box(0, 0, width, height), *scales)
-        resampled = Image.fromarray(pixels).resize((frame.width, frame.height), Image.Resampling.BILINEAR)
-        logits = self.image_logits(np.asarray(resampled), overlap)
-        return functional.interpolate(logits[None].cpu(), (height, width), mode="bilinear", antialias=True)[0]
+        if any(abs(scale - 1) > LEVEL_TOLERANCE for scale in scales):
+            whole = Frame.over(whole, *scales).box
+            pixels = np.asarray(Image.fromarray(pixels).resize((whole.width, whole.height), Image.Resampling.BILINEAR))
+        image = WholeImage(pixels, self.card)
+        return self.canvas(whole, image.region, image.cut, overlap)
+
+    def each_logits(self, canvases: Iterable[tuple[Key, Canvas]]) -> Iterator[tuple[Key, Tensor]]:
+        """(outputs, height, width) for each, in order. Small ones fill a batch together."""
+        group: list[tuple[Key, Canvas]] = []
+        for key, canvas in canvases:
+            if sum(len(each.windows) for _, each in group) + len(canvas.windows) > self.backend.batch_size:
+                yield from self._group_logits(group)
+                group = []
+            group.append((key, canvas))
+        yield from self._group_logits(group)
+
+    def _group_logits(self, group: Sequence[tuple[Key, Canvas]]) -> Iterator[tuple[Key, Tensor]]:
+        for (key, _), sums in zip(group, self.sums([canvas for _, canvas in group]), strict=True):
+            yield key, mean_of_folds(self.logits(sums))
+
+    def image_logits(self, pixels: NDArray[np.uint8], overlap: float, resolution: Resolution | None = None) -> Tensor:
+        """(outputs, height, width), at the image's own size."""
+        ((_, logits),) = self.each_logits([(None, self.image_canvas(pixels, resolution, overlap))])
+        return resized(logits, pixels.shape[:2])
+
+
+def mean_of_folds(logits: Tensor) -> Tensor:
+    return logits.mean(0) if len(logits) > 1 else logits[0]
+
+
+def resized(logits: Tensor, shape: Sequence[int]) -> Tensor:
+    if tuple(logits.shape[1:]) == tuple(shape):
+        return logits
+    return functional.interpolate(logits[None].cpu(), tuple(shape), mode="bilinear", antialias=True)[0]
 
 
 def probabilities_of(logits: Tensor, card: ModelCard) -> Tensor:
@@ -177,13 +216,25 @@ def probabilities_of(logits: Tensor, card: ModelCard) -> Tensor:
 def labels_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None = None) -> tuple[Tensor, Tensor]:
     """The label of each pixel under the thresholds of `cleanup`, and the plane of probabilities that decided it."""
     if cleanup and (offsets := cleanup.offsets(card.output_labels)).any():
-        logits = logits - torch.from_numpy(offsets).to(logits.device)
+        logits = logits - torch.from_numpy(offsets).to(logits.device, non_blocking=True)
     if card.region_labels is None:
-        labels = logits.max(0).indices
-        outputs = without_borders(labels, len(card.class_names)) if card.has_borders else labels
-        return labels.to(torch.uint8), outputs
+        labels = _highest(logits)
+        return labels, without_borders(labels, len(card.class_names)) if card.has_borders else labels
     labels = torch.zeros(logits.shape[1:], dtype=torch.uint8, device=logits.device)
-    outputs = torch.zeros_like(labels, dtype=torch.long)
+    outputs = torch.zeros_like(labels)
     for output, label in enumerate(card.region_labels):
-        labels[logits[output] > 0], outputs[logits[output] > 0] = label, output
+        labels.masked_fill_(logits[output] > 0, label)
+        outputs.masked_fill_(logits[output] > 0, output)
     return labels, outputs
+
+
+def _highest(logits: Tensor) -> Tensor:
+    """The first highest plane, in 8 bits. On a CPU, this is several times as fast as `argmax` over the planes."""
+    best, labels = logits[0], torch.zeros(logits.shape[1:], dtype=torch.uint8, device=logits.device)
+    for label, plane in enumerate(logits[1:], start=1):
+        # `sign` is vectorised, which comparisons are not.
+        is_higher = (plane - best).clamp_min_(0).sign_().to(torch.uint8)
+        labels = torch.maximum(labels, is_higher.mul_(label))
+        if label < len(logits) - 1:
+            best = torch.maximum(best, plane)
+    return labels

@@ -7,19 +7,29 @@ from torch.nn import functional
 from nnunet_ext.networks.danet.network import AUXILIARY, MAIN, Output
 
 RIDGE = 1e-3
+# Each takes a small singular value 1.5 times nearer to 1, so all above 0.00001 get there.
+_POLAR_STEPS = 32
 
 
-def canonical_correlations(first: Tensor, second: Tensor) -> Tensor:
-    """The singular values of S11^(-1/2) S12 S22^(-1/2), largest first, for views of (..., samples, features)."""
-    # The matrices are tiny, and only the CPU has float64 everywhere.
-    one, two = (_whitened(view.cpu().double()) for view in (first, second))
-    return torch.linalg.svdvals(one @ two.mT).float().to(first.device)
+def total_correlation(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of the singular values of S11^(-1/2) S12 S22^(-1/2), for views of (..., samples, features).
+
+    That is the matrix's inner product with its polar factor, which is also the gradient. Newton-Schulz steps find
+    the factor, since a singular value decomposition would wait for a GPU.
+    """
+    # MPS has no float64.
+    one, two = (_whitened((view.cpu() if view.is_mps else view).double()) for view in (first, second))
+    product = one @ two.mT
+    polar = product.detach()
+    for _ in range(_POLAR_STEPS):
+        polar = 1.5 * polar - 0.5 * polar @ polar.mT @ polar
+    return (polar * product).sum((-2, -1)).float().to(first.device)
 
 
 def _whitened(view: Tensor) -> Tensor:
     """A Cholesky factor gives the same singular values as the root, and its gradient survives equal eigenvalues."""
     centred = (view - view.mean(-2, keepdim=True)).mT / max(view.shape[-2] - 1, 1) ** 0.5
-    covariance = centred @ centred.mT + RIDGE * torch.eye(view.shape[-1], dtype=view.dtype)
+    covariance = centred @ centred.mT + RIDGE * torch.eye(view.shape[-1], dtype=view.dtype, device=view.device)
     return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(covariance).L, centred, upper=False)
 
 
@@ -29,8 +39,7 @@ def dcca_loss(first: Tensor, second: Tensor, dimensions: int) -> Tensor:
     Over all features at once, a batch smaller than the width is perfectly correlated whatever it holds.
     """
     one, two = (view.unflatten(1, (-1, dimensions)).transpose(0, 1) for view in (first, second))
-    # The decomposition refuses what is not finite, which fp16 can produce. The cross-entropy still shows it.
-    return -canonical_correlations(one.nan_to_num(), two.nan_to_num()).mean()
+    return -total_correlation(one, two).mean() / dimensions
 
 
 def danet_loss(output: Output, target: Tensor, dcca_weight: float, dimensions: int) -> Tensor:

@@ -24,7 +24,7 @@ class ModelCard(BaseModel):
     """`labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them.
 
     `cleanup` is the one that was chosen for the model, if any was. `colours` are those that its classes were drawn
-    in, and `appearance` is that of its training images.
+    in, and `appearance` is that of its training images. With `int8`, an exported model has 8-bit graphs for the CPU.
     """
 
     format_version: Literal[1] = 1
@@ -45,6 +45,7 @@ class ModelCard(BaseModel):
     cleanup: Cleanup | None = None
     colours: dict[str, tuple[Byte, Byte, Byte]] = {}
     appearance: UsualAppearance | None = None
+    int8: bool = False
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -45,9 +45,10 @@ class Model:
 
     def digest(self) -> str:
         """Identifies the logits of a window, so not what is done around the networks."""
-        left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance"}
+        left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance", "int8"}
         settings = self.card.model_dump(mode="json", exclude=left_out)
-        return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()
+        files = [*self.weights, *(file for each in self.weights if self.card.int8 for file in int8_files(each))]
+        return hashlib.sha256(json.dumps([settings, digest_of(files)], sort_keys=True).encode()).hexdigest()
 
     def networks(self) -> list[nn.Module]:
         return [self._network(path).eval().requires_grad_(False) for path in self.weights]
@@ -80,6 +81,11 @@ class Model:
                 self.folder, f"names the class {name}, which is not one that is safe to load. It was not run."
             )
         return classes[name]
+
+
+def int8_files(weights: Path) -> tuple[Path, Path]:
+    """OpenVINO's graph and its weights, beside a fold's own."""
+    return weights.with_suffix(".int8.xml"), weights.with_suffix(".int8.bin")
 
 
 def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:

@@ -1,9 +1,21 @@
 """Layers that several networks use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def recomputed(block: Callable[..., Any], *inputs: Any, above: int = 2**25) -> Any:
+    """Where the first input has more values than `above`, the block runs again in the backward pass to save memory.
+
+    The gradients are the same. BatchNorm's running statistics see such a batch twice.
+    """
+    if torch.is_grad_enabled() and inputs[0].numel() > above:
+        return checkpoint(block, *inputs, use_reentrant=False)
+    return block(*inputs)
 
 
 def conv_norm_act(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:

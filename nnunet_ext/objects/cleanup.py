@@ -109,7 +109,7 @@ def _without_specks(plane: AnyPlane, least: NDArray[np.float64]) -> AnyPlane:
     result = plane.blank(np.uint8)
     for parts in connected_parts(plane, _gaps_as_background):
         if (parts.areas[1:] < least.max()).any():
-            parts.values[(parts.areas < least[parts.labels])[parts.numbers]] = 0
+            parts.values[parts.painted(parts.areas < least[parts.labels])] = 0
         result.write(parts.block, parts.values)
     return result
 
@@ -120,6 +120,6 @@ def _with_holes_filled(plane: AnyPlane, label: int, largest: float) -> AnyPlane:
     for parts in connected_parts(plane, lambda mask: mask != label, opening=GAP):
         is_hole = (parts.areas <= largest) & ~parts.is_open
         if is_hole[1:].any():
-            parts.values[is_hole[parts.numbers] & (parts.values == 0)] = label
+            parts.values[parts.painted(is_hole) & (parts.values == 0)] = label
         result.write(parts.block, parts.values)
     return result

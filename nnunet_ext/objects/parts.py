@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from nnunet_ext.objects.sizes import connected_areas, labels_by_number
+from nnunet_ext.objects.sizes import connected_areas, labels_by_number, runs_of
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box
 
 Values = NDArray[Any]
@@ -77,15 +78,21 @@ class Parts:
     ids: NDArray[np.int64]
     areas: NDArray[np.int64]
     is_open: NDArray[np.bool_]
+    runs: tuple[NDArray[np.intp], NDArray[np.intp]]
 
     @property
     def labels(self) -> Values:
         """The value of each part, where a part has only one."""
-        return labels_by_number(self.numbers, self.values)
+        return labels_by_number(self.numbers.take(self.runs[0]), self.values.take(self.runs[0]))
+
+    def painted(self, by_part: Values) -> Values:
+        """Each pixel gets its part's entry."""
+        starts, lengths = self.runs
+        return np.repeat(by_part[self.numbers.take(starts)], lengths).reshape(self.numbers.shape)
 
 
 def connected_parts(plane: ReadablePlane, key: Key, opening: int | None = None) -> Iterator[Parts]:
-    """Goes over the plane twice, and holds only one block and the parts that reach a block's edge."""
+    """Goes over the plane twice, and holds only a few blocks and the parts that reach a block's edge."""
     blocks = plane.blocks()
     reader = _BlockReader(plane, key, opening, blocks)
     if len(blocks) < 2:
@@ -93,8 +100,7 @@ def connected_parts(plane: ReadablePlane, key: Key, opening: int | None = None) 
         return
     groups, areas, is_open = _joined(reader, blocks)
     start, last_id = 0, len(areas)
-    for block in blocks:
-        parts = reader.parts(block)
+    for parts in in_order(reader.parts, blocks):
         rim = _on_rim(parts.numbers)
         own = groups[start : start + len(rim)]
         parts.ids[1:] += last_id
@@ -125,13 +131,14 @@ class _BlockReader:
         """As far as this block shows them."""
         values = self.plane.pixels(block)
         numbers = connected_areas(self.key(values))
-        areas = np.bincount(numbers.ravel())
+        starts, lengths = runs_of(numbers)
+        areas = np.bincount(numbers.take(starts), lengths).astype(np.int64)
         is_open = np.zeros(len(areas), bool)
         for edge, side in zip(_edges(block), _sides(numbers), strict=True):
             is_open[side] |= not self.is_shared(edge)
         if self.opening is not None:
             is_open[numbers[values == self.opening]] = True
-        return Parts(block, values, numbers, np.arange(len(areas)), areas, is_open)
+        return Parts(block, values, numbers, np.arange(len(areas)), areas, is_open, (starts, lengths))
 
 
 def _edges(block: Box) -> list[Box]:
@@ -145,9 +152,8 @@ def _joined(reader: _BlockReader, blocks: list[Box]) -> tuple[Values, Values, Va
     """The group of each part on a block's rim, in the order of the blocks; and each group's area and openness."""
     waiting: dict[Box, tuple[Values, Values]] = {}
     links, areas, is_open, count = [np.empty((2, 0), np.int64)], [], [], 0
-    for block in blocks:
-        parts = reader.parts(block)
-        rim = _on_rim(parts.numbers)
+    for parts in in_order(reader.parts, blocks):
+        block, rim = parts.block, _on_rim(parts.numbers)
         for edge, numbers, values in zip(_edges(block), _sides(parts.numbers), _sides(parts.values), strict=True):
             nodes, keys = count + np.searchsorted(rim, numbers), np.array(reader.key(values))
             if edge in waiting:

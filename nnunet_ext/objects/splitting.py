@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 from nnunet_ext.objects.borders import Mask, without_borders
 from nnunet_ext.objects.parts import AnyPlane, connected_parts
+from nnunet_ext.runtime.workers import in_order
+from nnunet_ext.slides.geometry import Box
 
 # In a plane of several blocks, the most steps from a core to a pixel that joins it: three times the widest border.
 _REACH = 48
@@ -23,13 +25,17 @@ def split_at_borders(plane: AnyPlane, least_cores: NDArray[np.float64]) -> AnyPl
     cores = plane.blank(np.int32)
     for parts in connected_parts(plane, lambda mask: mask * (mask <= classes)):
         is_core = parts.areas >= least_cores[parts.labels]
-        cores.write(parts.block, (parts.ids * is_core)[parts.numbers])
+        cores.write(parts.block, parts.painted((parts.ids * is_core).astype(np.int32)))
     result, margin = plane.blank(np.uint8), _REACH + 2
-    for block in plane.blocks():
+
+    def split(block: Box) -> tuple[Box, Mask]:
         around = block.grown(margin).overlap(plane.box)
         reach = _REACH if block != plane.box else block.width * block.height
         mask, objects = _grown(without_borders(plane.pixels(around), classes), cores.pixels(around), reach)
-        result.write(block, _with_gaps(mask, objects)[block.within(around)])
+        return block, _with_gaps(mask, objects)[block.within(around)]
+
+    for block, mask in in_order(split, plane.blocks()):
+        result.write(block, mask)
     return result
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.tile_store import TiledPlane
+from nnunet_ext.objects.sizes import runs_of
 from nnunet_ext.results.objects import ObjectCensus
 from nnunet_ext.slides.geometry import Box, Frame, Resolution
 from nnunet_ext.slides.raster import pixels_inside
@@ -33,7 +34,8 @@ def measure_areas(
     for block in blocks:
         values = labels.pixels(block) + tissue.within(frame, block) * np.uint16(256)
         for row, inside in _rows(values, frame, block, regions):
-            counts[row] += np.bincount(inside.ravel(), minlength=512).reshape(2, 256)
+            starts, lengths = runs_of(inside)
+            counts[row] += np.bincount(inside.take(starts), lengths, 512).astype(np.int64).reshape(2, 256)
     tissue_areas = counts[:, 1].sum(axis=1) * pixel
     if not regions:
         tissue_areas[0] = tissue.mask.sum() * tissue.frame.resolution(level0).pixel_mm2

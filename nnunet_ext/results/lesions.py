@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import shapely
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TileStore
-from nnunet_ext.objects.sizes import connected_areas, labels_by_number
+from nnunet_ext.objects.sizes import connected_areas, labels_by_number, runs_of
 from nnunet_ext.results.simplifying import corners_to_keep
 from nnunet_ext.results.walks import Geometries, Indices, Walks
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.raster import trace
 
@@ -62,10 +64,11 @@ class _Piece:
 
 def find_lesions(labels: TileStore, confidence: TileStore) -> Iterator[Lesions]:
     unfinished: list[_Piece] = []
+    traced = in_order(partial(_parts_in, labels, confidence), list(filter(labels.holds_any, labels.box.tiles(_BLOCK))))
     for _, row in itertools.groupby(labels.box.tiles(_BLOCK), key=lambda block: block.top):
         for block in row:
             if labels.holds_any(block):
-                inner, at_edge = _parts_in(labels, confidence, block)
+                inner, at_edge = next(traced)
                 unfinished += at_edge
                 if len(inner.polygons):
                     yield inner
@@ -116,18 +119,21 @@ def _facts_of(
     parts: NDArray[np.int32], mask: NDArray[np.uint8], confidence: NDArray[np.uint8], block: Box
 ) -> NDArray[np.void]:
     """By the number of the part."""
-    inside = np.flatnonzero(parts)
-    owners, levels = parts.ravel()[inside], confidence.ravel()[inside]
+    # Runs of one part and one level of confidence.
+    starts, lengths = runs_of(parts << 8 | confidence)
+    is_inside = parts.take(starts) > 0
+    starts, lengths = starts[is_inside], lengths[is_inside]
+    owners, levels = parts.take(starts), confidence.take(starts)
     facts = np.zeros(owners.max() + 1, _FACTS)
-    facts["label"] = labels_by_number(owners, mask.ravel()[inside])
-    facts["pixels"] = np.bincount(owners)
-    facts["probability"] = np.bincount(owners, _PROBABILITY_OF_LEVEL[levels])
+    facts["label"] = labels_by_number(owners, mask.take(starts))
+    facts["pixels"] = np.bincount(owners, lengths)
+    facts["probability"] = np.bincount(owners, lengths * _PROBABILITY_OF_LEVEL[levels])
     highest = np.zeros(len(facts), np.uint8)
     np.maximum.at(highest, owners, levels)
     facts["peak"] = _PROBABILITY_OF_LEVEL[highest]
     is_peak = levels == highest[owners]
     positions = np.zeros(len(facts), np.intp)
-    positions[owners[is_peak]] = inside[is_peak]
+    positions[owners[is_peak]] = (starts + lengths - 1)[is_peak]
     facts["x"], facts["y"] = block.left + positions % block.width, block.top + positions // block.width
     return facts
 

@@ -1,5 +1,6 @@
 """The size and shape of objects. `docs/tables.md` defines each measurement."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,13 +87,18 @@ def _smoothed(walks: Walks, points: Floats) -> Floats:
 
 
 def _greatest_distances(hulls: Geometries) -> Floats:
-    """Hulls with equally many corners are measured together."""
-    counts, distances = shapely.get_num_coordinates(hulls), np.zeros(len(hulls))
-    for count in np.unique(counts).tolist():
-        alike = counts == count
-        x, y = shapely.get_coordinates(hulls[alike]).T
-        corners = (x + 1j * y).reshape(-1, count)
-        for shift in range(1, count // 2 + 1):
-            apart = np.abs(corners - np.roll(corners, shift, axis=1)).max(axis=1)
-            distances[alike] = np.maximum(distances[alike], apart)
+    """By rotating calipers: each corner is farthest from those opposite its two edges, or between them."""
+    points, hull_of = shapely.get_coordinates(shapely.orient_polygons(hulls), return_index=True)
+    corners = points[:, 0] + 1j * points[:, 1]
+    # The hull of a straight line has two points, and is its own edge.
+    edges = np.flatnonzero(np.diff(hull_of) == 0)
+    angles = np.angle(corners[edges + 1] - corners[edges]) % (2 * np.pi)
+    # Each hull's edges in the order of their angles, twice around, so that one search serves all.
+    keys = hull_of[edges] * 16 + angles
+    order = np.argsort(np.concatenate([keys, keys + 2 * np.pi]))
+    twice = np.concatenate([keys, keys + 2 * np.pi])[order]
+    opposite = np.tile(edges, 2)[order][np.searchsorted(twice, keys + np.pi)]
+    distances = np.zeros(len(hulls))
+    for own, other in itertools.product((edges, edges + 1), (opposite, opposite + 1)):
+        np.maximum.at(distances, hull_of[edges], np.abs(corners[own] - corners[other]))
     return distances

@@ -11,6 +11,7 @@ from nnunet_ext.results.measuring import Measurements, measure
 from nnunet_ext.results.outline_files import Objects
 from nnunet_ext.results.simplifying import with_corners
 from nnunet_ext.results.walks import Geometries, Indices
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.raster import pixel_centres
 from nnunet_ext.slides.regions import Regions
@@ -29,9 +30,8 @@ class ObjectCensus:
         self.axis_of_largest, self._largest_area = np.zeros((2, 256))
 
     def objects(self, found: Iterable[Lesions]) -> Iterator[Objects]:
-        for lesions in found:
-            sizes, first_id = measure(lesions.polygons, self._resolution), 1 + self.counts[0].sum()
-            outlines = shapely.transform(with_corners(lesions.polygons, lesions.kept), self._frame.to_level0)
+        for lesions, sizes, outlines in in_order(self._shaped, found):
+            first_id = 1 + self.counts[0].sum()
             x, y = (self._frame.to_level0(sizes.centre) - self._origin).round(2).T
             places, members = self._places(lesions)
             columns = {
@@ -51,6 +51,10 @@ class ObjectCensus:
             }
             self._add(lesions.labels, sizes, places, members)
             yield Objects(lesions, outlines, columns)
+
+    def _shaped(self, lesions: Lesions) -> tuple[Lesions, Measurements, Geometries]:
+        outlines = shapely.transform(with_corners(lesions.polygons, lesions.kept), self._frame.to_level0)
+        return lesions, measure(lesions.polygons, self._resolution), outlines
 
     def _places(self, lesions: Lesions) -> tuple[Indices, Indices]:
         """Pairs of a region and an object in it. The centre of a curved object can lie outside it, so is no guide."""

@@ -128,11 +128,18 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> Summary:
     return summary
 
 
-def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
-    source, card = SlideIdentity(task.file).record(earlier), task.card
+def is_finished(task: SlideTask) -> bool:
+    """Without hashing the slide: one that has been touched since counts as unfinished."""
+    finished = read_summary(task.folder)
+    if finished is None or not SlideIdentity(task.file).is_unchanged_since(finished["slide"]):
+        return False
+    return bool(finished["key"] == _key(task, finished["slide"].get("sha256", "")))
+
+
+def _key(task: SlideTask, slide_digest: str) -> str:
     drawn = task.regions and task.regions.slide.annotation
-    inputs = (
-        source["sha256"],
+    return reuse_key(
+        slide_digest,
         task.file.scene,
         task.level0,
         task.digest,
@@ -141,6 +148,10 @@ def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
         drawn and (digest_of([drawn]), task.regions and task.regions.origin),
         version("nnunet-ext"),
     )
+
+
+def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
+    source, card = SlideIdentity(task.file).record(earlier), task.card
     return {
         "format_version": FORMAT_VERSION,
         "notice": RESEARCH_ONLY,
@@ -160,7 +171,7 @@ def _heading(task: SlideTask, slide: Slide, earlier: list[Summary]) -> Summary:
             "digest": task.digest,
         },
         "settings": task.settings.record() | {"model_mpp": list(task.model_mpp)},
-        "key": reuse_key(*inputs),
+        "key": _key(task, source["sha256"]),
     }
 
 

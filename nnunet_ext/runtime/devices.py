@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -18,10 +19,23 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def pick_device(requested: str | None = None) -> torch.device:
     """CUDA, then MPS, then the CPU, unless one is requested."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if requested in (None, "cuda") and not present["cuda"] and has_nvidia_gpu():
+        raise UserError(
+            f"There is an NVIDIA GPU here, but torch {torch.__version__} cannot use it. Install a build of torch "
+            "for the CUDA version that `nvidia-smi` shows, or update the driver. To do without it, give --device cpu."
+        )
     usable = [name for name, is_present in present.items() if is_present]
     if requested is not None and requested.lower() not in usable:
         raise UserError(f"The device '{requested}' is not available here. Choose from: {', '.join(usable)}.")
     return torch.device(requested.lower() if requested else usable[0])
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether one is meant for this process, whatever torch makes of it."""
+    if "SLURM_JOB_ID" in os.environ:
+        return any(os.environ.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"))
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 @functools.cache
@@ -32,16 +46,20 @@ def cpu_has_bf16() -> bool:
     return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    """fp16 on CUDA, as in nnU-Net; bf16 on CPUs that have it; otherwise fp32."""
+def precision(device: torch.device) -> torch.dtype:
+    """bf16 wherever the hardware has it, since DINOv3 is reported to overflow in fp16."""
     if device.type == "cuda":
-        return torch.autocast("cuda", torch.float16)
-    return torch.autocast("cpu", torch.bfloat16, enabled=device.type == "cpu" and cpu_has_bf16())
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and cpu_has_bf16() else torch.float32
 
 
-def training_layout(device: torch.device) -> torch.memory_format:
-    """Channels-last speeds up bf16 on a CPU."""
-    return torch.channels_last if device.type == "cpu" and cpu_has_bf16() else torch.preserve_format
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    dtype = precision(device)
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def memory_layout(device: torch.device) -> torch.memory_format:
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def reuse_freed_memory(device: torch.device) -> None:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic
@@ -20,6 +20,7 @@ from nnunet_ext.runtime.workers import Job, Result, result_or_error
 
 _POLL_SECONDS = 3
 _MOST_REQUEUES = 1000
+_USUAL_ARRAY_SIZE = 1001
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,22 @@ class Slurm:
     gpus: int = 1
     memory: str | None = None
     cpus: int | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpu_type: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.gpu_type and not self.gpus:
+            raise UserError("--gpu-type needs a GPU. Give --gpus 1, or leave it out.")
+        for name, value in asdict(self).items():
+            # They become lines of a script.
+            if isinstance(value, str) and not value.isprintable():
+                raise UserError(f"--{name.replace('_', '-')} {value!r} must be one line of text.")
+
+    @property
+    def cores(self) -> int:
+        return self.cpus or (8 * self.gpus if self.gpus else 2)
 
     @property
     def minutes(self) -> int:
@@ -64,6 +81,8 @@ def submit(
     work: Callable[[Job], Result], jobs: Sequence[Job], slurm: Slurm, logs: Path, after: Sequence[Any] = ()
 ) -> list[Any]:
     """`work` must be able to go on from what an interrupted call left. The jobs wait for those of `after` to end."""
+    if not jobs:
+        return []
     if shutil.which("sbatch") is None:
         raise UserError("--slurm needs sbatch, which is not on this machine. Run it on the cluster's login node.")
     executor = submitit.SlurmExecutor(logs.absolute(), max_num_timeout=_MOST_REQUEUES)
@@ -71,19 +90,38 @@ def submit(
         job_name="nnunet-ext",
         time=slurm.minutes,
         partition=slurm.partition,
-        gres=f"gpu:{slurm.gpus}" if slurm.gpus else None,
+        account=slurm.account,
+        qos=slurm.qos,
+        constraint=slurm.constraint,
+        gres=":".join(filter(None, ["gpu", slurm.gpu_type, str(slurm.gpus)])) if slurm.gpus else None,
         mem=slurm.memory,
-        cpus_per_task=slurm.cpus or (8 * slurm.gpus if slurm.gpus else 2),
+        cpus_per_task=slurm.cores,
+        # Some releases of srun do not inherit the job's cores, and libraries would count the whole node's.
+        srun_args=[f"--cpus-per-task={slurm.cores}"],
+        setup=[f"export {library}_NUM_THREADS={slurm.cores}" for library in ("OMP", "MKL", "OPENBLAS")],
         # Slurm may send this warning of the time limit up to a minute early.
         signal_delay_s=min(90, slurm.minutes * 5),
-        dependency=f"afterany:{after[0].job_id.split('_')[0]}" if after else None,
+        dependency=":".join(["afterany", *sorted({job.job_id.split("_")[0] for job in after})]) if after else None,
         stderr_to_stdout=True,
         additional_parameters={"requeue": True},
     )
+    submitted: list[Any] = []
+    size = _largest_array()
     try:
-        return executor.map_array(_Requeued(work), jobs) if jobs else []
+        for start in range(0, len(jobs), size):
+            submitted += executor.map_array(_Requeued(work), jobs[start : start + size])
     except FailedJobError as error:
-        raise UserError(f"Slurm refused the jobs: {error}. Check --partition, --gpus, --cpus and --memory.") from error
+        outcome = f"The first {len(submitted)} go on; run again when they have ended." if submitted else ""
+        advice = outcome or "Check the Slurm options against what your site allows."
+        raise UserError(f"Slurm refused the jobs: {error}. {advice}") from error
+    return submitted
+
+
+def _largest_array() -> int:
+    """A site that allows no arrays gets single jobs."""
+    settings = subprocess.getoutput("scontrol show config")
+    limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", settings, re.M)
+    return max(1, min(map(int, limits), default=_USUAL_ARRAY_SIZE))
 
 
 def wait_for(submitted: Sequence[Any], jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:

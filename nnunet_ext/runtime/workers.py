@@ -6,8 +6,9 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import TypeVar
@@ -27,7 +28,27 @@ class WorkerCrashed(UserError):
 
 def usable_cores() -> int:
     """Those given to this process, which on a cluster are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Not every site binds a job to its cores.
+    return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK") or cores))
+
+
+def in_order(
+    work: Callable[[Job], Result], jobs: Iterable[Job], most_threads: int = 8
+) -> Generator[Result, None, None]:
+    """Like `map`, in threads, and never more than a job a thread ahead. Closing it waits for those under way."""
+    count = min(usable_cores(), most_threads, len(jobs) if isinstance(jobs, Sized) else most_threads)
+    if count <= 1:
+        yield from map(work, jobs)
+        return
+    with ThreadPoolExecutor(count) as threads:
+        started: deque[Future[Result]] = deque()
+        for job in jobs:
+            started.append(threads.submit(work, job))
+            if len(started) > count:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
 
 def run_each(

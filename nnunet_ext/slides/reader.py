@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
 from typing import Self
 
@@ -12,9 +13,13 @@ from PIL import Image
 
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution
+from nnunet_ext.slides.sources.base import Source
 from nnunet_ext.slides.sources.formats import ImageSource, open_source
+from nnunet_ext.slides.sources.jpeg_tiles import REDUCTIONS
 
 _LARGEST_READ = 2048
+# A reduction may be this much too coarse: most scans at 40x are a little above 0.25 um a pixel.
+_ENLARGEMENT = 1.05
 
 
 @contextmanager
@@ -60,45 +65,69 @@ class Slide:
         scale = max(self.box.width / longest_side, self.box.height / longest_side, finest_scale, 1)
         return Frame.over(self.box, scale, scale)
 
-    def read(self, frame: Frame, box: Box) -> NDArray[np.uint8]:
-        """(height, width, 3). What is unscanned or outside the slide has the slide's background colour."""
-        finest = min(frame.scale_x, frame.scale_y) * (1 + LEVEL_TOLERANCE)
-        level = max((index for index, each in self._source.downsamples.items() if each <= finest), default=0)
-        downsample = self._source.downsamples[level]
-        step_x, step_y = frame.scale_x / downsample, frame.scale_y / downsample
+    def read(self, frame: Frame, box: Box, directly: bool = True) -> NDArray[np.uint8]:
+        """(height, width, 3). What is unscanned or outside the slide has the slide's background colour.
+
+        Unless read `directly`, every pixel comes from the format's own reader at the full size of its level.
+        """
+        finest = min(frame.scale_x, frame.scale_y)
+        downsamples = self._source.downsamples
+        number = max((key for key, each in downsamples.items() if each <= finest * (1 + LEVEL_TOLERANCE)), default=0)
+        level = _Level(self._source, number, self.box, finest / downsamples[number] if directly else None)
+        step_x, step_y = frame.scale_x / level.downsample, frame.scale_y / level.downsample
         parts = list(box.overlap(frame.box).tiles(max(1, int(_LARGEST_READ / max(step_x, step_y, 1)))))
         with naming_failures(self.path):
             if parts == [box]:
-                return self._resample(level, box, step_x, step_y)
+                return level.resampled(box, step_x, step_y)
             pixels = np.empty((box.height, box.width, 3), np.uint8)
-            pixels[:] = self._source.background
+            if box.overlap(frame.box) != box:
+                pixels[:] = self._source.background
             for part in parts:
-                pixels[part.within(box)] = self._resample(level, part, step_x, step_y)
+                pixels[part.within(box)] = level.resampled(part, step_x, step_y)
         return pixels
 
-    def _resample(self, level: int, box: Box, step_x: float, step_y: float) -> NDArray[np.uint8]:
+
+class _Level:
+    """One level of a slide or, where its JPEG tiles are `too_fine_by` 2 or more, a reduction of it."""
+
+    def __init__(self, source: Source, number: int, level0: Box, too_fine_by: float | None) -> None:
+        self._source, self._number = source, number
+        self._tiles = source.jpeg_tiles.get(number) if too_fine_by else None
+        fitting = [each for each in REDUCTIONS if self._tiles and too_fine_by and each <= too_fine_by * _ENLARGEMENT]
+        self._reduction = max(fitting, default=1)
+        self.downsample = source.downsamples[number] * self._reduction
+        width, height = (side // self._reduction for side in source.sizes[number])
+        # Without any padding.
+        width, height = (
+            min(width, int(level0.width / self.downsample)),
+            min(height, int(level0.height / self.downsample)),
+        )
+        self._box = Box(0, 0, max(width, 1), max(height, 1))
+
+    def resampled(self, box: Box, step_x: float, step_y: float) -> NDArray[np.uint8]:
         if step_x == step_y == 1:
-            return self._read_level(level, box)
+            return self._with_edges_repeated(box)
         # With the filter's whole reach in hand, a pixel is the same whichever box it is read in.
         margin = math.ceil(max(step_x, step_y)) + 1
         left, top = math.floor(box.left * step_x) - margin, math.floor(box.top * step_y) - margin
         right, bottom = math.ceil(box.right * step_x) + margin, math.ceil(box.bottom * step_y) + margin
-        pixels = Image.fromarray(self._read_level(level, Box(left, top, right - left, bottom - top)))
+        pixels = Image.fromarray(self._with_edges_repeated(Box(left, top, right - left, bottom - top)))
         exact = (box.left * step_x - left, box.top * step_y - top, box.right * step_x - left, box.bottom * step_y - top)
         return np.asarray(pixels.resize((box.width, box.height), Image.Resampling.BILINEAR, box=exact))
 
-    def _read_level(self, level: int, box: Box) -> NDArray[np.uint8]:
-        """Repeats the image's edge outwards, so that a level's padding never shows."""
-        downsample, (width, height) = self._source.downsamples[level], self._source.sizes[level]
-        width = min(width, max(1, int(self.box.width / downsample)))
-        height = min(height, max(1, int(self.box.height / downsample)))
-        inside = box.overlap(Box(0, 0, width, height))
-        if inside == box:
-            return self._source.read(level, box)
-        rows, columns = (
-            np.arange(box.top, box.bottom).clip(0, height - 1),
-            np.arange(box.left, box.right).clip(0, width - 1),
-        )
+    def _with_edges_repeated(self, box: Box) -> NDArray[np.uint8]:
+        if box.overlap(self._box) == box:
+            return self._inside(box)
+        rows = np.arange(box.top, box.bottom).clip(0, self._box.height - 1)
+        columns = np.arange(box.left, box.right).clip(0, self._box.width - 1)
         top, left = int(rows[0]), int(columns[0])
-        pixels = self._source.read(level, Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
+        pixels = self._inside(Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
         return pixels.take(rows - top, axis=0).take(columns - left, axis=1)
+
+    def _inside(self, box: Box) -> NDArray[np.uint8]:
+        decoded = self._tiles.read(box, self._reduction, self._source.background) if self._tiles else None
+        if decoded is not None:
+            return decoded
+        full = Box(*(side * self._reduction for side in astuple(box)))
+        pixels = self._source.read(self._number, full.overlap(Box(0, 0, *self._source.sizes[self._number])))
+        return np.asarray(Image.fromarray(pixels).reduce(self._reduction)) if self._reduction > 1 else pixels

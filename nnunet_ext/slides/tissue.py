@@ -63,7 +63,8 @@ class Tissue:
 
 def find_tissue(slide: Slide, level0: Resolution) -> Tissue:
     frame = slide.thumbnail_frame(_THUMBNAIL_SIDE, finest_scale=_THUMBNAIL_MPP / max(level0))
-    thumbnail = slide.read(frame, frame.box)
+    # Datasets and models know a slide by the hash of these very pixels.
+    thumbnail = slide.read(frame, frame.box, directly=False)
     mpp = max(frame.resolution(level0))
     return Tissue(frame, thumbnail, tissue_mask(thumbnail, mpp), mpp)
 

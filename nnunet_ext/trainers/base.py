@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, LATEST_CHECKPOINT
 from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.recipes.schema import Recipe
-from nnunet_ext.runtime.devices import mixed_precision, training_layout
+from nnunet_ext.runtime.devices import memory_layout, mixed_precision
 from nnunet_ext.trainers.augmentation import histology_transforms
 from nnunet_ext.trainers.batches import (
     Batch,
@@ -29,8 +30,9 @@ from nnunet_ext.trainers.batches import (
 )
 from nnunet_ext.trainers.guarded import GuardedTrainer
 from nnunet_ext.trainers.loss_choice import build_loss
-from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer, optimizer_step
+from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
 from nnunet_ext.trainers.plans import Json, Task, is_unit_rgb, network_entry
+from nnunet_ext.trainers.stepping import Stepper, finite_losses
 
 
 class _OutOfPatience(Exception):
@@ -63,7 +65,6 @@ class RecipeTrainer(GuardedTrainer):
         torch.manual_seed(self._seed)
         self._steps = itertools.count()
         super().initialize()
-        self.network.to(memory_format=training_layout(self.device))
 
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
         self.bare_network().deep_supervision = enabled
@@ -71,6 +72,7 @@ class RecipeTrainer(GuardedTrainer):
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, EpochSchedule]:
         # nnU-Net asks for these after it has compiled the network, and before it wraps it for DDP.
         network: Any = getattr(self.network, "_orig_mod", self.network)
+        network.to(memory_format=memory_layout(self.device))
         settings = self.recipe.optimizer
         encoder = network.encoder_parameters() if isinstance(network, SegmentationNetwork) else []
         optimizer = build_optimizer(network.parameters(), settings, encoder, settings.encoder_rate)
@@ -114,7 +116,7 @@ class RecipeTrainer(GuardedTrainer):
 
     def _forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the full-size logits and the target."""
-        layout = training_layout(self.device)
+        layout = memory_layout(self.device)
         data = batch["data"].to(self.device, non_blocking=True, memory_format=layout)
         target = batch["target"].to(self.device, non_blocking=True)
         with mixed_precision(self.device):
@@ -123,40 +125,39 @@ class RecipeTrainer(GuardedTrainer):
         loss = self.loss(outputs, target)
         return loss, outputs[0], target
 
-    def _finite(self, loss: Tensor) -> float:
-        if not math.isfinite(value := loss.item()):
-            raise UserError(
-                f"The loss became {value} in epoch {self.current_epoch}, so training has stopped; earlier checkpoints "
-                "are intact. Lower optimizer.learning_rate with `nnunet-ext plan --set`, and check the data for NaN."
-            )
-        return value
+    @cached_property
+    def _stepper(self) -> Stepper:
+        return Stepper(self.network, self.optimizer, self.recipe.optimizer.gradient_clip, self.grad_scaler)
 
-    def train_step(self, batch: Batch) -> Json:
+    def learn_from(self, batch: Batch) -> Json:
         if self.recipe.schedule.warm_up:
             self.lr_scheduler.step(self.current_epoch + (next(self._steps) + 0.5) / self.num_iterations_per_epoch)
-        loss, _, _ = self._forward(batch)
-        scaler = self.grad_scaler or torch.GradScaler("cpu", enabled=False)
-        optimizer_step(loss, self.optimizer, scaler, self.recipe.optimizer.gradient_clip)
-        return {"loss": self._finite(loss)}
+        return {"loss": self._stepper.step(lambda: self._forward(batch)[0])}
 
-    def validation_step(self, batch: Batch) -> Json:
+    def on_train_epoch_end(self, train_outputs: list[Json]) -> None:
+        losses = finite_losses([each["loss"] for each in train_outputs], self.current_epoch)
+        if skipped := len(train_outputs) - len(losses):
+            self.print_to_log_file(f"Skipped {skipped} steps whose loss was not finite.")
+        super().on_train_epoch_end([{"loss": float(np.mean(losses))}])
+
+    def score(self, batch: Batch) -> Json:
         loss, logits, target = self._forward(batch)
-        classes, counted = logits.shape[1], target[:, 0] != IGNORED
-        both = torch.stack([target[:, 0][counted].long(), logits.max(1).indices[counted]])
+        classes, truth, predicted = logits.shape[1], target[:, 0].long(), logits.max(1).indices
         if has_borders(self.dataset_json):
             # A border counts as its class, as it does in reports.
             classes = (classes + 1) // 2
-            both = without_borders(both, classes - 1)
-        confusion = (
-            torch.bincount(both[0] * classes + both[1], minlength=classes**2).view(classes, classes).cpu().numpy()
-        )
+            truth, predicted = (without_borders(each, classes - 1) for each in (truth, predicted))
+        # Ignored pixels get a cell of their own, since picking the others out would wait for a GPU.
+        cells = torch.where(truth == IGNORED, classes**2, truth * classes + predicted).flatten()
+        counts = cells.new_zeros(classes**2 + 1).scatter_add_(0, cells, torch.ones_like(cells))
+        return {"loss": loss, "confusion": counts[:-1].view(classes, classes)}
+
+    def on_validation_epoch_end(self, val_outputs: list[Json]) -> None:
+        losses, confusions = (torch.stack([each[key] for each in val_outputs]) for key in ("loss", "confusion"))
+        confusion = confusions.sum(0).cpu().numpy()
         hits = np.diag(confusion)
-        return {
-            "loss": self._finite(loss),
-            "tp_hard": hits[1:],
-            "fp_hard": (confusion.sum(0) - hits)[1:],
-            "fn_hard": (confusion.sum(1) - hits)[1:],
-        }
+        totals = {"tp_hard": hits, "fp_hard": confusion.sum(0) - hits, "fn_hard": confusion.sum(1) - hits}
+        super().on_validation_epoch_end([{"loss": losses.mean().item()} | {k: v[1:] for k, v in totals.items()}])
 
     def on_train_epoch_start(self) -> None:
         # Dropout then draws the same numbers in a resumed run.
@@ -207,7 +208,7 @@ class RecipeTrainer(GuardedTrainer):
     def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
         super().load_checkpoint(filename_or_checkpoint)
         resumes = self.recipe.final_weights == "best" and self.loaded_checkpoint == LATEST_CHECKPOINT
-        # A kill between the two writes leaves the best checkpoint one epoch ahead of the latest.
+        # A kill between the two writes leaves the best checkpoint ahead of the latest.
         if resumes and self._best_checkpoint()["current_epoch"] > self.current_epoch:
             super().load_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
 

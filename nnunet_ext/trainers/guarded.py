@@ -1,5 +1,7 @@
 """The layer of every trainer that applies a recipe to the plans and refuses runs that would mislead."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
@@ -15,12 +17,19 @@ from nnunet_ext.datasets.format import SECTION, SPLITS_FILE, data_hash
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import UserError
-from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, FINAL_CHECKPOINT, RECORD_FILE, VALIDATION_FOLDER
+from nnunet_ext.models.checkpoints import (
+    BEST_CHECKPOINT,
+    FINAL_CHECKPOINT,
+    LATEST_CHECKPOINT,
+    RECORD_FILE,
+    VALIDATION_FOLDER,
+)
 from nnunet_ext.models.seen import SEEN_FILE, Seen, read_seen
 from nnunet_ext.models.training_images import describe_training_images
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import reuse_freed_memory
+from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.storage.files import atomic_path, read_json, write_json
 from nnunet_ext.trainers import fine_tuning, freshness, model_folder, validation
 from nnunet_ext.trainers.configuring import Findings, configured
@@ -34,6 +43,7 @@ from nnunet_ext.trainers.plans import (
     stored_recipe,
     with_recipe,
 )
+from nnunet_ext.trainers.saving import Interval, OccasionalPlots
 from nnunet_ext.trainers.time_budget import TimeBudget
 
 
@@ -77,7 +87,12 @@ class GuardedTrainer(nnUNetTrainer):
         applied[SECTION]["trained_on"] = trained_on
         self.num_epochs = self.recipe.epochs
         self.save_every = 1
+        self.checkpoint_interval, self._is_checkpoint_due = Interval.of_checkpoints(device), True
+        self.logger.local_logger = OccasionalPlots()
+        self._compiled_steps: set[str] = set()
         reuse_freed_memory(device)
+        # nnU-Net's command takes all of the machine's cores, also where a job was given fewer.
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         self._budget = TimeBudget(60 * self.recipe.minutes, self.recipe.epochs) if self.recipe.minutes else None
         self.loaded_checkpoint: str | None = None
 
@@ -183,7 +198,42 @@ class GuardedTrainer(nnUNetTrainer):
             self.print_to_log_file(f"Steps in this epoch: {self.num_iterations_per_epoch}")
         super().on_train_epoch_start()
 
+    def train_step(self, batch: Json) -> Json:
+        with self._off_the_clock_if_compiling("training"):
+            return self.learn_from(batch)
+
+    def validation_step(self, batch: Json) -> Json:
+        with self._off_the_clock_if_compiling("validation"):
+            return self.score(batch)
+
+    def learn_from(self, batch: Json) -> Json:
+        return dict(super().train_step(batch))
+
+    def score(self, batch: Json) -> Json:
+        return dict(super().validation_step(batch))
+
+    @contextmanager
+    def _off_the_clock_if_compiling(self, kind: str) -> Iterator[None]:
+        """The first step of each kind compiles the network, which is no part of an epoch's time or of a budget."""
+        started = time.time()
+        yield
+        if kind not in self._compiled_steps and self._do_i_compile():
+            self.logger.get_value("epoch_start_timestamps", step=None)[-1] += time.time() - started
+        self._compiled_steps.add(kind)
+
+    def on_epoch_end(self) -> None:
+        self._is_checkpoint_due = self.checkpoint_interval.has_passed() or self.current_epoch + 1 == self.num_epochs
+        if self._is_checkpoint_due:
+            super().on_epoch_end()
+            return
+        # nnU-Net's best checkpoint is then the best of the epochs that are saved.
+        best, self._best_ema = self._best_ema, math.inf  # type: ignore[has-type]
+        super().on_epoch_end()
+        self._best_ema = best
+
     def save_checkpoint(self, filename: str) -> None:
+        if Path(filename).name == LATEST_CHECKPOINT and not self._is_checkpoint_due:
+            return
         if self.local_rank != 0 or self.disable_checkpointing:
             return
         with atomic_path(Path(filename)) as partial:
@@ -246,6 +296,9 @@ class GuardedTrainer(nnUNetTrainer):
 
     def on_train_end(self) -> None:
         super().on_train_end()
+        if self.local_rank == 0:
+            self.logger.local_logger.interval = Interval(0)
+            self.logger.plot_progress_png(self.output_folder)
         self.loaded_checkpoint = FINAL_CHECKPOINT
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
 from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,12 +43,25 @@ class OnLastOutput(nn.Module):
         return self.loss(outputs[-1:], target)
 
 
+class DiceAndEntropy(nn.Module):
+    """Equal to nnU-Net's loss, which would wait for a GPU to learn whether all pixels are ignored.
+
+    On the [0, z] of a one-logit network, it is Dice plus binary cross-entropy of z.
+    """
+
+    def __init__(self, batch_dice: bool, ddp: bool) -> None:
+        super().__init__()
+        self.dice = MemoryEfficientSoftDiceLoss(partial(torch.softmax, dim=1), batch_dice, False, 1e-5, ddp)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        dice = self.dice(logits, target.clamp_min(0), loss_mask=target != IGNORED)
+        return dice + main_loss(logits, target, foreground_weight=1)
+
+
 def build_loss(settings: Loss, batch_dice: bool, ddp: bool) -> nn.Module:
     assert settings.foreground_weight != "auto"
     if settings.name == "htnet":
         return HTNetLoss(settings.foreground_weight, settings.head_weight, settings.tail_weight)
     if settings.name == "weighted_ce":
         return DeeplySupervised(partial(main_loss, foreground_weight=settings.foreground_weight))
-    # nnU-Net's loss. On the [0, z] of a one-logit network, it is Dice plus binary cross-entropy of z.
-    dice = {"batch_dice": batch_dice, "smooth": 1e-5, "do_bg": False, "ddp": ddp}
-    return DeeplySupervised(DC_and_CE_loss(dice, {}, ignore_label=IGNORED, dice_class=MemoryEfficientSoftDiceLoss))
+    return DeeplySupervised(DiceAndEntropy(batch_dice, ddp))

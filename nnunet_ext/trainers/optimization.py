@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nnunet_ext.recipes.schema import Optimizer, Training
 
@@ -26,24 +26,12 @@ def build_optimizer(
     if fine_tuned := [each for each in trainable if id(each) in slower]:
         groups.append({"params": fine_tuned, _SHARE: encoder_rate})
     rate, decay = settings.learning_rate, settings.weight_decay
+    # A fused step goes over each tensor once, and skips gradients that are not finite without asking the host.
+    fused = trainable[0].device.type != "mps" or None
     if settings.name == "sgd":
-        return torch.optim.SGD(groups, rate, momentum=settings.momentum, nesterov=True, weight_decay=decay)
+        return torch.optim.SGD(groups, rate, settings.momentum, nesterov=True, weight_decay=decay, fused=fused)
     kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-    # On a CPU, torch would otherwise go over every tensor several times.
-    return kind(groups, rate, weight_decay=decay, fused=trainable[0].device.type == "cpu" or None)
-
-
-def optimizer_step(
-    loss: Tensor, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler, gradient_clip: float
-) -> None:
-    """One step, which leaves no gradients behind."""
-    scaler.scale(loss).backward()
-    scaler.unscale_(optimizer)
-    if gradient_clip:
-        nn.utils.clip_grad_norm_([each for group in optimizer.param_groups for each in group["params"]], gradient_clip)
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad(set_to_none=True)
+    return kind(groups, rate, weight_decay=decay, fused=fused)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
-from nnunet_ext.inference.windows import Blender
+from nnunet_ext.inference.windows import Blender, Canvas
 from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, VALIDATION_FOLDER
 from nnunet_ext.models.model import Model
@@ -66,12 +66,10 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
     trainer.print_to_log_file(f"Validating {len(names)} cases in {backend.engines[0].name}.")
     writing: Future[None] | None = None
     with ThreadPoolExecutor(1) as writer:
-        for name in names:
-            data, _, _, properties = cases.load_case(name)
-            logits = _logits_of(blender, data[:][:, 0])
+        for (name, properties), logits in blender.each_logits(_prepared(blender, cases, name) for name in names):
             if writing:
                 writing.result()
-            writing = writer.submit(_write, trainer, name, logits, properties, save_probabilities)
+            writing = writer.submit(_write, trainer, name, logits.cpu(), properties, save_probabilities)
     if writing:
         writing.result()
 
@@ -83,10 +81,11 @@ def _pixels_to_predict(cases: Any, card: ModelCard) -> float:
     return len(cases.identifiers) * each * passes / (1 - card.prediction.overlap) ** 2
 
 
-def _logits_of(blender: Blender, channels: Any) -> Tensor:
-    whole = Box(0, 0, channels.shape[2], channels.shape[1])
-    overlap = blender.card.prediction.overlap
-    return blender.region_logits(whole, whole, lambda box: channels[:, *box.within(whole)], overlap).cpu()
+def _prepared(blender: Blender, cases: Any, name: str) -> tuple[tuple[str, Any], Canvas]:
+    data, _, _, properties = cases.load_case(name)
+    channels = data[:][:, 0]
+    whole, overlap = Box(0, 0, channels.shape[2], channels.shape[1]), blender.card.prediction.overlap
+    return (name, properties), blender.canvas(whole, whole, lambda box: channels[:, *box.within(whole)], overlap)
 
 
 def _write(trainer: nnUNetTrainer, case: str, logits: Tensor, properties: Any, save_probabilities: bool) -> None:

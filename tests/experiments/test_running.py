@@ -14,6 +14,8 @@ from PIL import Image
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.trainers.model_folder import is_being_trained
 from tests.encoders import TINY_DINOV3
+from tests.experiments.test_held_out import CONVERTING, stand_in
+from tests.marked_slides import write_cohort
 from tests.pyramids import painted_slide, write_pyramid
 from tests.workspace import TINY, checkpoint, load
 
@@ -123,7 +125,8 @@ def slurm(tmp_path_factory, monkeypatch):
         "SlurmctldPidFile": folder / "controller.pid",
         "SlurmdPidFile": folder / "node.pid",
         "SelectType": "select/cons_tres",
-        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2",
+        "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2 Features=fast",
+        "MaxArraySize": 2,
         "PartitionName": "test Nodes=ALL Default=YES",
     }
     (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
@@ -145,7 +148,7 @@ def slurm(tmp_path_factory, monkeypatch):
 
 @pytest.mark.slow
 def test_slurm_resumes_a_pre_empted_fold_then_reports_and_segments(prepared, slurm):
-    on_slurm = ("--slurm", "--partition", "test", "--gpus", 0, "--time", 30)
+    on_slurm = ("--slurm", "--partition", "test", "--gpus", 0, "--time", 30, "--constraint", "fast", "--account", "lab")
     small = ("--set=network.width=4", "--set=epochs=6")
     process = prepared.start(
         "nnunet-ext", "run", "-d", 1, "--recipe", "htnet-cpu", "--folds", 0, *BUDGET, *small, *on_slurm
@@ -160,9 +163,22 @@ def test_slurm_resumes_a_pre_empted_fold_then_reports_and_segments(prepared, slu
     assert (log.count("Using device"), log.count(": Epoch 0"), log.count("Training done")) == (2, 1, 1)
     assert (fold.parents[1] / "report" / "report.html").exists()
 
-    slide = write_pyramid(prepared.root / "s.tif", painted_slide(size=(200, 200)), mpp=1)
-    prepared.ext("segment", slide, "-m", fold.parent, "-o", prepared.root / "out", *on_slurm)
-    assert tifffile.imread(prepared.root / "out" / "s" / "mask.ome.tif").shape == (200, 200)
-    assert "Slurm refused" in prepared.refusal(
-        "segment", slide, "-m", fold.parent, "-o", prepared.root / "out", "--slurm", "--partition", "none"
-    )
+    # More slides than an array may hold.
+    slides, output = prepared.root / "slides", prepared.root / "out"
+    for number in range(3):
+        write_pyramid(slides / f"s{number}.tif", painted_slide(size=(200, 200), seed=number), mpp=1)
+    segmenting = ("segment", slides, "-m", fold.parent, "-o", output, "--exact")
+    assert "Slurm refused" in prepared.refusal(*segmenting, *on_slurm, "--constraint", "none")
+    assert "Submitted" in prepared.ext(*segmenting, *on_slurm, "--cpus", 1)
+    assert [tifffile.imread(path).shape for path in output.glob("*/mask.ome.tif")] == [(200, 200)] * 3
+    assert "Submitted" not in prepared.ext(*segmenting, *on_slurm)
+
+
+@pytest.mark.slow
+def test_whole_slides_are_scored_on_slurm(workspace, slurm):
+    slides = write_cohort(workspace.root / "slides", count=2)
+    workspace.ext("convert", "slides", slides, "-d", 1, *CONVERTING)
+    report = stand_in(workspace).parent / "report"
+    assert "Submitted" in workspace.ext("report", "-d", 1, "--slides", slides, "--slurm", "--gpus", 0, "--cpus", 1)
+    (figures,) = load(report / "report.json")["whole_slides"]["cross_validation"].values()
+    assert (figures["slides"], figures["pooled_dice"]) == (2, 1)

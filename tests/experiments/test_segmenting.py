@@ -13,7 +13,7 @@ from scipy import ndimage
 from dataset_conversion.synthetic import synthetic_tissue
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.windows import WindowGrid
+from nnunet_ext.inference.windows import WindowGrid, window_weights
 from nnunet_ext.slides.annotations.reading import read_outlines
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.labels import SlideLabels
@@ -292,7 +292,8 @@ def test_geojson_counts_from_the_scanned_area_and_asap_from_the_slide(workspace,
 def test_windows_that_disagree_fade_into_each_other():
     grid = WindowGrid.over(Box(0, 0, 224, 128), (128, 128), overlap=0.25)
     assert grid.lefts == [0, 96]
-    leaving, arriving = grid.weights[64, 96:], grid.weights[64, :32]
+    weights = window_weights(128, 128, 0.25, torch.device("cpu"))
+    leaving, arriving = weights[64, 96:], weights[64, :32]
     share = (arriving / (leaving + arriving)).numpy()
     assert np.abs(np.diff([0, *share, 1])).max() < 0.05
 

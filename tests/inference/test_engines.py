@@ -9,7 +9,6 @@ from dataset_conversion.synthetic import synthetic_tissue
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines import choice as engines
 from nnunet_ext.inference.engines import graphs
-from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.models.model import load_model
 from nnunet_ext.storage.cache import cache_entry
 from nnunet_ext.trainers.catalogue import TRAINERS
@@ -84,21 +83,6 @@ def test_torch_stands_in_for_openvino(small, workspace, monkeypatch, fault):
     slide = write_pyramid(workspace.root / "s.tif", painted_slide(size=(200, 200)), mpp=1)
     workspace.ext("segment", slide, "-m", small, "-o", workspace.root / "out")
     assert load(workspace.root / "out" / "s" / "summary.json")["timings"]["engine"] == "torch fp32"
-
-
-@pytest.mark.parametrize("compiler_works", [True, False])
-def test_a_long_job_is_compiled_if_that_works(monkeypatch, compiler_works):
-    def compiler(graph, _):
-        assert compiler_works
-        return graph
-
-    compile_, network, windows = torch.compile, torch.nn.Conv2d(3, 2, 3), torch.rand(4, 3, 8, 8)
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda module: compile_(module, backend=compiler))
-    short, long = (TorchEngine(network, CPU, compile_after=seconds) for seconds in (1e6, 0))
-    with torch.inference_mode():
-        assert torch.allclose(short(windows), long(windows))
-    assert short.compiled is None and (long.compiled is not None) == compiler_works
 
 
 def test_the_cache_forgets_what_is_unused_and_does_without_a_home(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.cross_decomposition import CCA
 
-from nnunet_ext.losses.dcca import canonical_correlations, danet_loss, dcca_loss
+from nnunet_ext.losses.dcca import danet_loss, dcca_loss, total_correlation
 from nnunet_ext.networks.danet.network import Output
 from nnunet_ext.recipes.loading import load_classifier_recipe, shipped_classifier_recipes
 
@@ -13,11 +13,19 @@ def test_agrees_with_classical_cca_on_known_correlations():
     shared, own = generator.standard_normal((2, 20_000, 3))
     mixings = [np.linalg.qr(generator.standard_normal((3, 3)))[0] * [2, 3, 5] for _ in range(2)]
     first, second = shared @ mixings[0] + 7, (known * shared + np.sqrt(1 - known**2) * own) @ mixings[1]
-    found = canonical_correlations(torch.tensor(first), torch.tensor(second)).numpy()
+    found = total_correlation(torch.tensor(first), torch.tensor(second)).item()
     scores = CCA(3, tol=1e-10).fit_transform(first, second)
     classical = [np.corrcoef(one, other)[0, 1] for one, other in zip(scores[0].T, scores[1].T, strict=True)]
-    assert found == pytest.approx(known, abs=0.02)
-    assert found == pytest.approx(classical, abs=1e-3)
+    assert found == pytest.approx(known.sum(), abs=0.02)
+    assert found == pytest.approx(sum(classical), abs=1e-3)
+
+
+def test_the_gradient_is_that_of_the_singular_values():
+    first, second = torch.randn(2, 12, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    first.requires_grad_()
+    bases = [torch.linalg.qr(view - view.mean(0)).Q for view in (first, second)]
+    (expected,) = torch.autograd.grad(torch.linalg.svdvals(bases[0].T @ bases[1]).sum(), first)
+    assert torch.allclose(torch.autograd.grad(total_correlation(first, second), first)[0], expected, atol=5e-3)
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
@@ -48,7 +56,7 @@ def test_tells_correlated_from_independent_at_the_recipes_batch_size(name):
     same, near, apart = (-dcca_loss(view, other, recipe.loss.dcca_dimensions) for other in (view, view + noise, noise))
     assert same > 0.99 and apart < 0.5 and apart + 0.15 < near < same - 0.15
     # The form of the paper cannot tell them apart.
-    assert canonical_correlations(view, noise)[: recipe.batch_size - 1].min() > 0.99
+    assert total_correlation(view, noise) > 0.99 * (recipe.batch_size - 1)
 
 
 def test_the_loss_is_cross_entropy_and_both_terms():

@@ -22,8 +22,8 @@ def scripted(trainer, dice, interrupt_at=None):
 
     def validate(batch):
         weights[trainer.current_epoch] = {key: value.clone() for key, value in trainer.network.state_dict().items()}
-        hits = np.array([dice[trainer.current_epoch]])
-        return {"loss": 0.0, "tp_hard": hits, "fp_hard": 1 - hits, "fn_hard": 1 - hits}
+        hits = dice[trainer.current_epoch]
+        return {"loss": torch.zeros(()), "confusion": torch.tensor([[0, 1 - hits], [1 - hits, hits]])}
 
     def start():
         if trainer.current_epoch == interrupt_at:
@@ -99,7 +99,7 @@ def test_a_paper_epoch_is_one_pass_and_the_whole_fold(prepared):
     labels = [
         np.asarray(Image.open(prepared.raw() / "labelsTr" / f"{case}.png")) for case in prepared.folds()[0]["val"]
     ]
-    assert sum(output["tp_hard"][0] + output["fn_hard"][0] for output in outputs) == np.sum(labels)
+    assert sum(output["confusion"][1].sum().item() for output in outputs) == np.sum(labels)
 
 
 @pytest.mark.parametrize(
@@ -128,10 +128,10 @@ def test_optimisers_and_schedules(prepared, settings, kind, rates):
     assert max(norms) == pytest.approx(0.01, rel=1e-3)
 
 
-def test_a_loss_that_is_not_finite_stops_the_run(prepared):
+def test_a_loss_that_stays_not_finite_stops_the_run(prepared):
     prepared.plan("htnet", SMALL, "optimizer.learning_rate=1e30")
     trainer = prepared.trainer()
-    with pytest.raises(UserError, match=r"The loss became nan.*learning_rate"):
+    with pytest.raises(UserError, match=r"The loss was not finite in . of the 2 steps.*learning_rate"):
         trainer.run_training()
     assert not list(trainer.fold_folder.glob("*.pth"))
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
 from nnunet_ext.inference.engines.openvino_engine import OpenVinoEngine, has_openvino
-from nnunet_ext.inference.engines.torch_engine import COMPILE_AFTER_SECONDS, TorchEngine
+from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.models.model import Model
+from nnunet_ext.models.model import Model, int8_files
 from nnunet_ext.storage.cache import cache_entry
 from nnunet_ext.storage.files import digest_of, reuse_key
 from nnunet_ext.storage.work import atomic_folder, locked
@@ -32,11 +32,12 @@ def engines_for(model: Model, device: torch.device, exact: bool) -> list[Engine]
     networks = model.networks()
     if device.type == "cpu" and not exact and has_openvino():
         try:
+            if model.card.int8:
+                return [OpenVinoEngine(int8_files(each)[0], model.card.patch_size) for each in model.weights]
             return [_converted(*pair, model.card) for pair in zip(networks, model.weights, strict=True)]
         except (RuntimeError, OSError) as error:
             _log.warning("%s runs in torch, which is slower: OpenVINO failed (%s).", model.card.name, str(error)[:200])
-    compile_after = COMPILE_AFTER_SECONDS if device.type == "cuda" and not exact else None
-    return [TorchEngine(network, device, exact, compile_after) for network in networks]
+    return [TorchEngine(network, device, exact) for network in networks]
 
 
 def _converted(network: nn.Module, weights: Path, card: ModelCard) -> OpenVinoEngine:

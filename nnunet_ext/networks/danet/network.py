@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnunet_ext.networks.blocks import channel_means, conv_norm_act
+from nnunet_ext.networks.blocks import channel_means, conv_norm_act, recomputed
 from nnunet_ext.networks.danet.backbone import Backbone
 from nnunet_ext.networks.danet.selection import BranchSelection, Method
 
+# The input values, of all backbones together, whose activations fit on a GPU of 11 GB.
+_MOST_KEPT = 2**24
 MAIN = "image"
 AUXILIARY = ("nuclei", "non-nuclei")
 
@@ -60,7 +62,10 @@ class DANet(nn.Module):
 
     def forward(self, image: Tensor, mask: Tensor) -> Output:
         parts = decompose(image, mask)
-        maps = {part: self.projections[part](backbone(parts[part])) for part, backbone in self.backbones.items()}
+        maps = {
+            part: self.projections[part](recomputed(backbone, parts[part], above=_MOST_KEPT // len(self.backbones)))
+            for part, backbone in self.backbones.items()
+        }
         for part, fuse in self.fusions.items():
             maps[f"{MAIN} + {part}"] = fuse(torch.cat([maps[MAIN], maps[part]], dim=1))
         vectors = {branch: channel_means(each).flatten(1) for branch, each in maps.items()}

@@ -8,7 +8,7 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnunet_ext.networks.blocks import conv_norm_act
+from nnunet_ext.networks.blocks import conv_norm_act, recomputed
 from nnunet_ext.networks.dino.deformable import DeformableAttention, cell_centres
 
 Grid = tuple[int, int]
@@ -87,7 +87,7 @@ class Adapter(nn.Module):
         embedding = self.level_embedding.to(finest.dtype)[:, :, None, None]
         tokens = _to_tokens([each + embedding[level] for level, each in enumerate(coarse)])
         for interaction, layer in zip(self.interactions, self._LAYER_OF_INTERACTION, strict=True):
-            tokens = interaction(tokens, grids, positions, layers[layer])
+            tokens = recomputed(interaction, tokens, grids, positions, layers[layer])
         refined = _to_maps(tokens, grids)
         maps = [finest + self.upsample(refined[0]), *refined]
         return [

@@ -1,13 +1,14 @@
 """The two decoders. Each takes maps from fine to coarse and returns features at the finest scale."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nnunet_ext.networks.blocks import double_conv
+from nnunet_ext.networks.blocks import double_conv, recomputed
 
 
 def plain_decoder(widths: Sequence[int]) -> nn.Module:
@@ -47,6 +48,11 @@ class NestedDecoder(nn.Module):
         x = [[each] for each in maps]
         for j, column in enumerate(self.nodes, start=1):
             for i, node in enumerate(column.children()):
-                below = functional.interpolate(x[i + 1][j - 1], scale_factor=2, mode="bilinear", align_corners=True)
-                x[i].append(node(torch.cat([below, *x[i]], dim=1)))
+                x[i].append(recomputed(partial(_joined, node), *x[i], x[i + 1][j - 1]))
         return x[0][-1]
+
+
+def _joined(node: nn.Module, *maps: Tensor) -> Tensor:
+    """The last of the maps is the one from below."""
+    below = functional.interpolate(maps[-1], scale_factor=2, mode="bilinear", align_corners=True)
+    return node(torch.cat([below.to(maps[0].dtype), *maps[:-1]], dim=1))

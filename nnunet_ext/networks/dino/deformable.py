@@ -41,7 +41,8 @@ class DeformableAttention(nn.Module):
         by_head = (batch, count, self.heads, self.points)
         values = self.values(source).permute(0, 3, 1, 2).reshape(batch * self.heads, -1, rows, columns)
         # Half precision cannot place a point within a cell of a large map.
-        offsets = self.offsets(queries).float().view(*by_head, 2) / positions.new_tensor([columns, rows])
+        across, down = self.offsets(queries).float().view(*by_head, 2).unbind(-1)
+        offsets = torch.stack([across / columns, down / rows], dim=-1)
         grid = (2 * (positions[:, None, None] + offsets) - 1).transpose(1, 2).flatten(0, 1)
         sampled = functional.grid_sample(values.float(), grid.transpose(1, 2), align_corners=False)
         weights = self.weights(queries).float().view(by_head).permute(0, 2, 3, 1).softmax(2).flatten(0, 1)

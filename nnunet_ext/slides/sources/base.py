@@ -1,12 +1,15 @@
 """What every format gives: its scenes, and the pixels of one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import Size
+from nnunet_ext.slides.sources.jpeg_tiles import JpegTiles
 
 MICROMETRES = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "centimeter": 1e4, "inch": 25400} | dict.fromkeys(
     ("µm", "μm", "um", "micron", "microns", "micrometer", "\\u00b5m"), 1
@@ -29,6 +32,9 @@ class Source(ABC):
     origin: tuple[int, int] = (0, 0)
     # How far the image's centre is from the glass's, in nanometres. Hamamatsu's viewer counts from the latter.
     centre_offset: tuple[float, float] | None = None
+
+    # By level, where its tiles can be decoded without the format's own reader.
+    jpeg_tiles: Mapping[int, JpegTiles] = MappingProxyType({})
 
     @abstractmethod
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:

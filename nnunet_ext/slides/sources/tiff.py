@@ -1,6 +1,7 @@
 """TIFF files of any codec and depth, with their pyramid in SubIFDs or in further pages."""
 
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
@@ -19,8 +20,10 @@ from nnunet_ext.imaging.images import INVERTING_PALETTE, PixelRange, Pixels, ref
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import Size, true_downsamples
 from nnunet_ext.slides.sources.base import MICROMETRES, Source, from_pixels_per_unit
+from nnunet_ext.slides.sources.jpeg_tiles import jpeg_levels
 from nnunet_ext.slides.sources.scenes import Scene
 
+_LARGEST_STRIP = 2**22
 _COLOURS = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE)
 
 
@@ -60,6 +63,26 @@ def tiff_resolution(file: TiffFile, scene: int = 0) -> Resolution | None:
     return from_pixels_per_unit(*page.resolution, str(unit))
 
 
+def _array_of(level: TiffPageSeries, fill: int) -> Any:
+    """Large strips would be decoded anew for each region, so they are decoded once, into a temporary file."""
+    page = level.keyframe
+    if page.is_tiled or math.prod(page.chunks) <= _LARGEST_STRIP:
+        return zarr.open(level.aszarr(level=0, fillvalue=fill), mode="r")
+    return _DecodedOnce(level)
+
+
+class _DecodedOnce:
+    def __init__(self, level: TiffPageSeries) -> None:
+        self._level, self._lock = level, threading.Lock()
+        self._pixels: Pixels | None = None
+
+    def __getitem__(self, region: Any) -> Pixels:
+        with self._lock:
+            if self._pixels is None:
+                self._pixels = self._level.asarray(out="memmap")
+        return np.array(self._pixels[region])
+
+
 class TiffLevels:
     """One image of a TIFF file, read by region as its stored (rows, columns, samples).
 
@@ -87,8 +110,9 @@ class TiffLevels:
         levels = [level for each in (series, *further) for level in each.levels]
         levels.sort(key=_size_of, reverse=True)
         self.sizes = list(map(_size_of, levels))
+        self.pages = [level.keyframe for level in levels]
         self.tile = self.page.tilewidth or 512
-        self._arrays = [zarr.open(level.aszarr(level=0, fillvalue=fill), mode="r") for level in levels]
+        self._arrays = [_array_of(level, fill) for level in levels]
 
     def _is_level(self, other: TiffPageSeries, series: TiffPageSeries) -> bool:
         """Labels and thumbnails are marked as reduced too, but are not tiled."""
@@ -133,6 +157,7 @@ class TiffSource(Source):
             # Only now is it known what white is, which tiles that were never written must show as.
             white = self._range.white if stored.palette is None else 0
         self._levels = TiffLevels(path, scene, fill=white)
+        self.jpeg_tiles = jpeg_levels(path, self._levels.pages, self.sizes)
 
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
         pixels, palette = self._levels.region(level, box), self._levels.palette

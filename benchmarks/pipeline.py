@@ -1,0 +1,107 @@
+"""Reading a 40x JPEG slide at 0.5 um, and the whole of `segment` with a network that costs almost nothing.
+
+RELEASE is a checkout of release 0.1.0. Each contestant runs in a process of its own, on one core or on two.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from measuring import MPP, alternating, print_hardware, write_tissue_pyramid
+
+HERE = Path(__file__).parents[1]
+
+
+def reading(slide: Path) -> Callable[[], object]:
+    from nnunet_ext.slides.geometry import Resolution
+    from nnunet_ext.slides.reader import Slide
+
+    opened = Slide(slide)
+    frame = opened.frame_at(Resolution(0.5, 0.5), Resolution(MPP, MPP))
+    return lambda: [opened.read(frame, block).shape for block in frame.box.tiles(2048)]
+
+
+def segmenting(slide: Path) -> Callable[[], object]:
+    import torch
+    from torch.nn import functional
+
+    from nnunet_ext.experiments.segmenting import segment
+    from nnunet_ext.inference.backend import Backend
+
+    def engine(windows: torch.Tensor) -> torch.Tensor:
+        """Marks what is dark at a sixteenth of the size, which gives smooth outlines of a gland's size."""
+        green = functional.avg_pool2d(windows[:, 1:2, ::4, ::4].float(), 4)
+        green = green / 255 if windows.dtype == torch.uint8 else green
+        coarse = torch.cat([torch.zeros_like(green), 40 * (0.37 - green)], dim=1).contiguous()
+        return functional.interpolate(coarse, windows.shape[2:], mode="bilinear")
+
+    stand_in: Any = engine
+    stand_in.name = "nothing"
+    Backend.for_model = lambda *_, **__: Backend([stand_in], torch.device("cpu"), 8)  # type: ignore[method-assign]
+    return lambda: segment([slide], slide.with_name("model"), Path(tempfile.mkdtemp(dir=slide.parent)))
+
+
+def write_model(folder: Path) -> None:
+    """A card of windows of 256 pixels at 0.5 um. Its network is never run."""
+    from nnunet_ext.models.weights import save_weights
+    from nnunet_ext.networks import HTNet
+
+    folder.mkdir()
+    save_weights(HTNet(3, 2, width=4), folder / "fold_0.safetensors")
+    network = {
+        "network_class_name": "nnunet_ext.networks.HTNet",
+        "arch_kwargs": {"width": 4},
+        "_kw_requires_import": [],
+    }
+    card: dict[str, Any] = {
+        "name": "stand-in",
+        "dataset": "none",
+        "labels": {"background": 0, "dark": 1},
+        "folds": ["0"],
+    }
+    card |= {"mpp": [0.5, 0.5], "patch_size": [256, 256], "mirror_axes": [], "architecture": network}
+    card |= {"normalization": ["RGBTo01Normalization"] * 3, "normalize_without_black": [False] * 3}
+    (folder / "model.json").write_text(json.dumps(card | {"intensities": {channel: {} for channel in "012"}}))
+
+
+def seconds(checkout: Path, cores: int, work: str, slide: Path) -> float:
+    chosen = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    command = ["taskset", "-c", chosen, sys.executable, __file__, "--time", work, str(slide)]
+    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(cores)}
+    return float(subprocess.check_output(command, env=environment).split()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path", type=Path, metavar="RELEASE")
+    parser.add_argument("--side", type=int, default=24_000, help="of the slide, which is all tissue")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--time", choices=["reading", "segmenting"], help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.time:
+        work, started = {"reading": reading, "segmenting": segmenting}[options.time](options.path), time.perf_counter()
+        work()
+        print(time.perf_counter() - started)
+        return
+    print_hardware()
+    contestants = {"0.1.0 on one core": (options.path, 1), "Now, on one": (HERE, 1), "Now, on two": (HERE, 2)}
+    windows = (options.side / 2 / 192) ** 2
+    with tempfile.TemporaryDirectory() as name:
+        slide = write_tissue_pyramid(Path(name) / "slide.tif", options.side, options.side)
+        write_model(slide.with_name("model"))
+        for task, count in (("reading", 2), ("segmenting", 3)):
+            runs = {title: partial(seconds, *each, task, slide) for title, each in list(contestants.items())[:count]}
+            for title, median in alternating(runs, options.rounds).items():
+                print(f"{task}: {title}: {median:.1f} s, {windows / median:.0f} windows a second", flush=True)
+
+
+if __name__ == "__main__":
+    main()

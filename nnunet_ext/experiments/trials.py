@@ -1,0 +1,76 @@
+"""A model's Dice and speed, to set beside those of a smaller or coarser one."""
+
+import functools
+import operator
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nnunet_ext.datasets import folders
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
+from nnunet_ext.datasets.raw import RawDataset, Reference
+from nnunet_ext.evaluation import overlap
+from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.cases import CasePredictions
+from nnunet_ext.inference.windows import Blender
+from nnunet_ext.models.model import Model
+from nnunet_ext.models.seen import Seen, identities, read_seen
+from nnunet_ext.storage.files import read_json
+
+_TIMED_SIDE, _ROUNDS = 1536, 3
+
+
+def dataset_of(model: Model) -> RawDataset | None:
+    """None for an exported model, and where the dataset has gone or changed."""
+    if not folders.is_set(folders.RAW) or not (model.folder / DESCRIPTION_FILE).is_file():
+        return None
+    dataset = RawDataset(folders.root(folders.RAW) / model.card.dataset)
+    if not (dataset.folder / DESCRIPTION_FILE).is_file():
+        return None
+    return dataset if data_hash(dataset.description) == data_hash(read_json(model.folder / DESCRIPTION_FILE)) else None
+
+
+def seen_by(model: Model) -> Seen:
+    return functools.reduce(operator.or_, (read_seen(model.folder, fold) for fold in model.card.folds))
+
+
+def unseen_cases(dataset: RawDataset, seen: Seen, split: str) -> list[Reference]:
+    return [case for case in dataset.in_split(split) if not seen.includes(*identities(dataset, case.name))]
+
+
+def training_images(dataset: RawDataset, seen: Seen) -> list[Path]:
+    return [path for case, path in dataset.training_images.items() if seen.includes(*identities(dataset, case))]
+
+
+def counts_of(model: Model, dataset: RawDataset, cases: Sequence[Reference], device: torch.device) -> overlap.Counts:
+    """Pooled over the cases, with their weights and the model's clean-up."""
+    rules = Rules.for_dataset(dataset, cases)
+    classes = len(rules.class_names)
+    counts = np.zeros((classes, 3))
+    with tempfile.TemporaryDirectory() as scratch:
+        predicted = CasePredictions(model, "trial", cases, parent=Path(scratch))
+        predicted.complete(device)
+        for case, prediction in zip(cases, predicted.predictions.values(), strict=True):
+            reference = rules.read_reference(case.labels)
+            mask = np.where(reference == classes, reference, rules.read_prediction(prediction))
+            counts += case.weight * overlap.count_pixels(reference, mask, classes)
+    return counts
+
+
+def speeds_of(models: Sequence[Model], device: torch.device) -> list[float]:
+    """Megapixels a second, each with its own windows. They take turns, and each one's best round counts."""
+    pixels = np.random.default_rng(0).integers(1, 256, (_TIMED_SIDE, _TIMED_SIDE, 3), dtype=np.uint8)
+    blenders = [Blender(each.card, Backend.for_model(each, device), each.card.prediction.mirror) for each in models]
+
+    def seconds(blender: Blender) -> float:
+        started = time.perf_counter()
+        blender.image_logits(pixels, blender.card.prediction.overlap).cpu()
+        return time.perf_counter() - started
+
+    rounds = [list(map(seconds, blenders)) for _ in range(_ROUNDS)]
+    return [_TIMED_SIDE**2 / 1e6 / min(own) for own in zip(*rounds, strict=True)]

@@ -1,0 +1,79 @@
+"""Every network and its loss, on tensors that are said to be on a GPU and have no data.
+
+A tensor on another device raises, and so does an operation that would wait for the GPU's answer.
+"""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from nnunet_ext.losses.dcca import danet_loss
+from nnunet_ext.networks.danet.network import DANet
+from nnunet_ext.runtime.devices import mixed_precision
+from nnunet_ext.trainers.loss_choice import build_loss
+from tests.networks.test_contract import build, every_network, recipe_of
+
+CUDA = torch.device("cuda", 0)
+pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="This build of torch has no CUDA")
+both_precisions = pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.convolved, self.trips = set(), []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves([args, result]) if isinstance(each, torch.Tensor) and each.dim()]
+        if len({each.device.type for each in tensors}) > 1 or "svd" in str(func) or "lift_fresh" in str(func):
+            self.trips.append(str(func))
+        if "conv" in str(func):
+            self.convolved.add(result.dtype)
+        return result
+
+
+def plain_attention(queries, keys, values, *_, **__):
+    """Torch asks the driver which of its kernels to use."""
+    return (queries @ keys.transpose(-1, -2)).softmax(-1) @ values
+
+
+@contextmanager
+def on_a_fake_gpu(network, precision, monkeypatch, trips=0):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: precision == torch.bfloat16)
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", plain_attention)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        # As `to` would, which cannot swap real tensors for these.
+        for tensors in (each for module in network.modules() for each in (module._parameters, module._buffers)):
+            tensors.update({name: each.to(CUDA) for name, each in tensors.items() if each is not None})
+        with Watch() as watch:
+            yield
+    assert watch.convolved == {precision} and len(watch.trips) <= trips, watch.trips
+
+
+@every_network
+@both_precisions
+def test_segmenting(name, precision, monkeypatch):
+    network, loss = build(name), build_loss(recipe_of(name).loss, batch_dice=True, ddp=False)
+    # timm makes DINOv3's coordinates on the CPU.
+    with on_a_fake_gpu(network, precision, monkeypatch, trips=name == "dino-unet"):
+        with mixed_precision(CUDA):
+            outputs = network(torch.zeros(2, 3, 64, 64, device=CUDA))
+        value = loss([each.float() for each in outputs], torch.zeros(2, 1, 64, 64, dtype=torch.int16, device=CUDA))
+    assert (value.device, value.dtype, value.shape) == (CUDA, torch.float32, ())
+
+
+@both_precisions
+def test_classifying(precision, monkeypatch):
+    network = DANet(2, "test_resnet", 64, 16)
+    with on_a_fake_gpu(network, precision, monkeypatch):
+        with mixed_precision(CUDA):
+            output = network(torch.zeros(4, 3, 64, 64, device=CUDA), torch.zeros(4, 1, 64, 64, device=CUDA))
+        value = danet_loss(output, torch.zeros(4, dtype=torch.long, device=CUDA), 0.5, 4)
+    assert (value.device, value.dtype, value.shape) == (CUDA, torch.float32, ())
