@@ -22,6 +22,7 @@ from nnunet_ext.imaging.images import read_rgb
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.int8 import refuse_without_nncf
 from nnunet_ext.inference.export import export_model, refuse_occupied
+from nnunet_ext.inference.large_windows import with_large_windows
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.models.seen import Seen, identities
@@ -33,9 +34,10 @@ from nnunet_ext.runtime.programs import run_nnunet
 from nnunet_ext.runtime.progress import Announce, silently, track
 from nnunet_ext.slides.appearance import evenly
 from nnunet_ext.slides.geometry import Resolution
-from nnunet_ext.storage.files import file_stamps, reuse_key
+from nnunet_ext.storage.files import file_stamps, read_json, reuse_key
 from nnunet_ext.storage.names import identifier_key
 from nnunet_ext.storage.work import atomic_folder, locked, work_folder
+from nnunet_ext.trainers.plans import plans_section
 
 _DATASET, _PLANS = "Dataset001_Lessons", "student"
 _MOST_TRAINING_IMAGES, _MOST_SCORED = 5000, 2000
@@ -148,7 +150,9 @@ def _as_student(folder: Path, teacher: Model) -> Model:
     sizes = {name: each.model_copy(update={"threshold": 0.5}) for name, each in card.shipped_cleanup.classes.items()}
     inherited = {key: getattr(card, key) for key in ("dataset", "mpp", "colours", "appearance")}
     own = {"name": f"student of {card.name}", "cleanup": Cleanup(unit=card.shipped_cleanup.unit, classes=sizes)}
-    return Model(folder, student.card.model_copy(update=inherited | own), student.weights)
+    student = Model(folder, student.card.model_copy(update=inherited | own), student.weights)
+    labels = plans_section(read_json(folder / "plans.json"))["found"].get("labels")
+    return with_large_windows(student, labels["case_side"]) if labels else student
 
 
 def _cases_to_score(dataset: RawDataset | None, seen: Seen) -> tuple[list[Reference], list[str]]:
