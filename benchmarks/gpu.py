@@ -127,7 +127,7 @@ def main() -> None:
     options = parser.parse_args()
     work, deadline = options.work.absolute(), time.monotonic() + LIMIT_SECONDS
     stage = Stage(work, options.device, options.recipe, options.minutes, options.set, options.slide_side, deadline)
-    figures = stages[options.stage](stage) | {"device": options.device, "host": hardware()}
+    figures: Figures = stages[options.stage](stage) | {"device": options.device, "host": hardware()}
     if options.device == "cuda":
         figures["gpu"] = subprocess.getoutput("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader")
     name = f"{options.stage}-{options.recipe}" if options.stage in ("train", "segment") else options.stage

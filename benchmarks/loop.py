@@ -1,7 +1,7 @@
-"""Strokes against full outlines, and correcting `review.geojson` against correcting random tissue.
+"""Strokes against full outlines, and what one round of corrections adds.
 
 Each GlaS patient's images are one slide. Every third patient is kept for testing. Strokes and corrections are
-simulated from the true masks. It uses five dataset IDs from the one given, and goes on from what is finished.
+simulated from the true masks. It uses four dataset IDs from the one given, and goes on from what is finished.
 """
 
 import argparse
@@ -21,14 +21,13 @@ from scipy import ndimage
 
 import nnunet_ext
 from nnunet_ext.datasets import folders
-from nnunet_ext.slides.annotations.reading import read_outlines
 from nnunet_ext.slides.geometry import Frame
 from nnunet_ext.slides.raster import trace
 
 MARKED_SHARE = 0.049
 # In pixels: the default width of a line, and the longest stroke.
 WIDTH, LONGEST = 8 / GLAS_MPP, 200
-ROUNDS = 2
+ROUNDS, PLACE = 2, 320
 Outline = tuple[str, shapely.Geometry]
 # 0 where there is no image, 1 for other tissue and 2 for gland.
 Truth = NDArray[np.uint8]
@@ -90,12 +89,11 @@ def strokes(truth: Truth) -> list[Outline]:
         drawn.append((name, line))
 
 
-def random_places(truth: Truth, like: Sequence[shapely.Geometry], seed: int) -> list[shapely.Geometry]:
-    """Of the same number and size, wholly on tissue and apart from each other."""
+def random_places(truth: Truth, seed: int) -> list[shapely.Geometry]:
+    """Up to five on a tenth of the tissue, and one at least. They lie wholly on tissue and apart from each other."""
     generator, places = np.random.default_rng(seed), list[shapely.Geometry]()
-    while len(places) < len(like):
-        left, top, right, bottom = map(int, like[len(places)].bounds)
-        width, height = right - left, bottom - top
+    width = height = PLACE
+    while len(places) < min(max(int(np.count_nonzero(truth)) // (10 * PLACE**2), 1), 5):
         x, y = generator.integers(0, (truth.shape[1] - width + 1, truth.shape[0] - height + 1))
         box = shapely.box(x, y, x + width, y + height)
         if truth[y : y + height, x : x + width].all() and not shapely.intersects(box, places).any():
@@ -124,7 +122,7 @@ def test_dice(model: Path, work: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset", type=int, help="the first of five free dataset IDs")
+    parser.add_argument("dataset", type=int, help="the first of four free dataset IDs")
     parser.add_argument("work", type=Path, help="gets the slides, outlines and results")
     options = parser.parse_args()
     first, work = options.dataset, options.work
@@ -139,19 +137,13 @@ def main() -> None:
     full = trained(first, work, "outlines", {"settings": SMALL_ENCODER}, label={"Gland": 1}, **shared)
     print(f"From full outlines: Dice {test_dice(full, work):.4f}", flush=True)
 
-    nnunet_ext.segment(work / "slides", model, work / "drafts")
-    proposed = {
-        slide: [shape.geometry for shape in read_outlines(work / "drafts" / slide / "review.geojson").shapes]
-        for slide in truths
-    }
     for seed in range(ROUNDS):
-        for way, dataset in (("review", first + 2), (f"random{seed}", first + 3 + seed)):
-            for slide, truth in truths.items():
-                places = proposed[slide] if way == "review" else random_places(truth, proposed[slide], seed)
-                write_outlines(work / way / f"{slide}.geojson", drawn[slide] + corrected(truth, places))
-            run = {"start_from": model, "settings": {"seed": seed}, "name": f"seed{seed}"}
-            tuned = trained(dataset, work, way, run, extend=first + 1)
-            print(f"After correcting {way}, seed {seed}: Dice {test_dice(tuned, work):.4f}", flush=True)
+        for slide, truth in truths.items():
+            outlines = drawn[slide] + corrected(truth, random_places(truth, seed))
+            write_outlines(work / f"corrected{seed}" / f"{slide}.geojson", outlines)
+        run = {"start_from": model, "settings": {"seed": seed}, "name": f"seed{seed}"}
+        tuned = trained(first + 2 + seed, work, f"corrected{seed}", run, extend=first + 1)
+        print(f"After corrections, seed {seed}: Dice {test_dice(tuned, work):.4f}", flush=True)
 
 
 if __name__ == "__main__":

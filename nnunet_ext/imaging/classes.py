@@ -14,11 +14,10 @@ Meaning = int | Literal["ignore", "roi", "skip"]
 ANY_OTHER = "*"
 # ASAP has no holes, so they are outlines of this group, in Camelyon16's files and in ours.
 EXCLUSION_NAME = "Exclusion"
-# The places that `segment` asks a person to check, and the class that says that one has been checked.
-REVIEW_NAME, REVIEWED_NAME = "Review", "Reviewed"
+# The class of a region in which a person has corrected a model's outlines.
+REVIEWED_NAME = "Reviewed"
 _UNLESS_STATED: dict[str, Meaning] = {
     EXCLUSION_NAME.lower(): 0,
-    REVIEW_NAME.lower(): "skip",
     REVIEWED_NAME.lower(): "roi",
 }
 _WORDS: dict[str, Meaning] = {"ignore": "ignore", "roi": "roi", "skip": "skip", BACKGROUND_NAME: 0}

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_ext.inference.doubts import class_of, doubts_of, sample_of, save_doubts
+from nnunet_ext.inference.dissent import class_of, marked_and_dissenting, sample_of
 from nnunet_ext.inference.normalizing import WholeImage, network_input
 from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TILE, TileStore
 from nnunet_ext.inference.windows import Blender, Canvas, Cut, WindowGrid, labels_of, mean_of_folds, probabilities_of
@@ -42,6 +42,14 @@ class Progress:
     windows: int = 0
     seconds: float = 0.0
     peak_probability: float = 0.0
+    marked: float = 0.0
+    dissenting: float = 0.0
+
+    def add(self, other: "Progress") -> None:
+        self.windows += other.windows
+        self.marked += other.marked
+        self.dissenting += other.dissenting
+        self.peak_probability = max(self.peak_probability, other.peak_probability)
 
 
 @dataclass(frozen=True)
@@ -120,13 +128,10 @@ class SlideStream:
             closing(in_order(self._prepare, blocks)) as prepared,
             closing(in_order(self._finish, self._predicted(prepared), _MOST_KEEPERS)) as finished,
         ):
-            for block, windows, peak in (
-                track(finished, self.slide.path.name, len(blocks)) if show_progress else finished
-            ):
+            for block, gained in track(finished, self.slide.path.name, len(blocks)) if show_progress else finished:
                 progress.blocks += 1
-                if peak is not None:
-                    progress.windows += windows
-                    progress.peak_probability = max(progress.peak_probability, peak)
+                if gained:
+                    progress.add(gained)
                     progress.seconds = time.perf_counter() - started
                     write_json(record, asdict(progress))
                     # This block was the last to need it.
@@ -156,17 +161,18 @@ class SlideStream:
     def _predicted(self, prepared: Iterable[tuple[Box, list[Box], Cut]]) -> Iterator[_Predicted]:
         # No more blocks than these can still be in the hands of the keepers.
         recent: deque[Event] = deque(maxlen=_MOST_KEEPERS + 1)
+        has_folds = len(self.blender.card.folds) > 1
         for block, windows, cut in prepared:
             predicted = _Predicted(block, Box.around([block, *windows]).overlap(self.frame.box), windows, list(recent))
             if windows:
                 canvas = Canvas(predicted.canvas, self.grid, windows, cut)
-                (predicted.sums,) = self.blender.sums([canvas], predicted.watch)
+                (predicted.sums,) = self.blender.sums([canvas], predicted.watch if has_folds else None)
             recent.append(predicted.overhang_saved)
             yield predicted
 
     @torch.inference_mode()
-    def _finish(self, predicted: _Predicted) -> tuple[Box, int, float | None]:
-        """The block, its number of windows, and its peak probability if anything reached it."""
+    def _finish(self, predicted: _Predicted) -> tuple[Box, Progress | None]:
+        """The block and, if any window reached it, what it adds."""
         block, canvas, sums = predicted.block, predicted.canvas, predicted.sums
         try:
             if sums is not None and canvas != block:
@@ -176,18 +182,19 @@ class SlideStream:
         for earlier in predicted.earlier:
             earlier.wait()
         arriving = list(filter(Path.exists, self._overhangs_into(block)))
-        if sums is not None:
-            windows = [window.overlap(self.grid.region) for window in predicted.windows]
-            save_doubts(self.work, block, windows, doubts_of(predicted.samples, self.blender.card, self.cleanup))
-        elif arriving:
+        if sums is None and not arriving:
+            return block, None
+        if sums is None:
             sums = torch.zeros((self.blender.planes + 1, block.height, block.width), device=self.blender.backend.device)
-        else:
-            return block, 0, None
+        gained = Progress(windows=len(predicted.windows))
+        if predicted.samples:
+            gained.marked, gained.dissenting = marked_and_dissenting(predicted.samples, self.blender.card, self.cleanup)
         for file in arriving:
             _add_overhang(file, block, canvas, sums)
         # A CPU is fastest on arrays that fit its cache, and a GPU with few trips.
         parts = block.tiles(TILE) if sums.is_cpu else [block]
-        return block, len(predicted.windows), max(self._keep(part, sums[:, *part.within(canvas)]) for part in parts)
+        gained.peak_probability = max(self._keep(part, sums[:, *part.within(canvas)]) for part in parts)
+        return block, gained
 
     def _save_overhang(self, block: Box, canvas: Box, sums: Tensor) -> None:
         beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)

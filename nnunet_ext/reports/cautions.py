@@ -86,7 +86,7 @@ def about_partial_labels(dataset: RawDataset) -> list[str]:
         )
     if drafted := sum(record.has_drafts for record in records):
         warnings.append(
-            f"{drafted} slides have outlines or places to review from a model. Those train, but do not score."
+            f"{drafted} slides have outlines from a model or corrections of them. Those train, but do not score."
         )
     return warnings
 

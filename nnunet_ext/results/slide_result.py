@@ -13,7 +13,7 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.doubts import Doubts
+from nnunet_ext.inference.dissent import disagreement
 from nnunet_ext.inference.streaming import BLOCK_SIZE, Planes, SlideStream
 from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
 from nnunet_ext.inference.windows import DEFAULT_OVERLAP, Blender
@@ -34,13 +34,11 @@ from nnunet_ext.results.result_folders import (
     PROBABILITIES_FILE,
     REGIONS_FILE,
     REPLACED,
-    REVIEW_FILE,
     SUMMARY_FILE,
     UNFINISHED,
     SlideIdentity,
     read_summary,
 )
-from nnunet_ext.results.review import places_to_review
 from nnunet_ext.slides.annotations.loading import LabelSource
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patches_of
@@ -225,8 +223,7 @@ def _segment(task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, w
     _write_images(result, task, planes, pyramid, resolution)
     if regions:
         outline_files.write_regions(result / REGIONS_FILE, regions.members, slide.origin)
-    doubts = Doubts.saved_in(work)
-    outline_files.write_regions(result / REVIEW_FILE, places_to_review(doubts, frame, tissue, regions), slide.origin)
+    dissent = disagreement(progress.marked, progress.dissenting, progress.windows)
     names = {label: name for name, label in card.classes.items() if label}
     colours, census = label_colours(card.classes, card.colours), ObjectCensus(frame, level0, slide.origin, regions)
     writers = [
@@ -252,7 +249,7 @@ def _segment(task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, w
         "warnings": survey.warnings,
         "peak_probability": progress.peak_probability,
         "appearance": appearance.result(),
-        "fold_disagreement": doubts.disagreement if len(card.folds) > 1 else None,
+        "fold_disagreement": dissent if len(card.folds) > 1 else None,
         "timings": {
             "device": blender.backend.device.type,
             "engine": blender.backend.engines[0].name,

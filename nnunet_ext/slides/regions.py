@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.errors import UserError, refuse_all
-from nnunet_ext.imaging.classes import ANY_OTHER, REVIEW_NAME, REVIEWED_NAME, ClassMap
+from nnunet_ext.imaging.classes import ANY_OTHER, REVIEWED_NAME, ClassMap
 from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME
 from nnunet_ext.slides.annotations.finding import find_annotations
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, LabelSource, label_sources
@@ -23,7 +23,7 @@ from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.raster import pixels_inside
 
 # Every outline is a region, except those of the class that stands for holes.
-REGION_CLASSES = ClassMap(dict.fromkeys([ANY_OTHER, REVIEW_NAME.lower(), REVIEWED_NAME.lower()], 1), (FOREGROUND_NAME,))
+REGION_CLASSES = ClassMap(dict.fromkeys([ANY_OTHER, REVIEWED_NAME.lower()], 1), (FOREGROUND_NAME,))
 
 
 @dataclass(frozen=True)

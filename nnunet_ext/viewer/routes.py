@@ -96,7 +96,7 @@ def _description(shown: ShownSlide, _: Request) -> Response:
             "name": region.name,
             "rings": [ring.coords[:] for ring in shapely.get_rings(shapely.get_parts(region.geometry))],
         }
-        for file in (files.REGIONS_FILE, files.BED_FILE, files.REVIEW_FILE)
+        for file in (files.REGIONS_FILE, files.BED_FILE)
         for region in result.outlines(file)
     ]
     description = {

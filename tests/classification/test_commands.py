@@ -113,7 +113,7 @@ def test_another_resolution_gives_patches_of_the_same_tissue(trained):
 
 
 def test_an_interrupted_training_resumes_to_the_same_weights(trained, monkeypatch):
-    step, taken = Fitting._step, []
+    step, taken = Fitting._loss, []
 
     def interrupted(self, batch):
         taken.append(batch)
@@ -121,7 +121,7 @@ def test_an_interrupted_training_resumes_to_the_same_weights(trained, monkeypatc
             raise KeyboardInterrupt
         return step(self, batch)
 
-    monkeypatch.setattr(Fitting, "_step", interrupted)
+    monkeypatch.setattr(Fitting, "_loss", interrupted)
     trained.refusal(*training(trained.root, "again"))
     trained.ext(*training(trained.root, "again"))
     assert len(taken) == 70 + 20

@@ -100,12 +100,12 @@ def test_unchanged_drafts_train_and_are_never_scored(workspace, drafted):
     assert "pooled_dice: 1.000" not in workspace.attempt(*scoring).text
 
 
-def test_a_corrected_place_to_review_comes_back_as_a_region(workspace, drafted):
+def test_only_the_reviewed_part_of_a_draft_is_taught(workspace, drafted):
     folder, (first, second) = drafted
     first["geometry"]["coordinates"] = json.loads(json.dumps([[*square(100, 100, 50), (100, 100)]]))
-    places = [feature("Review", square(80, 80, 120)), feature("Review", square(310, 200, 100))]
+    places = [feature("Reviewed", square(80, 80, 120))]
     write_features(folder / "p6_a.geojson", first, second, *places)
-    assert "1 places to review in which none" in workspace.ext(*extending(folder))
+    workspace.ext(*extending(folder))
     taught = stitched(workspace, "p6_a", "sampled", 2)
     assert np.bincount(taught[80:200, 80:200].ravel()).tolist() == [120**2 - 50**2, 50**2]
     assert set(np.unique(taught[200:300, 310:410])) <= {IGNORE, 255}

@@ -9,7 +9,7 @@ import shapely
 
 from nnunet_ext.storage.tables import read_table
 from tests.encoders import tiny_convnext
-from tests.marked_slides import FIRST, SECOND, held_out, stitched, stroke, write_slide
+from tests.marked_slides import SECOND, held_out, stitched, stroke, write_slide
 from tests.one_slide import feature, write_features
 from tests.pyramids import square
 from tests.workspace import load
@@ -20,12 +20,12 @@ BUDGET = ("epochs=3", "iterations_per_epoch=10", "batch_size=4", "patch_size=64"
 
 
 def correct(root, slide):
-    """As a person would, in the first box. Returns that box."""
-    drafts, boxes = (load(root / "drafts" / slide / f"{name}.geojson")["features"] for name in ("outlines", "review"))
+    """As a person would, in one box, which is returned."""
+    drafts = load(root / "drafts" / slide / "outlines.geojson")["features"]
+    boxes = [feature("Reviewed", square(310, 200, 100))]
     box = shapely.geometry.shape(boxes[0]["geometry"])
-    boxes[0]["properties"]["classification"]["name"] = "Reviewed"
     kept = [each for each in drafts if not box.intersects(shapely.geometry.shape(each["geometry"]))]
-    drawn = [feature("Gland", square(*lesion)) for lesion in (FIRST, SECOND)]
+    drawn = [feature("Gland", square(*SECOND))]
     (root / "corrected").mkdir()
     write_features(root / "corrected" / f"{slide}.geojson", *MARKS, *kept, *drawn, *boxes)
     return box

@@ -36,7 +36,7 @@ def train_as_one_of_two(rank, workspace):
 
     def recorded_validation_step(batch):
         counts = validation_step(batch)
-        labelled.append(int(counts["tp_hard"][0] + counts["fn_hard"][0]))
+        labelled.append(int(counts["confusion"][1].sum()))
         return counts
 
     trainer.train_step, trainer.validation_step = recorded_train_step, recorded_validation_step

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
-from nnunet_ext.imaging.classes import ANY_OTHER, REVIEWED_NAME, ClassMap, Meaning, is_class
+from nnunet_ext.imaging.classes import ANY_OTHER, ClassMap, Meaning, is_class
 from nnunet_ext.imaging.mask_legend import Legend, fit_legend
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value, spell_value
@@ -130,9 +130,9 @@ class LabelSource:
         return loaded
 
     def _interpreted(self, path: Path, annotations: Annotations, slide: Slide, tissue: Tissue) -> LoadedLabels:
-        # Whoever was given places to review has not checked the whole slide, unless they say so.
+        # Whoever marks regions as reviewed has not checked the whole slide, unless they say so.
         was_reviewed = any(
-            is_review_region(each) and not is_class(self.classes.meaning_of(each.name)) for each in annotations.shapes
+            is_review_region(each) and self.classes.meaning_of(each.name) == "roi" for each in annotations.shapes
         )
         is_partial = not self.is_complete and (self.unlabelled == "ignore" or was_reviewed)
         counted = annotations
@@ -147,11 +147,6 @@ class LabelSource:
             loaded.notes.append("partly marked, so unmarked tissue is ignored")
         if settled.unchanged_outlines:
             loaded.notes.append(f"{settled.unchanged_outlines} outlines are a model's, unchanged, and are not scored")
-        if settled.unchecked_regions:
-            loaded.warnings.append(
-                f"{path.name} has {settled.unchecked_regions} places to review in which none of the model's outlines "
-                f"was changed, so they are passed over. Give those that you checked the class {REVIEWED_NAME}."
-            )
         return loaded
 
     def _read(self, path: Path, slide: Slide) -> Annotations:
