@@ -21,7 +21,6 @@ def with_large_windows(model: Model, case_side: int) -> Model:
     return Model(model.folder, card, model.weights)
 
 
-@torch.inference_mode()
 def _is_local(model: Model) -> bool:
     """Attention, pooling over a window and instance norm all let one end of a window change the other."""
     network = model.networks()[0]

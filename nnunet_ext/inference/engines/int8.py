@@ -25,6 +25,7 @@ def write_int8_graph(graph: Path, windows: Sequence[NDArray[np.float32]], target
     """`windows` are normalised (3, height, width), and set each layer's range. The weights go beside `target`."""
     # First, since that also keeps NNCF from sending usage events.
     openvino = import_openvino()
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     import nncf
 
     nncf.set_log_level(logging.ERROR)
@@ -32,5 +33,13 @@ def write_int8_graph(graph: Path, windows: Sequence[NDArray[np.float32]], target
     model.reshape([1, *windows[0].shape])
     with redirect_stdout(StringIO()):
         calibration = nncf.Dataset([window[None] for window in windows])
-        quantised = nncf.quantize(model, calibration, preset=nncf.QuantizationPreset.MIXED, subset_size=len(windows))
+        # Weights of 7 bits, since a processor without VNNI would overflow on a model that was checked on another.
+        portable = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+        quantised = nncf.quantize(
+            model,
+            calibration,
+            preset=nncf.QuantizationPreset.MIXED,
+            subset_size=len(windows),
+            advanced_parameters=portable,
+        )
     openvino.save_model(quantised, target, compress_to_fp16=False)
