@@ -82,7 +82,7 @@ def seconds(checkout: Path, cores: int, work: str, slide: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path, metavar="RELEASE")
-    parser.add_argument("--side", type=int, default=24_000, help="of the slide, which is all tissue")
+    parser.add_argument("--side", type=int, default=16_000, help="of the slide, which is all tissue")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--time", choices=["reading", "segmenting"], help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -21,6 +21,7 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
     from nnunet_ext.inference.engines.torch_engine import TorchEngine
     from nnunet_ext.models.card import ModelCard
     from nnunet_ext.results.slide_result import SlideSettings, SlideTask, segment_slide
+    from nnunet_ext.runtime.devices import reuse_freed_memory
     from nnunet_ext.slides.geometry import Resolution
     from nnunet_ext.slides.inputs import SlideFile
 
@@ -42,6 +43,7 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
         architecture={},
         folds=["0"],
     )
+    reuse_freed_memory(torch.device("cpu"))
     backend = Backend([TorchEngine(StandIn(), torch.device("cpu"))], torch.device("cpu"), batch_size=2)
     segment_slide(
         SlideTask(
