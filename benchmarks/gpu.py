@@ -16,6 +16,8 @@ from typing import Any
 
 import tifffile
 from measuring import COMMAND, hardware, real_data, write_tissue_pyramid
+from mosaics import GLAS_MPP, write_slide
+from PIL import Image
 
 LIMIT_SECONDS = 450
 LEAST_AGREEMENT = 0.995
@@ -52,7 +54,8 @@ class Stage:
 
 def prepare(stage: Stage) -> Figures:
     write_tissue_pyramid(stage.work / "large.tif", stage.slide_side, stage.slide_side)
-    write_tissue_pyramid(stage.work / "small.tif", 2048, 2048)
+    # Of the model's own tissue, so that its masks have both classes to agree on.
+    write_slide(stage.work / "small.tif", Image.open(real_data() / "glas" / "testB_1.png").convert("RGB"), GLAS_MPP)
     return {
         "doctor_seconds": stage.seconds_of("doctor"),
         "convert_seconds": stage.seconds_of("convert", "glas", real_data() / "glas", "-d", 1),
