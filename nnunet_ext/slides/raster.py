@@ -18,7 +18,7 @@ from nnunet_ext.slides.geometry import Box, Frame
 _NUDGE = 1e-4
 # GDAL goes through all of a polygon's edges for each row, so an intricate one is painted in strips.
 _MOST_VERTICES, _FEWEST_ROWS = 10_000, 32
-# rasterio changes the warning filters, which all threads share, while it rasterises.
+# rasterio changes the warning filters, which all threads share, while it rasterises or traces.
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -72,7 +72,8 @@ def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> tuple[NDArray[np
     if values.min() == values.max():
         count = int(values[0, 0] != 0)
         return np.full(count, shapely.box(*frame.extent(box))), np.full(count, values[0, 0], np.int64)
-    found = list(rasterio.features.shapes(values, mask=values != 0, transform=_to_level0(frame, box)))
+    with _ONE_AT_A_TIME:
+        found = list(rasterio.features.shapes(values, mask=values != 0, transform=_to_level0(frame, box)))
     outlines = [outline["coordinates"] for outline, _ in found]
     rings = list(itertools.chain.from_iterable(outlines))
     numbers = itertools.chain.from_iterable(itertools.chain.from_iterable(rings))
