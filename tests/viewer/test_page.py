@@ -37,6 +37,8 @@ def test_the_overlay_lies_on_its_object_at_the_far_corner_of_a_slide_with_bounds
     model = write_model(workspace.root / "m", mpp=(1.3, 1.3))
     workspace.ext("segment", slides, "-m", model, "-o", workspace.root / "out", "--override-mpp", 0.5, "--exact")
 
+    # A shell's background job ignores Ctrl+C, and the viewer would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = workspace.start("nnunet-ext", "view", "out", "--no-browser")
     try:
         with browser_page() as page:
