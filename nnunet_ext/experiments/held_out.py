@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
+from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all, some_of
 from nnunet_ext.experiments.slide_jobs import SegmentJob, run_jobs, segment_one
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.models.chosen_cleanup import read_chosen_cleanup
+from nnunet_ext.models.chosen_cleanup import held_out_cleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.seen import Candidate, read_seen
 from nnunet_ext.results.interpreting import Interpretation
@@ -17,7 +17,6 @@ from nnunet_ext.results.slide_result import SlideSettings, SlideTask
 from nnunet_ext.runtime.progress import silently
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
-from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.names import class_key
 
 _FOLDER = "held_out_slides"
@@ -38,13 +37,12 @@ class HeldOutModel:
     def _load(self, folds: tuple[str, ...]) -> tuple[ModelCard, str, SlideSettings]:
         """A single fold gets the clean-up that was chosen without it."""
         model = load_model(self.folder, folds)
-        card, cleanup = model.card, model.card.shipped_cleanup
-        chosen = read_chosen_cleanup(
-            self.folder, data_hash(read_json(self.folder / DESCRIPTION_FILE)), card.class_names
+        card = model.card
+        if len(folds) == 1 and folds[0].isdecimal():
+            card.cleanup = held_out_cleanup(self.folder, int(folds[0]), card.class_names)
+        settings = SlideSettings(
+            cleanup=card.shipped_cleanup, overlap=card.prediction.overlap, mirror=card.prediction.mirror
         )
-        if chosen and len(folds) == 1 and folds[0].isdecimal():
-            cleanup = chosen.for_scoring(int(folds[0])).in_micrometres(card.resolution)
-        settings = SlideSettings(cleanup=cleanup, overlap=card.prediction.overlap, mirror=card.prediction.mirror)
         return card, model.digest(), settings
 
     def jobs(

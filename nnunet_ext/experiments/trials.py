@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
+from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.rules import Rules
@@ -19,8 +19,7 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.cases import CasePredictions
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.models.model import Model
-from nnunet_ext.models.seen import Seen, identities, read_seen
-from nnunet_ext.storage.files import read_json
+from nnunet_ext.models.seen import Seen, identities, is_as_trained_on, read_seen
 
 _TIMED_SIDE, _ROUNDS = 1536, 3
 
@@ -30,9 +29,7 @@ def dataset_of(model: Model) -> RawDataset | None:
     if not folders.is_set(folders.RAW) or not (model.folder / DESCRIPTION_FILE).is_file():
         return None
     dataset = RawDataset(folders.root(folders.RAW) / model.card.dataset)
-    if not (dataset.folder / DESCRIPTION_FILE).is_file():
-        return None
-    return dataset if data_hash(dataset.description) == data_hash(read_json(model.folder / DESCRIPTION_FILE)) else None
+    return dataset if is_as_trained_on(dataset, model.folder) else None
 
 
 def seen_by(model: Model) -> Seen:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.errors import FileError
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.storage.files import read_json
@@ -26,6 +27,12 @@ class ChosenCleanup(BaseModel):
 
     def for_scoring(self, fold: int) -> Cleanup:
         return self.without_fold.get(fold, self.cleanup)
+
+
+def held_out_cleanup(model: Path, fold: int, classes: list[str]) -> Cleanup | None:
+    """The choice that was made without `fold`, for the model in that results folder."""
+    chosen = read_chosen_cleanup(model, data_hash(read_json(model / DESCRIPTION_FILE)), classes)
+    return chosen.for_scoring(fold) if chosen else None
 
 
 def read_chosen_cleanup(model: Path, data: str | None, classes: list[str]) -> ChosenCleanup | None:

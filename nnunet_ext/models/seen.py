@@ -73,6 +73,12 @@ def identities(dataset: RawDataset, case: str) -> tuple[str, str, str]:
     return identifier_key(row.get("patient", case)), identifier_key(row.get("slide", case)), pixels
 
 
+def is_as_trained_on(dataset: RawDataset, model: Path) -> bool:
+    """Whether the dataset is at hand, and unchanged since the model in that results folder was trained."""
+    is_at_hand = (dataset.folder / DESCRIPTION_FILE).is_file()
+    return is_at_hand and data_hash(dataset.description) == data_hash(read_json(model / DESCRIPTION_FILE))
+
+
 def read_seen(model: Path, fold: int | str) -> Seen:
     """For a fold without the file, this is worked out from its dataset, if that is still as it was."""
     file = model / f"fold_{fold}" / SEEN_FILE
@@ -82,8 +88,7 @@ def read_seen(model: Path, fold: int | str) -> Seen:
         except ValidationError as error:
             raise FileError(file, f"is damaged, or from a newer nnunet-ext: {error}") from error
     dataset = RawDataset(folders.root(folders.RAW) / read_json(model / "plans.json")["dataset_name"])
-    is_at_hand = (dataset.folder / DESCRIPTION_FILE).is_file()
-    if is_at_hand and data_hash(dataset.description) == data_hash(read_json(model / DESCRIPTION_FILE)):
+    if is_as_trained_on(dataset, model):
         if fold == "all":
             return Seen.of(dataset, list(dataset.training_images))
         if int(fold) < len(dataset.folds):
