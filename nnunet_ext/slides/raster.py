@@ -18,7 +18,7 @@ from nnunet_ext.slides.geometry import Box, Frame
 _NUDGE = 1e-4
 # GDAL goes through all of a polygon's edges for each row, so an intricate one is painted in strips.
 _MOST_VERTICES, _FEWEST_ROWS = 10_000, 32
-# rasterio changes the warning filters, which all threads share, while it rasterises or traces.
+# rasterio and shapely's `is_valid` change the warning filters, which all threads share.
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -81,6 +81,7 @@ def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> tuple[NDArray[np
     polygons = shapely.from_ragged_array(
         shapely.GeometryType.POLYGON, np.fromiter(numbers, float).reshape(-1, 2), offsets
     )
-    invalid = ~shapely.is_valid(polygons)
+    with _ONE_AT_A_TIME:
+        invalid = ~shapely.is_valid(polygons)
     polygons[invalid] = shapely.make_valid(polygons[invalid], method="structure", keep_collapsed=False)
     return polygons, np.array([value for _, value in found], np.int64)
