@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_ext.datasets import ebhi, glas
-from nnunet_ext.datasets.patients import Groups, find_patients, in_one_spelling
+from nnunet_ext.datasets.patients import Groups, find_patients, in_one_spelling, refuse_false_patients
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.models.seen import Seen
 from nnunet_ext.storage.files import digest_of, visible_files
 from nnunet_ext.storage.names import identifier_key, match_key
 from nnunet_ext.storage.pairing import masks_among, subfolder
-from nnunet_ext.storage.tables import read_user_table
+from nnunet_ext.storage.tables import is_missing, read_user_table
 
 _PART_OF_A_SPLIT = re.compile(r"(train|test|val|valid)(ing|ation)?([-_ ]?(set|data))?")
 _GLAS_LABEL = "grade (glas)"
@@ -85,6 +85,7 @@ def read_collection(source: Path, groups: Groups | None = None, patient_pattern:
         patients = {image.name: by_stem[image.path.stem] for image in images}
     else:
         patients = in_one_spelling({image.name: image.patient for image in images if image.patient})
+        refuse_false_patients(source, patients)
     labels = in_one_spelling({image.name: image.label for image in images})
     images = [
         replace(image, label=labels[image.name], patient=patients.get(image.name), digest=digest_of([image.path]))
@@ -105,6 +106,8 @@ def _from_table(table: Path) -> Collection:
         raise FileError(
             table, f"has a column '{named[0]}'. Name it 'patient' if it identifies them, or else remove it."
         )
+    if unlabelled := [f"{row['image']} ({row['label']!r})" for row in rows if is_missing(row["label"])]:
+        raise FileError(table, f"has no label for {some_of(unlabelled)}. Fill it in or remove the row.")
     images: dict[Path, LabelledImage] = {}
     for row in rows:
         name = row["image"].replace("\\", "/")

@@ -6,10 +6,26 @@ from pathlib import Path
 
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.storage.names import identifier_key
-from nnunet_ext.storage.tables import read_user_table
+from nnunet_ext.storage.tables import is_missing, read_user_table
 
 # A table of case and patient, or the same as a mapping.
 Groups = Path | Mapping[str, str]
+
+_PLACEHOLDER = re.compile(
+    r"[\W_]*(|none|nil|unknown|unk|missing|empty|blank|tbd|n[./]d|(un|not[ _-]?)"
+    r"(available|applicable|assigned|specified|defined|known|reported|recorded|provided))[\W_]*",
+    re.IGNORECASE,
+)
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?e[+-]\d+", re.IGNORECASE)
+# In the letter case that spreadsheets write, since MAR-01 may be a site's first patient.
+_MONTH = "(Jan|Feb|Mar|Mrz|Mär|Apr|May|Mai|Jun|Jul|Aug|Sept?|Oct|Okt|Nov|Dec|Dez)"
+_DAY = r"(0?[1-9]|[12]\d|3[01])"
+_YEAR = r"(19|20)\d\d"
+_DATE = re.compile(
+    rf"({_DAY}[-. ]+{_MONTH}([-. ]\d{{2,4}})?|{_MONTH}[-. ]\d{{2,4}}"
+    rf"|{_DAY}/{_DAY}/\d\d|{_DAY}[-./]{_DAY}[-./]{_YEAR}|{_YEAR}[-/](0[1-9]|1[0-2])[-/](0[1-9]|[12]\d|3[01]))"
+    r"([ T]\d\d?:[\d:]+)?"
+)
 
 
 def find_patients(
@@ -18,7 +34,7 @@ def find_patients(
     """The patient of each key of `files`, which has the names that a table may call it. None if the user named none."""
     if table and pattern:
         raise UserError("Give either --groups or --patient-pattern, not both.")
-    if table:
+    if table is not None:
         return in_one_spelling(_from_table(files, table))
     return in_one_spelling(_from_pattern(files, pattern)) if pattern else None
 
@@ -42,7 +58,37 @@ def _from_table(files: Mapping[str, Sequence[str]], table: Groups) -> dict[str, 
     }
     if missing := [name for name, patient in patients.items() if not patient]:
         raise FileError(source, f"has no row for {some_of(missing)}. Add a row with each file's name and its patient.")
+    refuse_false_patients(source, patients)
     return patients
+
+
+def refuse_false_patients(source: Path | str, patients: Mapping[str, str]) -> None:
+    """Refuses cells that name nobody, since all files that share one would become a single patient."""
+    if unknown := {name: patient for name, patient in patients.items() if _names_nobody(patient)}:
+        raise FileError(
+            source,
+            f"names no patient for {_listed(unknown)}. Fill in each one's patient. A file that shares its patient "
+            "with no other can have any name of its own.",
+        )
+    mangled = {
+        name: patient
+        for name, patient in patients.items()
+        if _SCIENTIFIC.fullmatch(patient.strip()) or _DATE.fullmatch(patient.strip())
+    }
+    if mangled:
+        raise FileError(
+            source,
+            f"has a rounded number or a date as the patient of {_listed(mangled)}. Spreadsheets do that to IDs, and "
+            "different ones become equal. Enter them again in a column of text, or put a letter before each.",
+        )
+
+
+def _names_nobody(patient: str) -> bool:
+    return is_missing(patient) or bool(_PLACEHOLDER.fullmatch(patient))
+
+
+def _listed(patients: Mapping[str, str]) -> str:
+    return some_of(f"{name} ({patient!r})" for name, patient in patients.items())
 
 
 def _from_pattern(files: Iterable[str], pattern: str) -> dict[str, str]:
@@ -54,6 +100,10 @@ def _from_pattern(files: Iterable[str], pattern: str) -> dict[str, str]:
     patients = {name: found[group] if (found := expression.search(name)) else "" for name in files}
     if missing := [name for name, patient in patients.items() if not patient]:
         raise UserError(f"--patient-pattern {pattern} finds no patient in {some_of(missing)}. Correct the pattern.")
+    if unknown := {name: patient for name, patient in patients.items() if _names_nobody(patient)}:
+        raise UserError(
+            f"--patient-pattern {pattern} finds no patient in {_listed(unknown)}. Rename them, or give --groups."
+        )
     return patients
 
 

@@ -18,8 +18,11 @@ def match_key(name: str) -> str:
 
 def identifier_key(name: str) -> str:
     """As `match_key`, for the cells of a table, where spreadsheets turn 007 into 7 or 7.0."""
-    number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
-    return number[1] if number else " ".join(match_key(name).split())
+    # Pasted and exported cells bring zero-width spaces and NULs, which would make two patients of one.
+    shown = "".join(char for char in name if char.isspace() or unicodedata.category(char) not in ("Cc", "Cf"))
+    key = " ".join(match_key(shown).split())
+    number = re.fullmatch(r"0*(\d+)(\.0+)?", key)
+    return number[1] if number else key
 
 
 def safe_names(names: Iterable[str]) -> dict[str, str]:

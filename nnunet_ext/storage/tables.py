@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # A spreadsheet runs a cell that starts so. The apostrophe itself is here to make escaping reversible.
 _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 _LAST_HEADER_ROW = 100
+_MISSING = re.compile(r"[<(\[]?(n[./ ]?a\.?|nan|nat|null)[>)\]]?|\\N|#[a-z/0]+[!?]|#n/?[avd]|#+", re.IGNORECASE)
 
 # What else people call a column, without spaces, punctuation or an ending such as "ID".
 _FILE_NAMES = {"case", "slide", "image", "file", "wsi"}
@@ -26,6 +27,11 @@ _OTHER_NAMES = {
     "patient": {"patient", "subject"},
     "mpp": {"mpp", "resolution", "pixelsize"},
 }
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell is how R, pandas, a database or a spreadsheet writes that there is no value."""
+    return bool(_MISSING.fullmatch(cell.strip()))
 
 
 def read_user_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> list[dict[str, str]]:
@@ -43,7 +49,7 @@ def read_user_table(path: Path, columns: Sequence[str], optional: Sequence[str] 
         except csv.Error as error:
             raise FileError(path, f"is not a CSV file ({error}). Save it as CSV.") from error
         for position, row in enumerate(rows[:_LAST_HEADER_ROW]):
-            places = {column: found for column in (*columns, *optional) if (found := _places_of(column, row))}
+            places = _places((*columns, *optional), row)
             if places.keys() >= set(columns):
                 return _records(path, _header(path, row, places), rows[position + 1 :], list(places))
             likeliest = max(likeliest, (len(places), len(row), row), key=lambda candidate: candidate[:2])
@@ -52,6 +58,21 @@ def read_user_table(path: Path, columns: Sequence[str], optional: Sequence[str] 
         f"has no header row with the columns {', '.join(columns)}; its headers are "
         f"{some_of(map(repr, likeliest[2]), 20) or 'missing'}. Rename them, or add that row.",
     )
+
+
+def _places(columns: Sequence[str], row: Sequence[str]) -> dict[str, list[int]]:
+    """Where `row` has each of the columns that it has, if it is the header."""
+    places = {column: _places_of(column, row) for column in columns}
+    # Beside a column of files, a case is what a laboratory calls one, and stands in for the patient.
+    files, cases = _places_of("image", row), [place for place, cell in enumerate(row) if _bare(cell) == "case"]
+    if files and cases:
+        mentions_patients = any(word in cell.casefold() for cell in row for word in _OTHER_NAMES["patient"])
+        cases_are_patients = "patient" in columns and not mentions_patients
+        if cases_are_patients:
+            places["patient"] = cases
+        if "case" in columns and (cases_are_patients or len(places["case"]) > 1):
+            places["case"] = [place for place, cell in enumerate(row) if _bare(cell) in _OTHER_NAMES["image"]]
+    return {column: found for column, found in places.items() if found}
 
 
 def _places_of(column: str, row: Sequence[str]) -> list[int]:

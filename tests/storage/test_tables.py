@@ -32,7 +32,7 @@ def test_tables_read_alike_however_they_were_saved(tmp_path, content):
         (b'case,patient\na,"P1\nb,P2\n', "Close its quotes"),
         (b"case,patient\na,P\x81\n", "not text in an encoding"),
         (b"Block;Donor\na;1\n", "its headers are 'Block', 'Donor'"),
-        (b"Slide ID,Case ID,Patient ID\na,b,c\n", "'Slide ID' and 'Case ID'"),
+        (b"Slide ID,Image ID,Patient ID\na,b,c\n", "'Slide ID' and 'Image ID'"),
     ],
 )
 def test_unclear_tables_are_refused(tmp_path, content, message):
