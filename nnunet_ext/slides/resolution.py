@@ -1,6 +1,6 @@
 """The one place that decides each slide's resolution, from what its file records and what the user says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,11 +43,17 @@ def decide_resolutions(
     stated: StatedResolution,
     annotated: Mapping[SlideFile, Resolution] | None = None,
     option: str = "--slide-mpp",
+    also_known: Iterable[str] = (),
 ) -> Resolutions:
-    """`annotated` is what annotation files record, for slides that do not. `option` is how a user fills in one."""
+    """The resolution of each slide, or why it has none.
+
+    `annotated` is what annotation files record, for slides that do not. `option` is how a user fills in one.
+    `also_known` has every name of the cohort's other slides, such as skipped ones, which a table may list too.
+    """
     if isinstance(stated.override, Resolution) and stated.fill:
         raise UserError("Give either --slide-mpp or --override-mpp for all slides, not both.")
-    decided, overrides = Resolutions(), _overrides(slides, stated.override)
+    overrides, notes = _overrides(slides, stated.override, also_known)
+    decided = Resolutions(notes=notes)
     recorded: dict[SlideFile, Resolution] = {}
     missing: dict[SlideFile, Resolution | None] = {}
     for slide in track(slides, "Opening slides"):
@@ -98,29 +104,47 @@ def _refuse_contradiction(recorded: Mapping[SlideFile, Resolution], given: Resol
         )
 
 
-def _read_overrides(table: Path) -> dict[str, Resolution]:
-    listed: dict[str, Resolution] = {}
-    for row in read_user_table(table, ("case", "mpp")):
+def _read_overrides(table: Path) -> list[tuple[str, Resolution]]:
+    return [
         # No resolution is in the thousands, so a comma is a decimal one.
-        resolution = parse_resolution(row["mpp"].replace(",", "."), f"{table}, row {row['case']}:")
-        if listed.setdefault(identifier_key(row["case"]), resolution) != resolution:
-            raise FileError(table, f"gives {row['case']} two resolutions. Keep one.")
-    return listed
+        (row["case"], parse_resolution(row["mpp"].replace(",", "."), f"{table}, row {row['case']}:"))
+        for row in read_user_table(table, ("case", "mpp"))
+    ]
 
 
-def _overrides(slides: Sequence[SlideFile], override: Override | None) -> dict[SlideFile, Resolution]:
+def _overrides(
+    slides: Sequence[SlideFile], override: Override | None, also_known: Iterable[str]
+) -> tuple[dict[SlideFile, Resolution], list[str]]:
+    """The resolution of each slide that `override` covers, and a note on the rows that match no slide."""
     if override is None:
-        return {}
+        return {}, []
     if isinstance(override, Resolution):
-        return dict.fromkeys(slides, override)
-    by_name = _read_overrides(override) if isinstance(override, Path) else override
-    listed = {identifier_key(name): resolution for name, resolution in by_name.items()}
+        return dict.fromkeys(slides, override), []
+    source = str(override) if isinstance(override, Path) else "--override-mpp"
+    rows = _read_overrides(override) if isinstance(override, Path) else list(override.items())
+    if not rows:
+        raise FileError(source, "lists no slide. Add a row for each slide whose resolution is wrong, or leave it out.")
+    listed: dict[str, Resolution] = {}
+    for name, resolution in rows:
+        if listed.setdefault(identifier_key(name), resolution) != resolution:
+            raise FileError(source, f"gives {name} two resolutions. Keep one.")
     overrides = {}
     for slide in slides:
-        if names := [key for key in map(identifier_key, slide.names) if key in listed]:
-            overrides[slide] = listed[names[0]]
-    if slides and not overrides:
-        raise UserError(
-            f"--override-mpp names none of the slides ({some_of(slide.name for slide in slides)}). Check it."
+        if keys := [key for key in map(identifier_key, slide.names) if key in listed]:
+            overrides[slide] = listed[keys[0]]
+            # A scene's own row may differ from its file's.
+            if slide.scene_number is None and len({listed[key] for key in keys}) > 1:
+                raise FileError(source, f"gives {slide.name} two resolutions. Keep one.")
+
+    known = set(map(identifier_key, [*also_known, *(name for slide in slides for name in slide.names)]))
+    stray = [name for name, _ in rows if identifier_key(name) not in known]
+    if not stray:
+        return overrides, []
+    # A stray row may be a misspelling of any slide that has none.
+    if without_row := [slide.name for slide in slides if slide not in overrides]:
+        raise FileError(
+            source,
+            f"has rows that match no slide ({some_of(stray)}), and no row for {some_of(without_row)}. Correct the "
+            "names. If those rows are for other slides, remove them, or give every slide here a row too.",
         )
-    return overrides
+    return overrides, [f"These rows of {source} match no slide and were not used: {some_of(stray)}."]

@@ -163,7 +163,7 @@ def test_a_missing_resolution_is_filled_in_and_a_table_overrides_by_slide(worksp
     write_pyramid(folder / "right.tif", PIXELS, mpp=0.5)
     tifffile.imwrite(folder / "print.tif", PIXELS, resolution=(72, 72), tile=(128, 128))
     Image.fromarray(PIXELS).save(folder / "plain.png", dpi=(9000, 9000))
-    (workspace.root / "mpp.csv").write_text("Slide ID;MPP\n7;1,0\nelsewhere;2\n")
+    (workspace.root / "mpp.csv").write_text("Slide ID;MPP\n7;1,0\n")
     command = segmenting(workspace, "--override-mpp", workspace.root / "mpp.csv")
     text = workspace.refusal(*command)
     assert "print.tif: records an absurd resolution" in text and "plain.png: records no resolution" in text
