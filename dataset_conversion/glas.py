@@ -1,5 +1,6 @@
 """`convert glas`: the Warwick gland segmentation challenge, as it ships."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 from dataset_conversion.pipeline.cases import Case, Split, write_case, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
 from dataset_conversion.pipeline.writer import Converted, Destination, drafting
-from nnunet_ext.datasets.glas import CREDIT, FILE_NAME, MPP, read_grades
+from nnunet_ext.datasets.glas import CREDIT, FILE_NAME, MPP, grade_table, read_grades
+from nnunet_ext.datasets.patients import refuse_false_patients
 from nnunet_ext.errors import FileError, UserError, refuse_all
-from nnunet_ext.imaging.images import IMAGE_SUFFIXES, decode, read_rgb, resized
+from nnunet_ext.imaging.images import IMAGE_SUFFIXES, decode_mask, read_rgb, resized, split_alpha
+from nnunet_ext.imaging.mask_objects import pieces_by_value
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.storage.files import visible_files
 from nnunet_ext.storage.names import match_key
@@ -63,6 +66,8 @@ def convert_glas(
             except FileError as problem:
                 problems.append(problem)
         refuse_all("Nothing was converted. Put these files right and run again:", problems)
+        refuse_false_patients(grade_table(source) or source, {case.name: case.patient for case in cases})
+        _refuse_binary_copy(source, pairing.partners.values())
         cohort = Cohort(
             labels={"background": 0, "gland": 1},
             cases=cases,
@@ -107,7 +112,22 @@ def _write(
 
 
 def _read_instances(path: Path) -> NDArray[np.uint16]:
-    values, _ = decode(path)
-    if path.suffix.lower() in (".jpg", ".jpeg") or (values[..., :3] != values[..., :1]).any():
+    values, _ = decode_mask(path)
+    instances = values[..., 0].astype(np.uint16)
+    # Colours differ from the first channel, and so do fractions and values that 16 bits cannot hold.
+    if path.suffix.lower() in (".jpg", ".jpeg") or (split_alpha(values)[0] != instances[..., None]).any():
         raise FileError(path, "does not hold one grey value for each gland. Use the release's own file.")
-    return values[..., 0].astype(np.uint16)
+    return instances
+
+
+def _refuse_binary_copy(source: Path, masks: Iterable[Path]) -> None:
+    """Judges all masks together, since a few of the release's own hold a single gland in several pieces."""
+    has_separate_areas = False
+    for path in masks:
+        instances = _read_instances(path)
+        pieces = pieces_by_value(instances, instances > 0)
+        if len(pieces) > 1:
+            return
+        has_separate_areas |= any(len(own) > 1 for own in pieces.values())
+    if has_separate_areas:
+        raise FileError(source, "has binary masks, which do not tell the glands apart. Use the release's own files.")

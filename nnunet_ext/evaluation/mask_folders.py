@@ -57,7 +57,7 @@ def evaluate_folders(
 
     described = dataset or (RawDataset(predicted) if (predicted / DESCRIPTION_FILE).exists() else None)
     legend = legend or MaskOptions()
-    masks = _reader([*truths.values(), *map(Path, files.values())], legend, described)
+    masks = _reader(list(truths.values()), list(map(Path, files.values())), legend, described)
     if legend.instances:
         references = [replace(each, instances=each.labels) for each in references]
     has_borders = bool(described and described.has_borders and masks.labels == described.labels)
@@ -84,14 +84,17 @@ def _masks_in(folder: Path) -> dict[str, Path]:
     return masks
 
 
-def _reader(paths: Sequence[Path], options: MaskOptions, dataset: RawDataset | None) -> MaskReader:
-    surveys = {path: survey_image(path)[0] for path in track(paths, "Checking masks")}
+def _reader(
+    truths: Sequence[Path], guesses: Sequence[Path], options: MaskOptions, dataset: RawDataset | None
+) -> MaskReader:
+    surveys = {path: survey_image(path)[0] for path in track([*truths, *guesses], "Checking masks")}
     highest = max(value for survey in surveys.values() for value in survey.palette or survey.values)
     unnamed = {}
     if dataset:
         unnamed = {value: name for name, value in dataset.labels.items()}
     elif 1 < highest < SMEARED_FROM and not options.instances:
         unnamed = {value: f"class_{value}" for value in range(1, highest + 1)}
-    masks = options.reader_for(surveys, unnamed)
+    # A binary prediction is scored by its connected areas.
+    masks = options.reader_for(surveys, unnamed, may_be_binary=set(guesses) - set(truths))
     refuse_all("These masks cannot be scored:", masks.problems)
     return masks

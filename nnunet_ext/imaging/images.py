@@ -1,6 +1,7 @@
 """Reads ordinary image files, however they were saved, and writes PNG quickly."""
 
 import hashlib
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,16 +21,36 @@ Pixels = NDArray[Any]
 INVERTING_PALETTE = np.array([(grey, grey, grey, 255) for grey in range(255, -1, -1)], np.uint8)
 # A 16-bit image with a value this high uses the whole range.
 SURELY_16_BITS = 2**14
+MERGE_CHANNELS = "Merge them into one channel, with a value for each class or object."
+_DAMAGE = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    RuntimeError,
+    IndexError,
+    struct.error,
+    tifffile.TiffFileError,
+    Image.DecompressionBombError,
+)
+_ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 
 
 def decode(path: Path) -> tuple[Pixels, Pixels | None]:
     """The stored values as (height, width, samples), and the RGBA colour of each value if they are palette indices."""
     try:
+        if _is_tiff(path):
+            with tifffile.TiffFile(path) as tiff:
+                page = tiff.pages.first
+                refuse_rotation(path, page.tags.valueof("Orientation", 1))
+                refuse_stack(path, tiff)
+                if _is_beyond_pillow(page):
+                    return _stored_samples(path, page), None
         with Image.open(path) as image:
-            _refuse_ambiguous_layout(path, image)
+            if image.format not in ("PNG", "TIFF"):
+                refuse_rotation(path, image.getexif().get(ExifTags.Base.Orientation, 1))
             # Pillow would keep only the high byte of 16-bit colour, which is zero where 8-bit values were widened.
-            if image.mode in ("RGB", "RGBA") and _has_16_bits(image):
-                return _decode_deep_colour(path, str(image.format)), None
+            if image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args):
+                return imagecodecs.png_decode(path.read_bytes()), None
             if image.mode == "P":
                 indices, colours = np.asarray(image), np.asarray(image.convert("RGBA"))
                 palette = np.zeros((256, 4), np.uint8)
@@ -39,17 +60,49 @@ def decode(path: Path) -> tuple[Pixels, Pixels | None]:
             pixels = np.atleast_3d(np.asarray(image.convert(plain) if plain else image))
             # Pillow hands such a file over as it shows.
             return (255 - pixels, INVERTING_PALETTE) if _is_inverted(image) else (pixels, None)
-    except (OSError, SyntaxError, ValueError, RuntimeError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         raise FileError(path, f"cannot be read as an image ({error}). Export or copy it again.") from error
 
 
-def _refuse_ambiguous_layout(path: Path, image: Image.Image) -> None:
-    if image.format == "TIFF":
+def decode_mask(path: Path) -> tuple[Pixels, Pixels | None]:
+    """As `decode`, for a mask, in which a further channel may hold a class and must not pass for opacity."""
+    decoded = decode(path)
+    if _is_tiff(path):
         with tifffile.TiffFile(path) as tiff:
-            refuse_rotation(path, tiff.pages.first.tags.valueof("Orientation", 1))
-            refuse_stack(path, tiff)
-    elif image.format != "PNG":
-        refuse_rotation(path, image.getexif().get(ExifTags.Base.Orientation, 1))
+            refuse_channels(path, tiff.pages.first)
+    return decoded
+
+
+def refuse_channels(path: Path, page: tifffile.TiffPage) -> None:
+    """Refuses a mask that is neither grey nor colour, with or without opacity."""
+    has_alpha = bool(page.extrasamples) and page.extrasamples[-1] in _ALPHA
+    if page.samplesperpixel - has_alpha not in (1, 3) and page.photometric != tifffile.PHOTOMETRIC.SEPARATED:
+        raise FileError(path, f"has {page.samplesperpixel} channels, which are no colours. {MERGE_CHANNELS}")
+
+
+def _is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) in (b"II", b"MM")
+
+
+def _is_beyond_pillow(page: tifffile.TiffPage) -> bool:
+    """Pillow opens no 64-bit file, reads a signed -1 as 255, and drops the low byte of colours and further channels."""
+    is_unsigned = page.sampleformat == tifffile.SAMPLEFORMAT.UINT
+    if page.samplesperpixel == 1:
+        return not is_unsigned or page.bitspersample > 16
+    if page.photometric == tifffile.PHOTOMETRIC.RGB:
+        return not is_unsigned or page.bitspersample > 8
+    return page.photometric == tifffile.PHOTOMETRIC.MINISBLACK
+
+
+def _stored_samples(path: Path, page: tifffile.TiffPage) -> Pixels:
+    if page.samplesperpixel > 4 or page.imagedepth > 1:
+        raise FileError(path, "has more channels or planes than an image or a mask can. Save it as grey or RGB.")
+    # The limit at which Pillow refuses the other formats.
+    if Image.MAX_IMAGE_PIXELS and page.imagewidth * page.imagelength > 2 * Image.MAX_IMAGE_PIXELS:
+        raise FileError(path, "is too large to be read whole. Cut it into smaller images.")
+    pixels = page.asarray()
+    return np.moveaxis(pixels, page.axes.index("S"), -1) if "S" in page.axes else pixels[..., None]
 
 
 def refuse_rotation(path: Path, orientation: int) -> None:
@@ -70,19 +123,6 @@ def _is_inverted(image: ImageFile.ImageFile) -> bool:
         and image.mode in ("1", "L")
         and image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == tifffile.PHOTOMETRIC.MINISWHITE
     )
-
-
-def _has_16_bits(image: ImageFile.ImageFile) -> bool:
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
-    return image.format == "PNG" and ";16" in str(image.tile[0].args)
-
-
-def _decode_deep_colour(path: Path, kind: str) -> Pixels:
-    if kind == "PNG":
-        return imagecodecs.png_decode(path.read_bytes())
-    with tifffile.TiffFile(path) as tiff:
-        return np.moveaxis(tiff.pages.first.asarray(), tiff.pages.first.axes.index("S"), -1)
 
 
 def read_rgb(path: Path) -> NDArray[np.uint8]:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.images import Pixels
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MOST_CLASSES
+from nnunet_ext.imaging.mask_backgrounds import doubt_about_background
 from nnunet_ext.imaging.mask_survey import MaskSurvey
-from nnunet_ext.imaging.mask_values import COLOUR, SMEARED_FROM, parse_value, shown_values, spell_value
+from nnunet_ext.imaging.mask_values import COLOUR, SMEARED_FROM, is_colour, parse_value, shown_values, spell_value
 
 FOREGROUND_NAME = "foreground"
 # What a value can stand for besides a class.
@@ -26,13 +27,14 @@ class Legend:
     """The name of what each value stands for, and of `others` if the masks have one value an object.
 
     `by_index` reads a palette's indices and not its colours. `cuts` has the greatest value that is still background,
-    by the path of each mask with soft edges.
+    by the path of each mask with soft edges. With `shares_values`, several objects may have one value.
     """
 
     names: dict[int, str]
     by_index: bool = False
     others: str | None = None
     cuts: dict[str, int] = field(default_factory=dict)
+    shares_values: bool = False
 
     def for_file(self, path: Path) -> "Legend":
         """Without what concerns only other masks."""
@@ -92,7 +94,7 @@ def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], ins
     warnings = _about_inverted(surveys) if by_index and named[0] == BACKGROUND_NAME else []
     only_class = classes[0] if classes else FOREGROUND_NAME
     if instances:
-        return FittedLegend(Legend(named, by_index, others=only_class), [], warnings)
+        return _fit_objects(surveys, names, Legend(named, by_index, others=only_class), warnings)
 
     cuts = {}
     is_binary = len(named) == 2 and len(classes) == 1 and max(named) in _PLAIN_FOREGROUND
@@ -115,13 +117,29 @@ def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], ins
     )
 
 
+def _fit_objects(
+    surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], legend: Legend, warnings: list[str]
+) -> FittedLegend:
+    """Every value without a name becomes an object, so a mistake in `names` would not show by itself."""
+    if legend.names[0] not in NOT_CLASSES:
+        raise UserError("--instances cannot read the value 0 as an object. Number the objects from 1.")
+    problems = [
+        FileError(path, doubt) for path, mask in surveys.items() if (doubt := doubt_about_background(mask, names))
+    ]
+    found = {value for mask in surveys.values() for value in mask.areas}
+    if absent := [value for value, name in names.items() if value and name in NOT_CLASSES and value not in found]:
+        listed = some_of(map(spell_value, absent))
+        warnings = [*warnings, f"No mask has the value {listed}, so its label changes nothing."]
+    return FittedLegend(legend, problems, warnings)
+
+
 def _values_of(mask: MaskSurvey, by_index: bool) -> frozenset[int]:
     return frozenset(mask.palette) if by_index and mask.palette else mask.values
 
 
 def _binary_foreground(found: Sequence[frozenset[int]]) -> set[int]:
     """1 and white, and a colour if the cohort has only one: two colours may be two classes."""
-    colours = {value for values in found if len(values - {0}) == 1 for value in values if value >= COLOUR}
+    colours = {value for values in found if len(values - {0}) == 1 for value in values if is_colour(value)}
     return _PLAIN_FOREGROUND | (colours if len(colours) == 1 else set())
 
 
@@ -178,7 +196,7 @@ def _complaint(values: frozenset[int], unnamed: frozenset[int]) -> str:
 
 def classes_in_order(named: Mapping[int, str]) -> list[str]:
     """By grey level, then colours in the order given."""
-    ordered = [named[value] for value in sorted(named, key=lambda value: min(value, COLOUR))]
+    ordered = [named[value] for value in sorted(named, key=lambda value: COLOUR if is_colour(value) else value)]
     return [name for name in dict.fromkeys(ordered) if name not in NOT_CLASSES]
 
 

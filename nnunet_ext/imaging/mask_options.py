@@ -1,18 +1,23 @@
 """From what a user says of a folder of whole-image masks to their labels."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.classes import ClassMap
-from nnunet_ext.imaging.images import decode
-from nnunet_ext.imaging.label_names import IGNORE_NAME
+from nnunet_ext.imaging.images import decode_mask
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME
 from nnunet_ext.imaging.mask_legend import Legend, fit_legend, number_classes, parse_labels
+from nnunet_ext.imaging.mask_objects import binary_mask, may_be_one_large_object, pieces_by_value, refuse_shared_values
 from nnunet_ext.imaging.mask_survey import MaskSurvey
+from nnunet_ext.imaging.mask_values import parse_value
+from nnunet_ext.runtime.progress import track
+from nnunet_ext.storage.names import class_key
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,38 @@ class MaskReader:
     warnings: list[str]
 
     def read(self, path: Path) -> NDArray[np.uint8]:
-        values = self.legend.values(path, *decode(path))
+        values = self.legend.values(path, *decode_mask(path))
+        return self._labels_of(values)
+
+    def _labels_of(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         return self.legend.numbered(values, {"skip": 0, **self.labels})
+
+    def with_objects_checked(self, paths: Collection[Path], may_be_binary: Collection[Path]) -> "MaskReader":
+        """Adds a problem for each mask whose values are not one an object, and names those with objects in pieces."""
+        problems, in_pieces, doubtful, numbered = list(self.problems), [], [], 0
+        for path in track(paths, "Checking objects"):
+            values = self.legend.values(path, *decode_mask(path))
+            pieces = pieces_by_value(values, self._labels_of(values) == 1)
+            if len(pieces) == 1 and path in may_be_binary:
+                continue
+            numbered += len(pieces) > 1 and path not in may_be_binary
+            in_pieces += [path.name for own in pieces.values() if len(own) > 1]
+            height, width = values.shape
+            if may_be_one_large_object(pieces, width, height):
+                doubtful.append(binary_mask(path, pieces))
+                continue
+            try:
+                refuse_shared_values(path, pieces, width, height)
+            except FileError as problem:
+                problems.append(problem)
+        # Only the other masks can tell whether those are binary.
+        if len(doubtful) >= numbered:
+            problems += doubtful
+        warning = (
+            f"{len(in_pieces)} objects are in several pieces of one value, and count once each: "
+            f"see {some_of(dict.fromkeys(in_pieces))}."
+        )
+        return replace(self, problems=problems, warnings=[*self.warnings, warning] if in_pieces else self.warnings)
 
 
 @dataclass(frozen=True)
@@ -37,9 +72,19 @@ class MaskOptions:
     value_labels: Sequence[str] = ()
     instances: bool = False
 
-    def reader_for(self, surveys: Mapping[Path, MaskSurvey], unnamed: Mapping[int, str] | None = None) -> MaskReader:
-        """`unnamed` names the values where the user named none."""
+    def reader_for(
+        self,
+        surveys: Mapping[Path, MaskSurvey],
+        unnamed: Mapping[int, str] | None = None,
+        may_be_binary: Collection[Path] = (),
+    ) -> MaskReader:
+        """Checks the masks. `unnamed` names the values where the user named none.
+
+        With `instances`, only the masks in `may_be_binary` can have a single value for all their objects.
+        """
         classes = ClassMap.parse(self.value_labels, mask_options=self.labels) if self.value_labels else None
+        if classes:
+            self._refuse_idle_labels(classes)
         names = classes.legend_names(classes.mask_meanings) if classes else parse_labels(self.labels) or unnamed or {}
         if "roi" in names.values():
             raise UserError("A region of interest is for slides. Mark what lies outside it as ignore.")
@@ -48,4 +93,19 @@ class MaskOptions:
             labels = classes.labels(with_ignore=IGNORE_NAME in names.values())
         else:
             labels = number_classes(fitted.legend.names, fitted.legend.others)
-        return MaskReader(fitted.legend, labels, fitted.problems, fitted.warnings)
+        reader = MaskReader(fitted.legend, labels, fitted.problems, fitted.warnings)
+        if not self.instances:
+            return reader
+        refused = {problem.path for problem in fitted.problems}
+        return reader.with_objects_checked([path for path in surveys if path not in refused], may_be_binary)
+
+    def _refuse_idle_labels(self, classes: ClassMap) -> None:
+        """Masks have no outlines, so a `--label` does nothing unless it names a value or a class."""
+        known = set(map(class_key, [*classes.class_names, *parse_labels(self.labels).values()]))
+        for name, meaning in classes.stated.items():
+            means_itself = class_key(name) == (meaning or BACKGROUND_NAME)
+            if parse_value(name) is None and class_key(name) not in known and not means_itself:
+                raise UserError(
+                    f"--label {name}={meaning} would do nothing: '{name}' is no value of a mask. "
+                    "Write a whole number (255 or -1) or a colour (#ff0000) in its place, or leave it out."
+                )

@@ -1,5 +1,6 @@
 """What one mask holds, which is all that its cohort's legend is decided from."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from nnunet_ext.imaging.images import Pixels, decode, full_scale
+from nnunet_ext.imaging.images import Pixels, decode_mask, full_scale
 from nnunet_ext.imaging.mask_values import shown_values
 
 # Of 255: how far from black or white a tone still counts as that one, and how little a flat area varies.
@@ -19,12 +20,14 @@ _FLAT = 8
 class MaskSurvey:
     """`values` are as shown. `palette` gives the value that each of the mask's palette indices shows as.
 
-    `has_soft_edges` means black and white with greys only along the edges between them.
+    `has_soft_edges` means black and white with greys only along the edges between them. `areas` has the pixels of
+    each value or, with a palette, of each index.
     """
 
     values: frozenset[int]
     palette: dict[int, int]
     has_soft_edges: bool
+    areas: dict[int, int]
 
     @property
     def white(self) -> int:
@@ -39,7 +42,7 @@ class MaskSurvey:
 
 def survey_image(path: Path) -> tuple[MaskSurvey, tuple[int, ...]]:
     """Also returns the mask's (height, width)."""
-    pixels, palette = decode(path)
+    pixels, palette = decode_mask(path)
     return survey_blocks(path, [pixels], palette), pixels.shape[:2]
 
 
@@ -47,18 +50,22 @@ def survey_blocks(path: Path, blocks: Iterable[Pixels], palette: Pixels | None) 
     """`blocks` together are the mask, each as (height, width, samples)."""
     values: set[int] = set()
     entries: dict[int, int] = {}
+    areas = Counter[int]()
     greys = flat_greys = total = 0
     for pixels in blocks:
-        total += pixels.shape[0] * pixels.shape[1]
+        area = pixels.shape[0] * pixels.shape[1]
+        total += area
         if pixels.min() == pixels.max():
             pixels = pixels[:1, :1]
         shown = shown_values(path, pixels, palette)
-        present = np.unique(shown).tolist()
+        stored, counts = np.unique(shown if palette is None else pixels, return_counts=True)
+        # A block of one value has been cut down to a pixel.
+        areas.update(dict(zip(stored.tolist(), (counts * (area // shown.size)).tolist(), strict=True)))
+        present = stored.tolist() if palette is None else np.unique(shown).tolist()
         values.update(present)
         if palette is not None:
-            indices = np.unique(pixels)
-            colours = shown_values(path, indices[None, :, None], palette)[0]
-            entries |= zip(indices.tolist(), colours.tolist(), strict=True)
+            colours = shown_values(path, stored[None, :, None], palette)[0]
+            entries |= zip(stored.tolist(), colours.tolist(), strict=True)
         if len(present) > 2 and 0 <= present[0] <= present[-1] <= 65535:
             tones = (shown // (full_scale(present[-1]) // 255)).astype(np.uint8)
             is_grey = (tones >= _NEAR) & (tones <= 255 - _NEAR)
@@ -71,4 +78,4 @@ def survey_blocks(path: Path, blocks: Iterable[Pixels], palette: Pixels | None) 
     # A further class or an object has a flat inside, a thin one has a single grey, and a photograph is mostly grey.
     are_edges = len(tones_between) >= 3 and flat_greys < 0.1 * greys and greys < 0.3 * total
     spans_black_to_white = min(values) * 255 // white < _NEAR and white // 2 < max(values) <= white
-    return MaskSurvey(frozenset(values), entries, are_edges and spans_black_to_white)
+    return MaskSurvey(frozenset(values), entries, are_edges and spans_black_to_white, dict(areas))

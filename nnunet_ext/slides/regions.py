@@ -43,6 +43,9 @@ class RegionFiles:
         except UserError:
             # Masks that are not black and white have a value for each region.
             sources, _ = label_sources(annotated, REGION_CLASSES, replace(self.reading, instances=True), heading)
+            sources = [
+                replace(each, legend=each.legend and replace(each.legend, shares_values=True)) for each in sources
+            ]
         return dict(zip(slides, sources, strict=True))
 
 

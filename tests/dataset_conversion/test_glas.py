@@ -45,6 +45,14 @@ def test_missing_files_are_named(workspace):
     assert "no Grade.csv" in workspace.refusal("convert", "glas", release, "-d", 1)
 
 
+def test_a_copy_with_binary_masks_is_refused(workspace):
+    release, glands = write_release(workspace.root / "glas", ["train"]), np.zeros((30, 60), np.uint8)
+    glands[5:20, 5:20] = glands[5:20, 30:40] = 255
+    for path in release.glob("*_anno.bmp"):
+        Image.fromarray(glands).save(path)
+    assert "has binary masks" in workspace.refusal("convert", "glas", release, "-d", 1)
+
+
 def test_real_glas_has_folds_of_unseen_patients(workspace, real_data):
     assert "no test on new patients" in workspace.ext("convert", "glas", real_data / "glas", "-d", 1, "--size", 256)
     manifest, section = workspace.manifest(), workspace.description()["nnunet_ext"]

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.images import Pixels, decode
+from nnunet_ext.imaging.images import Pixels, decode_mask, refuse_channels
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME
-from nnunet_ext.imaging.mask_legend import Legend
+from nnunet_ext.imaging.mask_legend import NOT_CLASSES, Legend
+from nnunet_ext.imaging.mask_objects import Piece, refuse_shared_values
 from nnunet_ext.imaging.mask_survey import MaskSurvey, survey_blocks
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
@@ -39,10 +42,11 @@ def _opened(path: Path) -> Iterator[_Mask]:
     with naming_failures(path):
         if is_tiff(path):
             with closing(TiffLevels(path)) as levels:
+                refuse_channels(path, levels.page)
                 tile, is_predicted = levels.page.tilewidth or 1, RESEARCH_ONLY in (levels.file.ome_metadata or "")
                 yield _Mask(levels.sizes[0], tile, levels.palette, levels.blocks(0, _BLOCK), is_predicted)
         else:
-            pixels, palette = decode(path)
+            pixels, palette = decode_mask(path)
             whole = Box(0, 0, pixels.shape[1], pixels.shape[0])
             blocks = ((box, pixels[box.within(whole)]) for box in whole.tiles(_BLOCK))
             yield _Mask((whole.width, whole.height), 1, palette, blocks)
@@ -79,11 +83,27 @@ def read_mask(path: Path, slide: Box, legend: Legend, with_background: bool = Fa
                     numbers[(numbers == 0) & (values != 0)] = len(names) - 1
                 for polygon, number in zip(*trace(numbers.astype(np.int32), own_pixels, box), strict=True):
                     annotations.add(names[number], polygon)
+    if legend.others and not legend.shares_values:
+        refuse_shared_values(path, _pieces_by_value(annotations), *mask.size)
     # Only now, so that the pieces of an area meet exactly.
     annotations.move(scale, (0, 0))
     if mask.is_predicted:
         annotations.shapes = [replace(shape, draft="unchanged") for shape in annotations.shapes]
     return annotations
+
+
+def _pieces_by_value(annotations: Annotations) -> dict[int, list[Piece]]:
+    """The pieces of each object, joined again where blocks cut them or where they meet at a corner."""
+    traced: dict[int, list[BaseGeometry]] = {}
+    for shape in annotations.shapes:
+        if shape.instance is not None and shape.name not in NOT_CLASSES:
+            traced.setdefault(shape.instance, []).append(shape.geometry)
+    pieces = {}
+    for value, parts in traced.items():
+        if len(parts) > 1:
+            parts = list(shapely.get_parts(shapely.union_all(shapely.buffer(parts, 1e-3, join_style="mitre"))))
+        pieces[value] = [Piece(part.area, *part.bounds) for part in parts]
+    return pieces
 
 
 def _scale(path: Path, mask: _Mask, slide: Box) -> tuple[float, float]:
