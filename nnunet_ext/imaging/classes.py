@@ -27,6 +27,11 @@ def is_class(meaning: Meaning | None) -> bool:
     return isinstance(meaning, int) and meaning > 0
 
 
+def is_ignored_in_qupath(name: str) -> bool:
+    """QuPath measures no class whose name ends in an asterisk, such as `Ignore*` and `Region*`."""
+    return name.rstrip().endswith("*")
+
+
 @dataclass(frozen=True)
 class ClassMap:
     """What each annotation class means, by its lower-case name, and the name of each label from 1 on.
@@ -110,9 +115,11 @@ class ClassMap:
         return named if any(map(is_class, mask_meanings.values())) else classes | named
 
     def meaning_of(self, name: str) -> Meaning | None:
-        """Of an outline's class."""
+        """What an outline of this class means. None if the user has yet to say."""
         key = match_key(name)
-        return self.meanings.get(key, _UNLESS_STATED.get(key, self.meanings.get(ANY_OTHER)))
+        # These mark glass, artefacts or a region, and only the user knows which.
+        otherwise = None if is_ignored_in_qupath(name) else self.meanings.get(ANY_OTHER)
+        return self.meanings.get(key, _UNLESS_STATED.get(key, otherwise))
 
     def resolve(self, names: Iterable[str], from_mask: bool) -> dict[str, Meaning]:
         """The meaning of each name. One without a meaning is an error that lists them all."""
@@ -121,11 +128,21 @@ class ClassMap:
             return {name: _WORDS[name] if name in _WORDS else self.class_names.index(name) + 1 for name in found}
         resolved = {name: self.meaning_of(name) for name in found}
         if unmapped := [name for name in found if resolved[name] is None]:
-            raise UserError(
-                f"no --label for {some_of(map(repr, unmapped), 50)}. Classes found: {some_of(map(repr, found), 50)}. "
-                "Give each --label NAME=VALUE, with a label from 1 on, 0 for background, ignore, roi or skip."
-            )
+            raise UserError(self.about_unmapped(unmapped, found))
         return {name: meaning for name, meaning in resolved.items() if meaning is not None}
+
+    def about_unmapped(self, unmapped: Sequence[str], found: Sequence[str]) -> str:
+        """The refusal of classes without a meaning."""
+        message = (
+            f"no --label for {some_of(map(repr, unmapped), 50)}. Classes found: {some_of(map(repr, found), 50)}. "
+            "Give each --label NAME=VALUE, with a label from 1 on, 0 for background, ignore, roi or skip."
+        )
+        if any(map(is_ignored_in_qupath, unmapped)):
+            message += (
+                " '*' does not stand for QuPath's ignored classes, which end in *. Name each, as in "
+                "--label 'Ignore*=ignore' or --label 'Region*=roi'."
+            )
+        return message
 
 
 def _parse_options(options: Sequence[str]) -> dict[str, Meaning]:

@@ -12,7 +12,7 @@ import shapely
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
-from nnunet_ext.errors import UserError, refuse_all
+from nnunet_ext.errors import UserError, refuse_all, some_of
 from nnunet_ext.imaging.classes import ANY_OTHER, REVIEWED_NAME, ClassMap
 from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME
 from nnunet_ext.slides.annotations.finding import find_annotations
@@ -22,8 +22,24 @@ from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.raster import pixels_inside
 
-# Every outline is a region, except those of the class that stands for holes.
-REGION_CLASSES = ClassMap(dict.fromkeys([ANY_OTHER, REVIEWED_NAME.lower()], 1), (FOREGROUND_NAME,))
+# QuPath's classes for what is not to be measured.
+_HOLES = ("ignore*", "artefact*", "artifact*", "background*")
+
+
+class _RegionClasses(ClassMap):
+    """The classes of regions, to which no `--label` applies."""
+
+    def about_unmapped(self, unmapped: Sequence[str], found: Sequence[str]) -> str:
+        return (
+            f"has outlines of {some_of(map(repr, unmapped))}, which QuPath ignores, so they may be regions or holes. "
+            "Give regions the class Region* or one without an asterisk, and holes the class Ignore*."
+        )
+
+
+# Every outline is a region, except those of the classes that stand for holes.
+REGION_CLASSES = _RegionClasses(
+    {ANY_OTHER: 1, REVIEWED_NAME.lower(): 1, "region*": 1, **dict.fromkeys(_HOLES, 0)}, (FOREGROUND_NAME,)
+)
 
 
 @dataclass(frozen=True)
