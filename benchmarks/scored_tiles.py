@@ -12,6 +12,7 @@ from nnunet_ext.evaluation.overlap import count_pixels, foreground_dice, recall
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.raster import trace
 from nnunet_ext.slides.reader import Slide
@@ -32,7 +33,7 @@ def measure(name: str, lesion_share: float) -> None:
     annotations = Annotations()
     for polygon, _ in trace(truth.astype(np.int32), frame, frame.box):
         annotations.add("lesion", polygon)
-    tiler = Tiler(frame, tissue, SlideLabels(annotations, ClassMap.parse(["lesion=1"])), RULES)
+    tiler = Tiler(frame, tissue, SlideLabels(Labelling.drawn(annotations, ClassMap.parse(["lesion=1"]))), RULES)
     grid = tiler.full_grid()
     counts = {tile: count_pixels(truth[tile.within(frame.box)], predicted[tile.within(frame.box)], 2) for tile in grid}
 

@@ -9,7 +9,8 @@ import shapely
 from dataset_conversion.pipeline.tiling import Tiler, TileRules
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations
-from nnunet_ext.slides.geometry import Frame
+from nnunet_ext.slides.geometry import Frame, Resolution
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.tissue import Tissue
 
@@ -37,10 +38,10 @@ def seconds(large_class: str, small_class: str | None, count: int) -> float:
     frame = Frame(side, side, 1, 1)
     coarse = Frame.over(frame.box, 16, 16)
     everywhere = np.ones((coarse.height, coarse.width), bool)
-    tissue = Tissue(coarse, np.zeros((*everywhere.shape, 3), np.uint8), everywhere, 8)
+    tissue = Tissue(coarse, np.zeros((*everywhere.shape, 3), np.uint8), everywhere, Resolution(0.5, 0.5))
 
     started, generator = time.process_time(), np.random.default_rng(0)
-    tiler = Tiler(frame, tissue, SlideLabels(annotations, CLASSES), TileRules())
+    tiler = Tiler(frame, tissue, SlideLabels(Labelling.drawn(annotations, CLASSES)), TileRules())
     tiler.sampled(list(tiler.scored(tiler.full_grid(), generator)), generator)
     return time.process_time() - started
 

@@ -47,24 +47,28 @@ class Cohort:
             self.folds = splits.cross_validation(training, seed, f"{self.grouped_by}s", count)
 
     def continue_folds(self, held_out_by: Mapping[str, set[int]], count: int) -> None:
-        """Patients stay with the folds that held them out. Each new one goes to the fold with the least to score."""
+        """Patients stay with the folds that held them out. Each new one goes to the fold with the least to score.
+
+        One with nothing to score trains in every fold.
+        """
         self._keep_copies_together()
         training, folds_of = self.in_split("train"), dict(held_out_by)
         group_of = {case.patient: case.patient if case.patient in folds_of else self._group(case) for case in training}
         scored = Counter(group_of[case.patient] for case in training if case.role == "grid")
         loads = [sum(scored[group] for group in folds_of if fold in folds_of[group]) for fold in range(count)]
-        for group in sorted(set(group_of.values()) - folds_of.keys(), key=lambda group: (-scored[group], group)):
+        for group in sorted(scored.keys() - folds_of.keys(), key=lambda group: (-scored[group], group)):
             emptiest = loads.index(min(loads))
             # A single fold is a paper's fixed split, whose validation patients stay as they are.
             folds_of[group] = {emptiest} if count > 1 else set()
             loads[emptiest] += scored[group]
         members = [splits.Member(case.name, group_of[case.patient], (), case.role == "grid") for case in training]
-        self.folds = [
-            splits.fold_of(members, {group for group in folds_of if fold in folds_of[group]}) for fold in range(count)
-        ]
+        held_out = ({group for group in scored if fold in folds_of[group]} for fold in range(count))
+        self.folds = [splits.fold_of(members, groups) for groups in held_out]
+        if count > 1 and (spent := sorted(group for group in scored if not folds_of[group])):
+            self.warnings.append(f"{some_of(spent)} trained in every fold before, and so cannot be scored now.")
         if empty := [number for number, fold in enumerate(self.folds) if not fold["val"]]:
             raise UserError(
-                f"Folds {some_of(empty)} would have nothing to score, since a model's unchanged outlines never serve "
+                f"Folds {some_of(empty)} would have nothing to score, since what a model drafted never serves "
                 "as the reference. Keep your own outlines for their slides, or add slides that you outlined yourself."
             )
 

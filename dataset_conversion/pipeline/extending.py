@@ -1,4 +1,4 @@
-"""`--extend`: a new dataset that is an earlier one with some slides added or replaced."""
+"""`--extend`: a new dataset that is an earlier one with some slides added or corrected."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -7,20 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from dataset_conversion.pipeline.cases import Case, Role, Split, case_files, content_of, instances_file
+from dataset_conversion.pipeline.cases import Case, Content, Role, Split, case_files, content_of, instances_file
 from dataset_conversion.pipeline.cohort import Cohort, Grouping
+from dataset_conversion.pipeline.earlier_labels import EarlierLabels, stored_labels
+from dataset_conversion.pipeline.known_patients import KnownPatients
 from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
+from dataset_conversion.pipeline.slide_tiles import SlideJob
+from nnunet_ext.datasets.known_slides import StoredTile, known_slides
+from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER, read_labelling, write_labelling
 from nnunet_ext.datasets.patients import find_patients
-from nnunet_ext.datasets.raw import RawDataset
-from nnunet_ext.datasets.slide_records import Reading, SlideRecord
+from nnunet_ext.datasets.raw import OTHER_PATIENT_NAMES, RawDataset
+from nnunet_ext.datasets.slide_records import Reading, RoundRecord
+from nnunet_ext.datasets.splits import about_gains
 from nnunet_ext.errors import FileError, UserError, refuse_all
-from nnunet_ext.imaging.images import decode, read_rgb, write_png
-from nnunet_ext.objects.borders import without_borders
+from nnunet_ext.imaging.images import write_png
+from nnunet_ext.objects.borders import Mask
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.storage.files import digest_of
-from nnunet_ext.storage.names import identifier_key, matches_any
+from nnunet_ext.storage.names import matches_any
 
 _OWN_COLUMNS = ("case", "split", "role", "patient", "slide", "x", "y", "mpp_x", "mpp_y", "weight")
 
@@ -35,8 +42,10 @@ class Extension:
                 "cannot be extended: that needs one of our datasets with a resolution, and without the tiles of a "
                 "paper's protocol. Convert all the slides anew.",
             )
+        self._known = known_slides(earlier)
         self._row_of_slide = {row["slide"]: row for row in earlier.manifest.values()}
         self.grouped_by: Grouping = "patient" if earlier.section["grouped_by"] == "patient" else "slide"
+        self._patients = KnownPatients(earlier)
 
     def options(self, asked: SlideOptions) -> SlideOptions:
         """Those of the earlier dataset, wherever the user left one open."""
@@ -83,105 +92,141 @@ class Extension:
             raise UserError(
                 f"Say whose {next(iter(new))} is, with --groups or --patient-pattern: folds are by patient."
             )
-        rows = self.earlier.manifest.values()
-        spelling = {identifier_key(row["patient"]): row["patient"] for row in rows}
-        tested, trained = ({row["patient"] for row in rows if row["split"] == split} for split in ("test", "train"))
+        self._patients.learn_names(options.groups, options.patient_pattern)
         placed = []
         for entry in entries:
             if row := self._row_of_slide.get(entry.file.name):
                 placed.append(replace(entry, patient=row["patient"], split=cast(Split, row["split"])))
-                continue
-            patient = named.get(entry.file.name, entry.group)
-            patient = spelling.get(identifier_key(patient), patient)
-            is_test = options.test_only or patient in tested - trained
-            placed.append(replace(entry, patient=patient, split="test" if is_test else "train"))
+            else:
+                patient = self._patients.as_known(named.get(entry.file.name, entry.group))
+                split = self._patients.split_of(patient, entry.file.name, options.test_only)
+                placed.append(replace(entry, patient=patient, split=split))
         return placed
 
     def _why_passed_over(self, entry: SlideEntry, asked: SlideOptions) -> str | None:
-        file, annotation, reading = entry.file, entry.slide.annotation, asked.reading
-        is_known, record = file.name in self._row_of_slide, self.earlier.slides.get(file.name)
-        if annotation is None and not matches_any(file.names, reading.negative):
-            return "kept as it was" if is_known else "has no annotation file, and is not --negative"
-        is_read_anew = asked.predict or asked.resolution.override or Reading.of(reading) != Reading() or reading.labels
-        is_same = record and record.annotation == (annotation and digest_of([annotation]))
-        if is_same and not is_read_anew and not matches_any(file.names, reading.complete):
-            return "kept as it was"
-        return None
+        file, reading = entry.file, asked.reading
+        if entry.slide.annotation is None and not matches_any(file.names, reading.negative):
+            return "kept as it was" if file.name in self._known else "has no annotation file, and is not --negative"
+        rounds, earlier_round = self._rounds_of(entry), self._round_that_gave(entry)
+        is_cut_anew = asked.predict or asked.resolution.override
+        if earlier_round is None or is_cut_anew:
+            return None
+        if earlier_round is not rounds[-1]:
+            return f"kept as it was: this file went into {earlier_round.dataset}, and a later round came after it"
+        is_read_anew = Reading.of(reading) != Reading() or reading.labels or matches_any(file.names, reading.complete)
+        return None if is_read_anew else "kept as it was"
+
+    def _rounds_of(self, entry: SlideEntry) -> list[RoundRecord]:
+        record = self.earlier.slides.get(entry.file.name)
+        return record.rounds if record else []
+
+    def _round_that_gave(self, entry: SlideEntry) -> RoundRecord | None:
+        """The last one that had the slide's present file."""
+        annotation = entry.slide.annotation and digest_of([entry.slide.annotation])
+        return next((each for each in reversed(self._rounds_of(entry)) if each.annotation == annotation), None)
+
+    def continued(self, job: SlideJob, entry: SlideEntry) -> SlideJob:
+        """The job, with what earlier rounds gave its slide. A file that a later round built on is not read again."""
+        if (known := self._known.get(entry.file.name)) is None:
+            return job
+        file = self.earlier.labelling_file(known.name)
+        earlier = EarlierLabels(known, self.earlier.section["hash"], file, self.earlier.has_borders)
+        earlier_round = self._round_that_gave(entry)
+        is_read = earlier_round is None or earlier_round is self._rounds_of(entry)[-1]
+        return replace(job, earlier=earlier, source=replace(job.source, is_read=is_read))
+
+    def refuse_mix_ups(self, jobs: Sequence[SlideJob]) -> None:
+        """Refuses a known slide under a new name, and another slide under a known name."""
+        problems = []
+        for job in track(jobs, "Comparing slides"):
+            file = job.source.slide.file
+            content = content_hash(file)
+            with file.open() as slide:
+                if namesake := self._known.get(file.name):
+                    if namesake.is_in(slide, content, job.level0, under_its_name=True):
+                        continue
+                    problems.append(f"{file.name} is another slide than the dataset's of that name. Rename it.")
+                problems += [
+                    f"{file.name} is the dataset's {known.name}. Give it that name to add to it."
+                    for known in self._known.values()
+                    if known is not namesake and known.is_in(slide, content, job.level0, under_its_name=False)
+                ]
+        refuse_all("Nothing was converted:", problems)
 
     def merge_into(self, cohort: Cohort, draft: Path | None) -> None:
-        """Adds the earlier cases to a `cohort` of the new ones, and makes its folds. Without a `draft`, only checks."""
-        self._refuse_mix_ups(cohort.slides)
-        scored = {case.slide for case in cohort.cases if case.role == "grid"}
-        for name in [name for name in cohort.slides if name in self._row_of_slide]:
-            if self._row_of_slide[name]["split"] == "test" and name not in scored:
-                cohort.warnings.append(f"The test slide {name} stays as it was: its new file has nothing to score.")
-                del cohort.slides[name]
-            elif (before := self.earlier.slides.get(name)) and 2 * _labelled(cohort.slides[name]) < _labelled(before):
-                cohort.warnings.append(
-                    f"{name} now has under half as much labelled tissue as before. A file replaces a slide's earlier "
-                    "annotations, so keep those in it."
-                )
+        """Adds the earlier cases to a `cohort` of the new ones, and makes its folds. A dry run has no `draft`."""
+        self._keep_test_slides(cohort)
         if draft is None:
             return
+        new = self._new_cases(cohort)
         rows = [row for row in self.earlier.manifest.values() if row["slide"] not in cohort.slides]
+        if not new and len(rows) + len(cohort.cases) == len(self.earlier.manifest):
+            reasons = [*cohort.warnings, *(record.caption for record in cohort.slides.values())]
+            refuse_all(f"These files add no tile to {self.earlier.folder.name}, so nothing was converted:", reasons)
         with ThreadPoolExecutor(usable_cores()) as threads:
             copied = threads.map(lambda row: self._copied(row, draft), rows)
             cohort.cases[:0] = track(copied, "Copying cases", len(rows))
+        for name in self.earlier.slides.keys() - cohort.slides.keys():
+            self._copy_labelling(name, draft)
         cohort.slides = dict(sorted((self.earlier.slides | cohort.slides).items()))
         cohort.colours = self.earlier.section.get("colours") or cohort.colours
         cohort.settings["extends"] = self.earlier.folder.name
         if "border_pixels" in self.settings:
             cohort.settings["border_pixels"] = self.settings["border_pixels"]
+        if self._patients.other_names:
+            cohort.settings[OTHER_PATIENT_NAMES] = self._patients.other_names
         if any("weight" not in row for row in rows) and self.earlier.is_tiled:
             cohort.warnings.append("The tiles that nnunet-ext 0.1.0 cut have no weights, and can miss small lesions.")
-        cohort.continue_folds(self._held_out_by(), len(self.earlier.folds))
+        cohort.continue_folds(self._patients.held_out_by, len(self.earlier.folds))
+        if cohort.folds:
+            gains = {number: len(new.intersection(fold["train"])) for number, fold in enumerate(cohort.folds)}
+            cohort.notes.append(about_gains(gains))
 
-    def _refuse_mix_ups(self, slides: Mapping[str, SlideRecord]) -> None:
-        name_of = {row["slide_pixels"]: name for name, row in self._row_of_slide.items() if row.get("slide_pixels")}
-        problems = []
-        for name, record in slides.items():
-            before = self.earlier.slides.get(name)
-            if name_of.get(record.pixels, name) != name:
-                problems.append(f"{name} is the dataset's {name_of[record.pixels]}. Give it that name to replace it.")
-            elif before and before.mpp == record.mpp and before.pixels != record.pixels:
-                problems.append(f"{name} is another slide than the dataset's of that name. Rename it.")
-        refuse_all("Nothing was converted:", problems)
+    def _keep_test_slides(self, cohort: Cohort) -> None:
+        """Corrections cannot train there, and would take the places where a model errs out of its score."""
+        for name in [name for name in cohort.slides if self._row_of_slide.get(name, {}).get("split") == "test"]:
+            has_tiles = any(case.slide == name for case in cohort.cases)
+            if cohort.slides[name].has_drafts or not has_tiles:
+                cohort.warnings.append(f"The test slide {name} stays as it was: only your own outlines can score it.")
+                del cohort.slides[name]
+                cohort.cases = [case for case in cohort.cases if case.slide != name]
 
-    def _held_out_by(self) -> dict[str, set[int]]:
-        manifest = self.earlier.manifest
-        learnt = [{manifest[case]["patient"] for case in fold["train"]} for fold in self.earlier.folds]
-        patients = {row["patient"] for row in manifest.values() if row["split"] == "train"}
-        return {each: {number for number, known in enumerate(learnt) if each not in known} for each in patients}
+    def _new_cases(self, cohort: Cohort) -> set[str]:
+        """Those that the earlier dataset does not have with the same labels."""
+        tiles = {tile.name: tile for name in cohort.slides if name in self._known for tile in self._known[name].tiles}
+        return {
+            case.name
+            for case in cohort.cases
+            if case.name not in tiles or self._content_of(tiles[case.name])[0].digest != case.content.digest
+        }
+
+    def _content_of(self, tile: StoredTile) -> tuple[Content, Mask]:
+        labels = stored_labels(tile, len(self.earlier.class_names), self.earlier.has_borders)
+        return content_of(tile.image(), labels), labels
+
+    def _copy_labelling(self, slide: str, draft: Path) -> None:
+        if file := self.earlier.labelling_file(slide):
+            write_labelling(draft / LABELLINGS_FOLDER / file.name, read_labelling(file))
 
     def _copied(self, row: Mapping[str, str], draft: Path) -> Case:
         """Copies, not links, so that editing one dataset cannot change the other. Borders are marked again later."""
-        name, split, source = row["case"], cast(Split, row["split"]), self.earlier.folder
-        (image, labels), (new_image, new_labels) = case_files(source, name, split), case_files(draft, name)
-        if not image.is_file() or not labels.is_file():
-            raise FileError(source, f"has lost the files of {name}. Restore them, or convert all the slides anew.")
-        mask = decode(labels)[0][..., 0]
-        if self.earlier.has_borders:
-            mask = without_borders(mask, len(self.earlier.class_names))
-        shutil.copyfile(image, new_image)
-        write_png(new_labels, mask)
-        if (instances := instances_file(source, name, split)).is_file():
+        tile = StoredTile.of(self.earlier.folder, row)
+        name, split, (content, labels) = tile.name, cast(Split, tile.split), self._content_of(tile)
+        new_image, new_labels = case_files(draft, name)
+        shutil.copyfile(tile.file("images"), new_image)
+        write_png(new_labels, labels)
+        if tile.file("instances").is_file():
             instances_file(draft, name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(instances, instances_file(draft, name))
+            shutil.copyfile(tile.file("instances"), instances_file(draft, name))
         return Case(
             name,
-            content_of(read_rgb(image), mask),
+            content,
             row["patient"],
             row["slide"],
             split,
             cast(Role, row["role"]),
-            int(row["x"]),
-            int(row["y"]),
-            float(row["mpp_x"]) if row["mpp_x"] else None,
-            float(row["mpp_y"]) if row["mpp_y"] else None,
+            *tile.corner,
+            *tile.resolution,
             weight=float(row.get("weight") or 1),
             extra={column: cell for column, cell in row.items() if column not in _OWN_COLUMNS},
         )
-
-
-def _labelled(record: SlideRecord) -> float:
-    return record.tissue.total - record.tissue.ignored

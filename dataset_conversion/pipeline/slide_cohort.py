@@ -22,11 +22,13 @@ from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.models.seen import Candidate
 from nnunet_ext.objects.borders import labels_with_borders
+from nnunet_ext.results.whereabouts import outline_files
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
 from nnunet_ext.slides.annotations.loading import label_sources
 from nnunet_ext.slides.appearance import evenly
 from nnunet_ext.slides.geometry import Resolution, checked_mpp
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile, copies_among
 from nnunet_ext.slides.resolution import decide_resolutions
 from nnunet_ext.storage.names import matches_any, safe_names
@@ -63,6 +65,11 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
     inputs += [asked.extends.folder] if asked.extends else []
     cohort = _empty_cohort(inventory, options, classes, grouped_by)
     jobs, failures = _jobs(inventory, entries, options, classes, cohort)
+    jobs = [replace(job, round_name=destination.folder.name) for job in jobs]
+    if extension:
+        extension.refuse_mix_ups(jobs)
+        entry_of = {entry.file: entry for entry in entries}
+        jobs = [extension.continued(job, entry_of[job.source.slide.file]) for job in jobs]
     _refuse_copies(entries, copies_among([entry.file for entry in entries]), options)
     if options.protocol != "htnet" and not options.dry_run and not extension:
         # A trial split shows now, and not after hours, that there are too few patients.
@@ -82,7 +89,7 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
             refuse_if_ambiguous(cohort.slides.values())
         if extension:
             extension.merge_into(cohort, draft)
-        cohort.notes = describe_tissue(cohort.slides.values())
+        cohort.notes += describe_tissue(cohort.slides.values())
         return results
 
     if options.dry_run:
@@ -91,7 +98,7 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
         results = convert(_with_predictions(jobs, entries, options, workers), draft.folder)
         _refuse_copies(entries, _same_pixels(results), options)
         if not cohort.cases:
-            reasons = [f"{file.name}: {'; '.join(result.notes)}" for file, result in results.items()]
+            reasons = [f"{file.name}: {'; '.join(result.notes)}" for file, result in results.items()] + cohort.warnings
             refuse_all("No slide gave a tile. Check the annotations, the resolution and --tile:", reasons)
         if is_users_own:
             refuse_if_nothing_to_tell_apart(cohort)
@@ -141,13 +148,14 @@ def _jobs(
         [entry.file for entry in entries if entry.file.name not in known],
         replace(stated, assumed=stated.assumed or inventory.scan_mpp),
         {entry.file: entry.annotated_mpp for entry in entries if entry.annotated_mpp},
+        also_known=[*records, *(name for entry in inventory.entries for name in entry.file.names)],
     )
     cohort.warnings += [*warnings, *resolutions.notes]
     names = safe_names([*records, *(entry.file.name for entry in entries)])
     has_objects = bool(earlier and (earlier.folder / "instancesTr").is_dir())
     jobs = [
         SlideJob(
-            source,
+            replace(source, outline_files=outline_files(content_hash(entry.file))),
             level0,
             entry.split,
             names[entry.file.name],
@@ -159,6 +167,7 @@ def _jobs(
             threads=max(1, (options.workers or usable_cores()) // len(entries)),
             keeps_objects=options.borders or options.reading.instances or inventory.outlines_objects or has_objects,
             reading=Reading.of(options.reading),
+            extendable=inventory.converter == "slides",
         )
         for entry, source in zip(entries, sources, strict=True)
         if (level0 := known.get(entry.file.name) or resolutions.of.get(entry.file))
@@ -182,7 +191,7 @@ def _with_predictions(
         raise UserError("--mine places the sampled tiles, and there are none. Give --sampled-tiles.")
     patient_of = {entry.file: entry.group for entry in entries}
     candidates = [
-        Candidate(file, Resolution(*record.mpp), patient_of[file], record.pixels)
+        Candidate(file, Resolution(*record.mpp), patient_of[file], record.hashes)
         for file, record in _surveyed(training, workers).items()
     ]
     predicted = options.predict(candidates, jobs[0].source.classes.class_names)

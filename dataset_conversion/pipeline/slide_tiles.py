@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import shapely
 from PIL import ImageDraw
 from pydantic import TypeAdapter, ValidationError
 
@@ -22,10 +21,13 @@ from dataset_conversion.pipeline.cases import (
     write_case,
     write_instances,
 )
+from dataset_conversion.pipeline.earlier_labels import EarlierLabels, replaced_pixels
 from dataset_conversion.pipeline.mining import worst_places
 from dataset_conversion.pipeline.quality import quality_fault
 from dataset_conversion.pipeline.tiling import Tiler, TileRules
-from nnunet_ext.datasets.slide_records import Reading, SlideRecord, TissueUse
+from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER, write_labelling
+from nnunet_ext.datasets.slide_records import Reading, RoundRecord, SlideRecord, TissueUse
+from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.images import encode_png
@@ -35,6 +37,7 @@ from nnunet_ext.results.result_folders import MASK_FILE
 from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue, find_tissue
@@ -50,7 +53,9 @@ _SIZE_SAMPLES = 4
 class SlideJob:
     """With no `mpp` the slide keeps its own resolution, `level0`. With no `dataset` nothing is written.
 
-    `predicted` is the folder of a model's result for the slide, whose errors get sampled tiles.
+    `predicted` is the folder of a model's result for the slide, whose errors get sampled tiles. `earlier` is what the
+    slide has from earlier rounds. `round_name` is the dataset that is being made, which keeps the slide's labelling
+    if it is `extendable`.
     """
 
     source: LabelSource
@@ -66,6 +71,9 @@ class SlideJob:
     keeps_objects: bool = False
     reading: Reading = field(default_factory=Reading)
     predicted: Path | None = None
+    earlier: EarlierLabels | None = None
+    round_name: str = ""
+    extendable: bool = False
 
 
 @dataclass
@@ -90,7 +98,8 @@ _RECORD = TypeAdapter(SlideResult)
 def convert_slide(job: SlideJob) -> SlideResult:
     annotated = job.source.slide
     files = [*annotated.file.files, *filter(None, [annotated.annotation, job.predicted and job.predicted / MASK_FILE])]
-    key = reuse_key(replace(job, dataset=None, threads=0), file_stamps(files), version("nnunet-ext"))
+    stamps = file_stamps([*files, *job.source.outline_files])
+    key = reuse_key(replace(job, dataset=None, threads=0), stamps, version("nnunet-ext"))
     with annotated.file.open() as slide:
         if job.dataset is None:
             return _convert(job, slide, key)
@@ -109,18 +118,46 @@ def _finished(record: Path, key: str, dataset: Path) -> SlideResult | None:
         result = _RECORD.validate_json(record.read_bytes())
     except (FileNotFoundError, ValidationError):
         return None
-    is_whole = all(path.is_file() for case in result.cases for path in case_files(dataset, case.name))
-    return result if result.key == key and is_whole else None
+    files = [path for case in result.cases for path in case_files(dataset, case.name)]
+    files += [dataset / LABELLINGS_FOLDER / result.record.labelling] if result.record.labelling else []
+    return result if result.key == key and all(map(Path.is_file, files)) else None
 
 
 def survey_slide(job: SlideJob) -> SlideRecord:
     """What converting it would record, without its tiles."""
     with job.source.slide.file.open() as slide:
         tissue = find_tissue(slide, job.level0)
-        return _record_of(job, tissue, job.source.load(slide, tissue))
+        return _record_of(job, slide, tissue, _loaded(job, slide, tissue))
 
 
-def _record_of(job: SlideJob, tissue: Tissue, loaded: LoadedLabels) -> SlideRecord:
+def _loaded(job: SlideJob, slide: Slide, tissue: Tissue) -> LoadedLabels:
+    """The slide's labels after this round, with a warning for what they replace."""
+    source = job.source
+    earlier = job.earlier.labelling(slide.box, tissue, source.classes.ignore_label) if job.earlier else None
+    loaded = source.load(slide, tissue, earlier)
+    labelling = loaded.labels.labelling
+    old_runs, old_boxes = (earlier.runs, len(earlier.reviews)) if earlier else (frozenset(), 0)
+    # A dataset of 0.2.0 does not say how many runs its corrections have met.
+    are_runs_known = not (old_boxes and job.earlier and job.earlier.file is None)
+    if len(labelling.runs - old_runs) > 1 and len(labelling.reviews) > old_boxes and are_runs_known:
+        raise FileError(
+            str(source.slide.annotation),
+            "has the outlines of several runs of `segment`, so it is unknown which of them each Reviewed box was drawn "
+            "for. Give --extend the dataset that has the earlier corrections, or delete the earlier run's outlines "
+            "and boxes.",
+        )
+    if earlier and (replaced := replaced_pixels(SlideLabels(earlier, tissue), loaded.labels, _frame_of(job, slide))):
+        loaded.warnings.append(
+            f"{source.slide.file.name}: {replaced:,} px that earlier rounds labelled now have another label or none."
+        )
+    return loaded
+
+
+def _frame_of(job: SlideJob, slide: Slide) -> Frame:
+    return slide.frame_at(Resolution(job.mpp, job.mpp) if job.mpp else job.level0, job.level0)
+
+
+def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels) -> SlideRecord:
     annotated, labels, frame = job.source.slide, loaded.labels, tissue.frame
     on_tissue, pixel = labels.rasterize(frame, frame.box)[tissue.mask], frame.resolution(job.level0).pixel_mm2
     background, ignored = (np.count_nonzero(on_tissue == label) * pixel for label in (0, labels.ignore_label))
@@ -128,15 +165,24 @@ def _record_of(job: SlideJob, tissue: Tissue, loaded: LoadedLabels) -> SlideReco
         annotated.annotation is None or labels.region is not None or labels.is_partial or job.source.is_complete
     )
     drawn = sum(mark.area for mark in labels.drawn_background) * job.level0.pixel_mm2
+    before = job.earlier.slide.record if job.earlier else None
+    rounds = list(before.rounds) if before else []
+    if job.source.is_read or not rounds:
+        annotation = annotated.annotation and digest_of([annotated.annotation])
+        summary = " ".join(["; ".join(loaded.notes) + ".", *loaded.warnings]).lstrip(". ")
+        rounds.append(RoundRecord(dataset=job.round_name, annotation=annotation, summary=summary))
     return SlideRecord(
-        annotation=annotated.annotation and digest_of([annotated.annotation]),
+        annotation=rounds[-1].annotation,
         pixels=tissue.digest() if tissue.mask.any() else "",
+        content=content_hash(annotated.file),
+        size=(slide.box.width, slide.box.height),
+        rounds=rounds,
         mpp=job.level0,
         reading=job.reading,
         is_complete=job.source.is_complete,
         is_exhaustive=annotated.exhaustive,
         is_partial=labels.is_partial,
-        has_drafts=bool(loaded.drafted),
+        has_drafts=labels.labelling.has_drafts,
         tissue=TissueUse(
             total=len(on_tissue) * pixel,
             # A thin stroke can fall between the thumbnail's pixels.
@@ -149,16 +195,20 @@ def _record_of(job: SlideJob, tissue: Tissue, loaded: LoadedLabels) -> SlideReco
 
 def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     slide_name, level0 = job.source.slide.file.name, job.level0
-    frame = slide.frame_at(Resolution(job.mpp, job.mpp) if job.mpp else level0, level0)
-    tissue = find_tissue(slide, level0)
-    loaded = job.source.load(slide, tissue)
+    frame, tissue = _frame_of(job, slide), find_tissue(slide, level0)
+    loaded = _loaded(job, slide, tissue)
     labels = loaded.labels
-    result = SlideResult(key, _record_of(job, tissue, loaded), notes=loaded.notes, warnings=loaded.warnings)
+    result = SlideResult(key, _record_of(job, slide, tissue, loaded), notes=loaded.notes, warnings=loaded.warnings)
     result.colours = _colours_by_label(loaded.annotations, job.source.classes)
     if not tissue.mask.any():
         result.warnings.append(f"No tissue was found on {slide_name}.")
     if tiny := sum(lesion.area < frame.scale_x * frame.scale_y for lesion in labels.lesions):
         result.notes.append(f"{tiny} outlines are smaller than a pixel")
+    if job.dataset and job.extendable:
+        result.record.labelling = f"{job.safe_name}.json.gz"
+        write_labelling(job.dataset / LABELLINGS_FOLDER / result.record.labelling, labels.labelling)
+    if not labels.can_be_scored and job.split == "test":
+        result.warnings.append(f"The test slide {slide_name} has no tissue that can be scored.")
     tiler = Tiler(frame, tissue, labels, job.rules)
     generator = np.random.default_rng([job.seed, *slide_name.encode()])
     full_grid = tiler.full_grid()
@@ -175,8 +225,11 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
         mask, name = labels.rasterize(frame, box), f"{job.safe_name}_x{box.left}_y{box.top}"
         if mask.min() == labels.ignore_label:
             return "nothing annotated"
-        if role == "grid" and (mask := loaded.as_reference(mask, frame, box)).min() == labels.ignore_label:
-            return "drafted by a model, so not to be scored"
+        if role == "grid" and labels.labelling.has_drafts:
+            mask = labels.reference.rasterize(frame, box)
+            # Its glass alone would keep a patient's corrections from one fold.
+            if mask.min() == labels.ignore_label or (job.split == "train" and not labels.can_be_scored):
+                return "drafted by a model, so not to be scored"
         if role == "sampled" and box in weights:
             name += "_draft"
         image = slide.read(frame, box) if job.dataset or job.quality_filter else np.empty(0, np.uint8)
@@ -197,14 +250,13 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
             round(corner.top),
             *resolution,
             weight=weights[box] if role == "grid" else 1.0,
-            extra={"slide_pixels": result.record.pixels},
+            extra={"slide_pixels": result.record.pixels, "slide_content": result.record.content or ""},
         )
 
     # A scored tile leaves out what a model drafted, so a second one, which only trains, has that too.
-    drafts = shapely.STRtree(loaded.drafted if job.split == "train" else [])
-    drafted = [box for box in grid if len(drafts.query(shapely.box(*frame.extent(box)), predicate="intersects"))]
+    drafted = [*tiler.on_boxes(), *(grid if labels.labelling.is_drafted else ())] if job.split == "train" else []
     tiles: list[tuple[Box, Role]] = [(box, "grid") for box in grid]
-    tiles += [(box, "sampled") for box in (*sampled, *drafted)]
+    tiles += [(box, "sampled") for box in dict.fromkeys([*sampled, *drafted])]
     with ThreadPoolExecutor(job.threads) as pool:
         outcomes = list(pool.map(cut, tiles))
     kept = [(outcome, box) for outcome, (box, _) in zip(outcomes, tiles, strict=True) if isinstance(outcome, Case)]
@@ -242,7 +294,7 @@ def _colours_by_label(annotations: Annotations, classes: ClassMap) -> dict[int, 
 
 def _write_objects(job: SlideJob, labels: SlideLabels, frame: Frame, box: Box, mask: Mask, name: str) -> None:
     assert job.dataset
-    if job.keeps_objects and labels.tells_objects_apart:
+    if job.keeps_objects and labels.labelling.tells_objects_apart:
         is_class = (mask > 0) & (mask < labels.ignore_label)
         write_instances(job.dataset, name, labels.rasterize_objects(frame, box) * is_class)
     else:

@@ -69,6 +69,10 @@ class Tiler:
     def _tiles_of_lesions(self) -> list[list[Box]]:
         return self._tiles_of(self.labels.lesions)
 
+    def on_boxes(self) -> list[Box]:
+        """The tiles of the grid that hold part of a box that was reviewed."""
+        return sorted(set().union(*self._tiles_of(list(shapely.get_parts(self.labels.reviewed)))))
+
     def _tiles_of(self, areas: Sequence[shapely.Polygon]) -> list[list[Box]]:
         """For each of them that is on the slide, the tiles of the grid that hold part of it."""
         tiles = list(self.frame.box.tiles(self.rules.side))
@@ -123,7 +127,7 @@ class Tiler:
         # One tile to a cell of half a tile's side, so that a small slide gives no near-copies.
         taken = {self._cell(tile) for tile in tiles}
         sources = [self._in_normal_tissue(generator)]
-        if self.labels.is_partial:
+        if self.labels.is_partial and (lesions or marks):
             tiles += self._on_glass(generator)
         if lesions:
             sources += [_on_borders(lesions, generator), _inside(lesions, generator)]

@@ -18,6 +18,7 @@ from dataset_conversion.pipeline.cohort import Cohort
 from dataset_conversion.pipeline.overview import write_overview
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, FORMAT_VERSION, MANIFEST_FILE, SECTION, SPLITS_FILE
+from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import SLIDES_FILE, SlideRecords
 from nnunet_ext.errors import FileError, UserError, is_disk_full, some_of
@@ -71,6 +72,7 @@ def _not_written_by_us(folder: Path) -> list[Path]:
     dataset, ours = RawDataset(folder), set()
     if (folder / DESCRIPTION_FILE).is_file() and dataset.manifest:
         ours = {folder / name for name in (DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, SLIDES_FILE, OVERVIEW_FILE)}
+        ours |= set(filter(None, map(dataset.labelling_file, dataset.slides)))
         for case, row in dataset.manifest.items():
             split: Split = "train" if row["split"] == "train" else "test"
             ours |= {*case_files(folder, case, split), instances_file(folder, case, split)}
@@ -154,7 +156,9 @@ class Draft:
                 instances.rename(instances_file(self.folder, case.name, "test"))
         wanted = {path for case in cohort.cases for path in case_files(self.folder, case.name, case.split)}
         wanted |= {instances_file(self.folder, case.name, case.split) for case in cohort.cases}
-        for path in set(self.folder.glob("*T[rs]/*")) - wanted:
+        labellings = self.folder / LABELLINGS_FOLDER
+        wanted |= {labellings / record.labelling for record in cohort.slides.values() if record.labelling}
+        for path in {*self.folder.glob("*T[rs]/*"), *labellings.glob("*")} - wanted:
             path.unlink()
         # An interrupted run with other options may have left these.
         for folder in list(self.folder.glob("instancesT[rs]")):

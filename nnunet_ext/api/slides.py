@@ -34,6 +34,7 @@ def segment(
     probabilities: bool = False,
     disagreement: bool = False,
     asap: bool = False,
+    editable: bool = False,
     regions: PathLike | None = None,
     groups: PathLike | Mapping[str, str] | None = None,
     patient_pattern: str | None = None,
@@ -51,6 +52,7 @@ def segment(
     unlabelled: str | None = None,
     complete: Texts = None,
     line_width: float | None = None,
+    distinct_patients: bool = False,
     camelyon16: bool = False,
     device: str | None = None,
     batch_size: int | None = None,
@@ -81,6 +83,7 @@ def segment(
         raise UserError(
             "--label, --negative and their like describe annotations. Add --annotations DIR, or leave them out."
         )
+    folder = arguments.as_optional_path(annotations)
     options = segmenting.SegmentOptions(
         folds=arguments.as_fold_names(folds),
         model_mpp=arguments.as_optional_resolution(model_mpp, "--model-mpp"),
@@ -95,7 +98,8 @@ def segment(
         probabilities=probabilities,
         disagreement=disagreement,
         asap=asap,
-        annotations=None if annotations is None else ReferenceAnnotations(arguments.as_path(annotations), reading),
+        editable=editable,
+        annotations=ReferenceAnnotations(folder, reading, distinct_patients) if folder else None,
         camelyon16=camelyon16,
         regions=None if regions is None else RegionFiles(arguments.as_path(regions), for_regions),
         groups=arguments.as_groups(groups),

@@ -42,7 +42,7 @@ def as_test_set(collection: Collection, classes: Sequence[str], seen: Seen, dist
         )
     unseen, leaking = [], []
     for image in collection.images:
-        if seen.includes(image.patient or "", "", image.digest, by_name=not distinct_patients):
+        if seen.includes(image.patient or "", "", [image.digest], by_name=not distinct_patients):
             leaking.append(image.name)
         else:
             unseen.append(replace(image, label=spelt[class_key(image.label)]))

@@ -53,6 +53,10 @@ def segment(
         bool, typer.Option("--disagreement", help="Write disagreement.ome.tif, between folds.")
     ] = False,
     asap: Annotated[bool, typer.Option("--asap", help="Write outlines.xml for ASAP.")] = False,
+    editable: Annotated[
+        bool,
+        typer.Option("--editable", help="Write nuclei as QuPath's annotations too, so that they can be corrected."),
+    ] = False,
     regions: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Segment only inside these outlines, and measure each.")
     ] = None,
@@ -78,6 +82,10 @@ def segment(
     unlabelled: options.Unlabelled = None,
     complete: options.Complete = None,
     line_width: options.LineWidth = None,
+    distinct_patients: Annotated[
+        bool,
+        typer.Option("--distinct-patients", help="The model saw other slides and patients, even where names agree."),
+    ] = False,
     camelyon16: Annotated[
         bool, typer.Option("--camelyon16", help="Follow that challenge: its outline groups, FROC and detection files.")
     ] = False,

@@ -7,7 +7,7 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.slides.geometry import Resolution
 
 SECTION = "nnunet_ext"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION_FILE = "dataset.json"
 SPLITS_FILE = "splits_final.json"
 MANIFEST_FILE = "manifest.csv"

@@ -15,13 +15,13 @@ from nnunet_ext.storage.names import identifier_key
 
 def with_trained_pixels(training: RawDataset, other: RawDataset, cases: Sequence[Reference]) -> set[str]:
     """Those of the `other` dataset's `cases` that are a training image, or of a training slide at any resolution."""
-    slides = {row.get("slide_pixels") for row in training.manifest.values() if row["split"] == "train"} - {None, ""}
+    slides = {each for case in training.training_images for each in training.slide_hashes(case)}
     images = set(_pixel_digests(list(training.training_images.values()))) - {None}
     digests = _pixel_digests([case.images[0] for case in cases])
     return {
         case.name
         for case, digest in zip(cases, digests, strict=True)
-        if digest in images or other.manifest.get(case.name, {}).get("slide_pixels") in slides
+        if digest in images or not slides.isdisjoint(other.slide_hashes(case.name))
     }
 
 

@@ -1,11 +1,13 @@
 """Which patient each image or slide comes from."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from nnunet_ext.errors import FileError, UserError, some_of
+from nnunet_ext.slides.inputs import SLIDE_SUFFIXES
 from nnunet_ext.storage.names import identifier_key
+from nnunet_ext.storage.pairing import stem_of
 from nnunet_ext.storage.tables import is_missing, read_user_table
 
 # A table of case and patient, or the same as a mapping.
@@ -39,12 +41,23 @@ def find_patients(
     return in_one_spelling(_from_pattern(files, pattern)) if pattern else None
 
 
-def _from_table(files: Mapping[str, Sequence[str]], table: Groups) -> dict[str, str]:
+def patients_where_named(slides: Iterable[str], table: Groups | None, pattern: str | None) -> dict[str, str]:
+    """The patient of those `slides` that the table or the pattern names. Their files need not be at hand."""
+    if table is None:
+        return _matches(slides, pattern) if pattern else {}
+    source, listed = _read_groups(table)
+    files = {Path(case): patient for case, patient in listed.items() if Path(case).suffix in SLIDE_SUFFIXES}
+    by_stem = {identifier_key(stem_of(file)): patient for file, patient in files.items()} | listed
+    patients = {slide: by_stem[identifier_key(slide)] for slide in slides if by_stem.get(identifier_key(slide))}
+    refuse_false_patients(source, patients)
+    return patients
+
+
+def _read_groups(table: Groups) -> tuple[str, dict[str, str]]:
+    """What messages call the table, and each row's patient by the key of its case."""
     if isinstance(table, Path):
-        source, pairs = (
-            str(table),
-            [(row["case"], row["patient"]) for row in read_user_table(table, ("case", "patient"))],
-        )
+        source = str(table)
+        pairs = [(row["case"], row["patient"]) for row in read_user_table(table, ("case", "patient"))]
     else:
         source, pairs = "groups", list(table.items())
     listed: dict[str, str] = {}
@@ -52,6 +65,11 @@ def _from_table(files: Mapping[str, Sequence[str]], table: Groups) -> dict[str, 
         earlier = listed.setdefault(identifier_key(case), patient)
         if identifier_key(earlier) != identifier_key(patient):
             raise FileError(source, f"gives {case} two patients, {earlier} and {patient}. Keep one.")
+    return source, listed
+
+
+def _from_table(files: Mapping[str, Sequence[str]], table: Groups) -> dict[str, str]:
+    source, listed = _read_groups(table)
     patients = {
         name: next((listed[identifier_key(each)] for each in names if identifier_key(each) in listed), "")
         for name, names in files.items()
@@ -91,14 +109,18 @@ def _listed(patients: Mapping[str, str]) -> str:
     return some_of(f"{name} ({patient!r})" for name, patient in patients.items())
 
 
-def _from_pattern(files: Iterable[str], pattern: str) -> dict[str, str]:
+def _matches(files: Iterable[str], pattern: str) -> dict[str, str]:
     try:
         expression = re.compile(pattern)
     except re.error as error:
         raise UserError(f"--patient-pattern {pattern} is no regular expression: {error}.") from error
     group = expression.groupindex.get("patient", min(expression.groups, 1))
-    patients = {name: found[group] if (found := expression.search(name)) else "" for name in files}
-    if missing := [name for name, patient in patients.items() if not patient]:
+    return {name: found[group] for name in files if (found := expression.search(name)) and found[group]}
+
+
+def _from_pattern(files: Collection[str], pattern: str) -> dict[str, str]:
+    patients = _matches(files, pattern)
+    if missing := [name for name in files if name not in patients]:
         raise UserError(f"--patient-pattern {pattern} finds no patient in {some_of(missing)}. Correct the pattern.")
     if unknown := {name: patient for name, patient in patients.items() if _names_nobody(patient)}:
         raise UserError(

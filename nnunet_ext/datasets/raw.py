@@ -17,6 +17,7 @@ from nnunet_ext.datasets.format import (
     median_resolution,
     our_section,
 )
+from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER
 from nnunet_ext.datasets.slide_records import SlideRecord, read_slide_records
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import FileError, some_of
@@ -26,6 +27,8 @@ from nnunet_ext.imaging.label_names import BACKGROUND_NAME, class_names
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import read_json, visible_files
 from nnunet_ext.storage.tables import read_table
+
+OTHER_PATIENT_NAMES = "other_patient_names"
 
 
 @dataclass(frozen=True)
@@ -94,9 +97,24 @@ class RawDataset:
         """The converter's."""
         return dict(self.section.get("settings", {}))
 
+    @property
+    def other_patient_names(self) -> dict[str, str]:
+        """The manifest's name of each patient whom the table of a later round called something else."""
+        return dict(self.settings.get(OTHER_PATIENT_NAMES, {}))
+
     @cached_property
     def slides(self) -> dict[str, SlideRecord]:
         return read_slide_records(self.folder)
+
+    def labelling_file(self, slide: str) -> Path | None:
+        """None where the dataset keeps no more of the slide than its tiles."""
+        record = self.slides.get(slide)
+        return self.folder / LABELLINGS_FOLDER / record.labelling if record and record.labelling else None
+
+    def slide_hashes(self, case: str) -> tuple[str, ...]:
+        """Those of the slide that a case was cut from. Copies of the slide share at least one."""
+        row = self.manifest.get(case, {})
+        return tuple(filter(None, (row.get("slide_pixels"), row.get("slide_content"))))
 
     def class_map(self, labels: Sequence[str] = (), mask_labels: Sequence[str] = ()) -> ClassMap:
         """What annotations meant when it was converted, with any further `--label` and `--labels`."""

@@ -41,11 +41,24 @@ class TissueUse(BaseModel):
     ignored: float = 0
 
 
+class RoundRecord(BaseModel):
+    """What one file gave a slide. `annotation` is the file's hash, and `summary` is what the converter said of it."""
+
+    dataset: str
+    annotation: str | None
+    summary: str = ""
+
+
 class SlideRecord(BaseModel):
-    """`annotation` and `pixels` are hashes. `picture` and `caption` are the slide's in the overview."""
+    """`annotation`, `pixels` and `content` are hashes. `picture` and `caption` are the slide's in the overview.
+
+    Version 1 lacks `content`, `size` in level-0 pixels, the name of its `labelling` file, and its `rounds`.
+    """
 
     annotation: str | None
     pixels: str
+    content: str | None = None
+    size: tuple[int, int] | None = None
     mpp: tuple[float, float]
     reading: Reading
     is_complete: bool
@@ -53,12 +66,19 @@ class SlideRecord(BaseModel):
     is_partial: bool
     has_drafts: bool
     tissue: TissueUse
+    labelling: str | None = None
+    rounds: list[RoundRecord] = []
     caption: str = ""
     picture: str = ""
 
+    @property
+    def hashes(self) -> tuple[str, ...]:
+        """Copies of the slide share at least one."""
+        return tuple(filter(None, (self.pixels, self.content)))
+
 
 class SlideRecords(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     slides: dict[str, SlideRecord] = {}
 
 
@@ -66,6 +86,10 @@ def read_slide_records(dataset: Path) -> dict[str, SlideRecord]:
     """Empty for a dataset of patches, or one that release 0.1.0 made."""
     file = dataset / SLIDES_FILE
     try:
-        return SlideRecords.model_validate(read_json(file)).slides if file.is_file() else {}
+        records = SlideRecords.model_validate(read_json(file)) if file.is_file() else SlideRecords()
     except ValidationError as error:
         raise FileError(file, f"is damaged, or from a newer nnunet-ext: {error}") from error
+    if records.format_version == 1:
+        for record in records.slides.values():
+            record.rounds = [RoundRecord(dataset=dataset.name, annotation=record.annotation)]
+    return records.slides

@@ -81,8 +81,9 @@ def fold_of(members: Sequence[Member], validation_groups: set[str]) -> Fold:
 
 
 def cross_validation(members: Sequence[Member], seed: int, unit: str, count: int = FOLD_COUNT) -> list[Fold]:
-    parts = partition(members, [1] * count, seed, unit)
-    return [fold_of(members, {group for group in parts if parts[group] == fold}) for fold in range(count)]
+    """A group with nothing to score is held out by no fold."""
+    parts, scored = partition(members, [1] * count, seed, unit), {member.group for member in members if member.scored}
+    return [fold_of(members, {group for group in scored if parts[group] == fold}) for fold in range(count)]
 
 
 def about_lacking_classes(
@@ -100,6 +101,11 @@ def about_lacking_classes(
         if unscored:
             warnings.append(f"{_named(unscored)} cannot score {name}: no validation case has any.")
     return warnings
+
+
+def about_gains(gains: Mapping[int, int]) -> str:
+    """`gains` has the number of new training tiles of each fold."""
+    return "New tiles to train on: " + ", ".join(f"{count} in fold {fold}" for fold, count in gains.items()) + "."
 
 
 def _named(folds: list[int]) -> str:

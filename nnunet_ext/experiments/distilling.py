@@ -25,7 +25,7 @@ from nnunet_ext.inference.export import export_model, refuse_occupied
 from nnunet_ext.inference.large_windows import with_large_windows
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.models.model import Model, load_model
-from nnunet_ext.models.seen import Seen, identities
+from nnunet_ext.models.seen import Seen, export_seen, identities
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.schema import Recipe
@@ -112,6 +112,7 @@ def distill(
         trained = _as_student(_train(work, recipe, settings, student_recipe, chosen), teacher)
         with atomic_folder(output) as draft:
             export_model(trained, draft)
+            export_seen(seen, draft, 0)
             trial = try_int8(draft, dataset, {"0": seen}) if int8 and dataset else None
             cases, warnings = _cases_to_score(dataset, seen)
             figures = _figures([teacher, load_model(draft)], dataset, cases, chosen)
@@ -122,11 +123,11 @@ def distill(
 def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> Seen:
     """A slide's patient is known only where the dataset has the slide, or a pattern that fits its name."""
     names = [identifier_key(slide.file.name) for slide in slides]
-    seen = Seen(patients=names, slides=names, pixels=[slide.pixels for slide in slides])
+    seen = Seen(patients=names, slides=names, pixels=[each for slide in slides for each in slide.hashes])
     if dataset is None:
         return seen
     known = (identities(dataset, case.name) for case in dataset.references)
-    patients = [patient for patient, slide, pixels in known if seen.includes(patient, slide, pixels)]
+    patients = [patient for patient, slide, hashes in known if seen.includes(patient, slide, hashes)]
     for slide in slides:
         with suppress(UserError):
             found = find_patients({slide.file.name: slide.file.names}, None, dataset.settings.get("patient_pattern"))

@@ -66,7 +66,7 @@ class HeldOutModel:
             )
         seen = {fold: read_seen(self.folder, fold) for fold in self.card.folds}
         unseen_by = {
-            slide: [fold for fold in seen if not seen[fold].includes(slide.patient, slide.file.name, slide.pixels)]
+            slide: [fold for fold in seen if not seen[fold].includes(slide.patient, slide.file.name, slide.hashes)]
             for slide in slides
         }
         if known := [slide.file.name for slide in slides if not unseen_by[slide]]:

@@ -13,6 +13,7 @@ from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.slides.appearance import evenly
 from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
 from nnunet_ext.slides.tissue import find_tissue
@@ -23,12 +24,12 @@ _TILE, _THINNEST_TILE, _TILES_A_SLIDE = 1024, 128, 50
 
 
 class UnlabelledSlide:
-    """Tiles spread over its tissue, at the model's resolution. `pixels` is the hash of its thumbnail."""
+    """Tiles spread over its tissue, at the model's resolution. Copies of it share one of its `hashes`."""
 
     def __init__(self, file: SlideFile, level0: Resolution, wanted: Resolution) -> None:
         with file.open() as slide:
             self.file, self._frame, tissue = file, slide.frame_at(wanted, level0), find_tissue(slide, level0)
-        self.pixels = tissue.digest()
+        self.hashes = (tissue.digest(), content_hash(file))
         self.tiles = evenly(
             [box for box in self._whole_tiles(self._frame) if tissue.share_of(self._frame.extent(box))], _TILES_A_SLIDE
         )

@@ -59,6 +59,8 @@ def run(
     chosen = _chosen_folds(dataset, folds)
     if start:
         start.refuse_if_unfit(dataset, chosen, distinct_patients)
+        if gains := start.about_new_tiles(dataset, chosen):
+            announce(gains)
         plans = [plan_fine_tuning(dataset_id, start, settings, name, announce)]
         recipes = [plans[0].plans_name]
     else:

@@ -17,7 +17,7 @@ from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.recipes.schema import MOST_OVERLAP
 from nnunet_ext.reports.charts import FIGURES_FOLDER
 from nnunet_ext.reports.slide_index import INDEX_SIGNATURES, SCORING_FILES, CohortRun, write_index
-from nnunet_ext.results.cohort_tables import warnings_of
+from nnunet_ext.results.cohort_tables import about_scores, warnings_of
 from nnunet_ext.results.interpreting import Interpretation
 from nnunet_ext.results.reading import Results, open_results
 from nnunet_ext.results.result_folders import (
@@ -30,16 +30,20 @@ from nnunet_ext.results.result_folders import (
 )
 from nnunet_ext.results.scoring import (
     CHALLENGE_FOLDER,
+    CohortScoring,
     ReferenceAnnotations,
+    References,
     challenge_file,
-    score_cohort,
     write_challenge_files,
 )
 from nnunet_ext.results.slide_result import SlideSettings, SlideTask
+from nnunet_ext.results.training_tissue import TrainingTissue
+from nnunet_ext.results.whereabouts import note_result
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.slides.annotations.loading import LabelSource
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import FoundSlides, SlideFile, copies_among, find_slides
 from nnunet_ext.slides.regions import RegionFiles
 from nnunet_ext.slides.resolution import Override, StatedResolution, decide_resolutions
@@ -61,6 +65,7 @@ class SegmentOptions:
     probabilities: bool = False
     disagreement: bool = False
     asap: bool = False
+    editable: bool = False
     cleanup: bool | None = None
     overrides: CleanupOverrides = CleanupOverrides()
     folds: Sequence[str | int] = ()
@@ -122,12 +127,19 @@ def segment(
         list(cohort.resolutions), output, reserved=[*INDEX_SIGNATURES, CHALLENGE_FOLDER, FIGURES_FOLDER]
     )
     patient_of = _patients(names, output, digest, options)
+    scoring = None
+    if options.annotations:
+        training = TrainingTissue.of(loaded, options.groups, by_name=not options.annotations.distinct_patients)
+        scoring = CohortScoring(
+            output, options.annotations, cohort.references, training, patient_of, options.camelyon16
+        )
     folder = _claim_output(output, names.values(), options)
     for note in cohort.notes:
         announce(note)
 
     jobs = []
     for slide, name in names.items():
+        note_result(content_hash(slide), output / name)
         task = SlideTask(
             slide,
             cohort.resolutions[slide],
@@ -155,9 +167,10 @@ def segment(
     if options.camelyon16:
         write_challenge_files(folder, summaries)
     scores: Summary = {}
-    if options.annotations:
-        sources = {name: cohort.references[slide] for slide, name in names.items() if name in summaries}
-        scores = score_cohort(output, summaries, sources, failures, options.annotations, options.camelyon16, announce)
+    if scoring:
+        scores = scoring.scores(summaries, {name: slide for slide, name in names.items()}, failures, announce)
+        for warning in about_scores(summaries):
+            announce(f"Warning: {warning}")
     if summaries:
         scores = write_index(
             folder, CohortRun(card, summaries, interpretation, patient_of, scores, failures, cohort.notes)
@@ -170,7 +183,7 @@ class _Cohort:
     """The slides that can be segmented, with their resolutions and, where given, their `references` and `regions`."""
 
     resolutions: dict[SlideFile, Resolution]
-    references: dict[SlideFile, LabelSource]
+    references: References
     regions: dict[SlideFile, LabelSource]
     failures: list[FileError]
     notes: list[str]
@@ -182,13 +195,14 @@ def _survey(inputs: Sequence[Path], card: ModelCard, model_mpp: Resolution, opti
     stated = StatedResolution(options.override_mpp, options.slide_mpp, model_mpp if options.at_model_mpp else None)
     decided = decide_resolutions(found.slides, stated)
     resolutions = {slide: decided.of[slide] for slide in found.slides if slide in decided.of}
-    references: dict[SlideFile, LabelSource] = {}
-    warnings: list[str] = []
+    references = References()
     if options.annotations:
-        references, warnings = options.annotations.for_slides(list(resolutions), card.classes, options.camelyon16)
+        references = options.annotations.for_slides(list(resolutions), card.classes, options.camelyon16)
     regions = options.regions.for_slides(list(resolutions)) if options.regions else {}
-    passed_over = found.notes(used={source.slide.annotation for source in (*references.values(), *regions.values())})
-    notes = passed_over + decided.notes + warnings
+    passed_over = found.notes(
+        used={source.slide.annotation for source in (*references.sources.values(), *regions.values())}
+    )
+    notes = passed_over + decided.notes + references.warnings
     return _Cohort(resolutions, references, regions, found.failures + decided.failures, notes)
 
 
@@ -249,6 +263,7 @@ def _settings(card: ModelCard, model_mpp: Resolution, options: SegmentOptions) -
         probabilities=options.probabilities,
         disagreement=options.disagreement,
         asap=options.asap,
+        editable=options.editable,
         cleanup=card.cleanup_as_asked(cleans, options.overrides, model_mpp),
         as_nnunet=as_nnunet,
     )

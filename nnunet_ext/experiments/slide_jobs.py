@@ -23,7 +23,7 @@ from nnunet_ext.slides.annotations.loading import LabelSource
 
 @dataclass(frozen=True)
 class SegmentJob:
-    """`reference` is for work that scores the slide as well."""
+    """`reference` is for work that scores the slide as well, and `labelling` the file that it builds on."""
 
     task: SlideTask
     interpretation: Interpretation
@@ -31,6 +31,7 @@ class SegmentJob:
     device: str | None
     batch_size: int | None = None
     reference: LabelSource | None = None
+    labelling: Path | None = None
 
 
 def run_jobs(

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nnunet_ext.datasets.known_slides import known_slides
+from nnunet_ext.datasets.labelling_files import read_labelling
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import Reading
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all, some_of
@@ -19,12 +21,14 @@ from nnunet_ext.reports.whole_slide_tables import SlideScore
 from nnunet_ext.results.result_folders import REFERENCE_FILE
 from nnunet_ext.results.scoring import score_slide
 from nnunet_ext.results.stored import StoredResult
+from nnunet_ext.results.whereabouts import outline_files
 from nnunet_ext.runtime.progress import Announce
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.slides import camelyon16
 from nnunet_ext.slides.annotations.finding import find_annotations, find_cohort
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, LabelSource, label_sources
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
 from nnunet_ext.storage.files import digest_of
@@ -36,7 +40,6 @@ _NOTHING_DONE = "No whole slide was scored:"
 class _Scored:
     areas: Counts
     lesions: LesionCounts
-    pixels: str
     warnings: list[str]
 
 
@@ -57,6 +60,7 @@ class WholeSlides:
         if missing := sorted(self._row_of.keys() - {file.name for file in files}):
             self.warnings.append(f"{len(missing)} slides are not in {folder}, so not scored whole: {some_of(missing)}.")
         self._resolutions = self._resolutions_of(files)
+        self._refuse_other_slides()
         self._sources = self._sources_of(files, annotation_folder)
 
     def _resolutions_of(self, files: Sequence[SlideFile]) -> dict[SlideFile, Resolution]:
@@ -66,31 +70,51 @@ class WholeSlides:
         refuse_all(_NOTHING_DONE, decided.failures)
         return decided.of | {file: Resolution(*records[file.name].mpp) for file in files if file.name in records}
 
+    def _refuse_other_slides(self) -> None:
+        known, problems = known_slides(self.dataset), []
+        for file, level0 in self._resolutions.items():
+            with file.open() as slide:
+                if not known[file.name].is_in(slide, content_hash(file), level0, under_its_name=True):
+                    problems.append(file.failure("is another slide than the dataset's of that name. Move it away."))
+        refuse_all(_NOTHING_DONE, problems)
+
     def _sources_of(self, files: Sequence[SlideFile], folder: Path) -> dict[SlideFile, LabelSource]:
         paired = find_annotations(files, folder)
         problems, edited = list(paired.problems), []
         by_reading: dict[tuple[Reading, bool], list[AnnotatedSlide]] = defaultdict(list)
         for file in files:
             record, path = self.dataset.slides.get(file.name), paired.of.get(file)
-            if path is None and (record.annotation if record else self._has_foreground(file.name)):
+            if path is None and self._needs_file(file.name):
                 problems.append(
                     file.failure(f"has no annotation file in {folder}. Name their folder with --annotations.")
                 )
-            if record and path and record.annotation != digest_of([path]):
-                edited.append(path.name)
+            if record and path and digest_of([path]) not in [each.annotation for each in record.rounds]:
+                edited.append(path)
             slide = AnnotatedSlide(file, path, record.is_exhaustive if record else True, known_negative=True)
             by_reading[(record.reading, record.is_complete) if record else (Reading(), False)].append(slide)
         refuse_all(_NOTHING_DONE, problems)
         if edited:
-            self.warnings.append(f"These are not the annotation files that were converted: {some_of(edited)}.")
+            self.warnings.append(
+                f"These are not the annotation files that were converted: {some_of(path.name for path in edited)}."
+            )
         convention = camelyon16.mask_convention if self.dataset.settings["converter"] == "camelyon16" else None
         sources = []
         for (reading, is_complete), slides in by_reading.items():
             options = reading.under(AnnotationOptions(confirmed=["*"], complete=["*"] if is_complete else []))
             sources += label_sources(slides, self.dataset.class_map(), options, _NOTHING_DONE, convention)[0]
-        return {source.slide.file: source for source in sources}
+        return {
+            source.slide.file: replace(
+                source,
+                outline_files=outline_files(content_hash(source.slide.file)),
+                is_read=source.slide.annotation in edited,
+            )
+            for source in sources
+        }
 
-    def _has_foreground(self, slide: str) -> bool:
+    def _needs_file(self, slide: str) -> bool:
+        """Whether it had annotations, which the dataset does not keep."""
+        if record := self.dataset.slides.get(slide):
+            return bool(record.annotation and not record.labelling)
         classes = len(self.dataset.class_names)
         masks = (decode(case.labels)[0] for case in self.dataset.references if case.slide == slide)
         return any(((mask > 0) & (mask <= classes)).any() for mask in masks)
@@ -103,14 +127,14 @@ class WholeSlides:
             held_out = HeldOutModel(model.folder)
             name_of[held_out.folder] = model.name
             slides = {file: (self._resolutions[file], folds) for file, folds in self._folds_of(model).items()}
-            jobs += [replace(job, reference=self._sources[job.task.file]) for job in held_out.jobs(slides, device)]
+            for job in held_out.jobs(slides, device):
+                labelling = self.dataset.labelling_file(job.task.file.name)
+                jobs.append(replace(job, reference=self._sources[job.task.file], labelling=labelling))
         scores, failures = [], []
         for job, outcome in run_jobs(_segment_and_score, jobs, slurm, None, announce):
             file, row = job.task.file, self._row_of[job.task.file.name]
             if isinstance(outcome, UserError):
                 failures.append(about_file(file.path, outcome))
-            elif row.get("slide_pixels", outcome.pixels) not in ("", outcome.pixels):
-                failures.append(file.failure("is another slide than the dataset's of that name. Move it away."))
             else:
                 key = "test" if row["split"] == "test" else "cross_validation"
                 place = (key, name_of[job.model], file.name, row["patient"], " ".join(job.task.card.folds))
@@ -136,8 +160,6 @@ class WholeSlides:
 def _segment_and_score(job: SegmentJob) -> _Scored:
     assert job.reference
     result = StoredResult(job.task.folder, segment_one(job))
-    scored = score_slide(result, False, job.reference)
+    scored = score_slide(result, job.reference, read_labelling(job.labelling) if job.labelling else None)
     lesions = count_lesions(read_pyramid(result.folder / REFERENCE_FILE)[0], result.mask[0], len(result.labels))
-    return _Scored(
-        scored.counts * result.frame.resolution(result.level0).pixel_mm2, lesions, scored.pixels, scored.warnings
-    )
+    return _Scored(scored.counts * result.frame.resolution(result.level0).pixel_mm2, lesions, scored.warnings)

@@ -9,6 +9,7 @@ from torch import nn
 from nnunet_ext.errors import FileError
 from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
 from nnunet_ext.models.model import CARD_FILE, Model, load_model
+from nnunet_ext.models.seen import export_seen, recorded_seen
 from nnunet_ext.models.weights import save_weights
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.work import atomic_folder
@@ -27,6 +28,8 @@ def export_model(model: Model, folder: Path, *, onnx: bool = True) -> float:
         networks = model.networks()
         for fold, network in zip(card.folds, networks, strict=True):
             save_weights(network, written / f"fold_{fold}.safetensors")
+            if seen := recorded_seen(model.folder, fold):
+                export_seen(seen, written, fold)
             if onnx:
                 differences.append(write_graph(network, card, written / f"fold_{fold}.onnx"))
         if not all(map(is_faithful, differences)):

@@ -1,6 +1,7 @@
 """`fold_N/seen.json`: whose tissue a fold has been trained on, also through the models that it started from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +12,10 @@ from pydantic import BaseModel, ValidationError
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.datasets.raw import RawDataset
-from nnunet_ext.errors import FileError
+from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
-from nnunet_ext.storage.files import digest_of, read_json
+from nnunet_ext.storage.files import digest_of, read_json, write_json
 from nnunet_ext.storage.names import identifier_key
 
 SEEN_FILE = "seen.json"
@@ -22,21 +23,22 @@ SEEN_FILE = "seen.json"
 
 @dataclass(frozen=True)
 class Candidate:
-    """A slide that is to be predicted by a fold that has not seen it. `pixels` is the hash of its thumbnail."""
+    """A slide that is to be predicted by a fold that has not seen it. Copies of it share one of its `hashes`."""
 
     file: SlideFile
     level0: Resolution
     patient: str
-    pixels: str
+    hashes: tuple[str, ...]
 
 
 class Seen(BaseModel):
-    """Where patients are not named, slides or images stand for them. `pixels` are hashes of the slides or images.
+    """Where patients are not named, slides or images stand for them. `pixels` are hashes of the slides or images: of
+    a thumbnail and, since version 2, of the file's bytes too.
 
     `started_from` is the hash of the checkpoint that a fine-tuned fold began with.
     """
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     patients: list[str] = []
     slides: list[str] = []
     pixels: list[str] = []
@@ -51,8 +53,11 @@ class Seen(BaseModel):
 
     @classmethod
     def of(cls, dataset: RawDataset, cases: Sequence[str]) -> "Seen":
-        patients, slides, pixels = zip(*(identities(dataset, case) for case in cases), strict=True)
-        return cls(patients=sorted(set(patients)), slides=sorted(set(slides)), pixels=sorted(set(pixels) - {""}))
+        patients, slides, hashes = zip(*(identities(dataset, case) for case in cases), strict=True)
+        other_names = [name for name, own in dataset.other_patient_names.items() if identifier_key(own) in patients]
+        return cls(
+            patients=sorted({*patients, *other_names}), slides=sorted(set(slides)), pixels=sorted(set().union(*hashes))
+        )
 
     def __or__(self, other: "Seen") -> "Seen":
         return Seen(
@@ -63,21 +68,20 @@ class Seen(BaseModel):
     def _sets(self) -> tuple[set[str], set[str], set[str]]:
         return set(self.patients), set(self.slides), set(self.pixels)
 
-    def includes(self, patient: str, slide: str, pixels: str, by_name: bool = True) -> bool:
+    def includes(self, patient: str, slide: str, hashes: Collection[str], by_name: bool = True) -> bool:
         patients, slides, all_pixels = self._sets
         has_name = identifier_key(patient) in patients or identifier_key(slide) in slides
-        return pixels in all_pixels or (by_name and has_name)
+        return not all_pixels.isdisjoint(hashes) or (by_name and has_name)
 
 
-def identities(dataset: RawDataset, case: str) -> tuple[str, str, str]:
-    """Its patient, its slide, and a hash that copies share, which is empty where none is known."""
-    row = dataset.manifest.get(case, {})
-    pixels = row.get("slide_pixels", "")
-    if not pixels and not dataset.is_tiled:
+def identities(dataset: RawDataset, case: str) -> tuple[str, str, tuple[str, ...]]:
+    """Its patient, its slide, and whichever hashes are known that copies share."""
+    row, hashes = dataset.manifest.get(case, {}), dataset.slide_hashes(case)
+    if not hashes and not dataset.is_tiled:
         ending = dataset.description["file_ending"]
         file = dataset.training_images.get(case) or dataset.folder / "imagesTs" / f"{case}_0000{ending}"
-        pixels = digest_of([file])[:16] if file.is_file() else ""
-    return identifier_key(row.get("patient", case)), identifier_key(row.get("slide", case)), pixels
+        hashes = (digest_of([file])[:16],) if file.is_file() else ()
+    return identifier_key(row.get("patient", case)), identifier_key(row.get("slide", case)), hashes
 
 
 def is_as_trained_on(dataset: RawDataset, model: Path) -> bool:
@@ -101,3 +105,23 @@ def read_seen(model: Path, fold: int | str) -> Seen:
         file.parent,
         f"does not record whom it was trained on. Put its dataset back in {dataset.folder}, as it was then.",
     )
+
+
+def exported_seen_file(model: Path, fold: int | str) -> Path:
+    return model / f"fold_{fold}.{SEEN_FILE}"
+
+
+def recorded_seen(model: Path, fold: int | str) -> Seen | None:
+    """For a results folder or an exported model. None where nothing says what the fold was trained on."""
+    files = [model / f"fold_{fold}" / SEEN_FILE, exported_seen_file(model, fold)]
+    if file := next(filter(Path.is_file, files), None):
+        return Seen.read(file)
+    if (model / "plans.json").is_file():
+        with suppress(UserError):
+            return read_seen(model, fold)
+    return None
+
+
+def export_seen(seen: Seen, model: Path, fold: int | str) -> None:
+    """Only the hashes, since a model that is handed over must name no patient or slide."""
+    write_json(exported_seen_file(model, fold), Seen(pixels=seen.pixels).model_dump())

@@ -17,7 +17,14 @@ from nnunet_ext.reports import plots
 from nnunet_ext.reports.charts import publish, svg_file
 from nnunet_ext.reports.pages import write_page
 from nnunet_ext.reports.slide_tables import patient_tables, score_tables, slide_tables
-from nnunet_ext.results.cohort_tables import CohortTables, Row, agreement_figures, paired_areas, warnings_of
+from nnunet_ext.results.cohort_tables import (
+    CohortTables,
+    Row,
+    about_scores,
+    agreement_figures,
+    paired_areas,
+    warnings_of,
+)
 from nnunet_ext.results.interpreting import Interpretation
 from nnunet_ext.results.result_folders import (
     AGREEMENT_FILE,
@@ -98,6 +105,7 @@ def write_index(output: OutputFolder, run: CohortRun) -> Summary:
             notice=RESEARCH_ONLY,
             warnings=[
                 *warnings,
+                *about_scores(listed),
                 *(f"{name}: {' '.join(own)}" for name in listed if (own := warnings_of(listed[name]))),
             ],
             notes=run.notes,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.reports.figure_tables import Table, figure, with_interval
-from nnunet_ext.results.cohort_tables import Row
+from nnunet_ext.results.cohort_tables import NOT_SCORED, Row, class_dice
 from nnunet_ext.results.tumour_bed import BED_RADIUS
 
 _STROMA_SHARE = "stroma_share_of_tumour_and_stroma"
@@ -46,7 +46,7 @@ def slide_tables(slides: Mapping[str, Summary]) -> list[Table]:
         table(
             "Dice by slide",
             "The mean is over the classes that either mask has, however little of them.",
-            ["Mean", *classes],
+            ["Mean", *classes, "Left out of pooled scores"],
             lambda summary: _dice(summary.get("scores"), classes),
         ),
     ]
@@ -82,7 +82,14 @@ def _node(node: Summary) -> list[str]:
 
 
 def _dice(scores: Summary | None, classes: Sequence[str]) -> list[str]:
-    return [figure(scores["dice"]), *(figure(scores["dice_by_class"][name]) for name in classes)] if scores else []
+    if not scores:
+        return []
+    by_class = (_dice_cell(class_dice(scores, name)) for name in classes)
+    return [figure(scores["dice"]), *by_class, scores.get("left_out", "")]
+
+
+def _dice_cell(dice: float | str) -> str:
+    return dice if isinstance(dice, str) else figure(dice)
 
 
 def patient_tables(rows: Sequence[Row]) -> list[Table]:
@@ -97,9 +104,8 @@ def patient_tables(rows: Sequence[Row]) -> list[Table]:
         name = f"{patient} ⚠" if first["flagged_slides"] else patient
         stroma = [figure(first[f"bed_{_STROMA_SHARE}"], ".1%")] if has_bed else []
         areas.append([name, str(first["slides"]), *map(_area, by_class.values()), *stroma])
-        if "dice" in first:
-            scores = [row["dice"] if row["dice"] == "absent" else figure(row["dice"]) for row in by_class.values()]
-            dice.append([name, str(first["scored_slides"]), *scores])
+        if scored := max(row.get("scored_slides", 0) for row in by_class.values()):
+            dice.append([name, str(scored), *(_dice_cell(row.get("dice", NOT_SCORED)) for row in by_class.values())])
     columns = ["Patient", "Slides", *classes]
     tables = [
         Table(
@@ -115,7 +121,7 @@ def patient_tables(rows: Sequence[Row]) -> list[Table]:
 
 def score_tables(scores: Summary) -> list[Table]:
     figures = {"Mean Dice by slide": scores["dice_by_slide"]["mean"], "Pooled Dice": scores["pooled_dice"]}
-    note = f"On the {scores['slides']} slides of this run."
+    note = f"On the {scores['slides']} slides of this run that are not left out."
     if challenge := scores.get("camelyon16"):
         figures |= {"Lesion FROC": challenge["froc"], "Slide AUC": challenge["slide_auc"]}
         note += f" Left out of the FROC, as in the challenge: {', '.join(challenge['excluded_from_froc']) or 'none'}."

@@ -5,12 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nnunet_ext.errors import some_of
 from nnunet_ext.evaluation.agreement import agreement
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.results.interpreting import Interpretation, ratios_of
 from nnunet_ext.storage.files import flattened
 
 Row = dict[str, Any]
+NOT_SCORED = "not scored"
+# Why a slide is left out of the pooled scores.
+TRAINING_SLIDE, TRAINING_PATIENT, DRAFTED = "training slide", "training patient", "drafted"
+_IF_BY_CHANCE = "If names agree by chance, give --distinct-patients."
+_WHY_LEFT_OUT = {
+    TRAINING_SLIDE: "the model was trained on them. `report --slides` scores each with a fold that was not. "
+    + _IF_BY_CHANCE,
+    TRAINING_PATIENT: f"the model was trained on their patients. {_IF_BY_CHANCE}",
+    DRAFTED: "they have no tissue that was labelled without a model's help.",
+}
 _BED_AREAS = ("area_mm2", "tumour_mm2", "stroma_mm2")
 _CLASS_COLUMNS = ("area_mm2", "share_of_tissue", "lesions", "largest_long_axis_mm", "longest_axis_mm")
 
@@ -34,7 +45,8 @@ class CohortTables:
             row |= summary["ratios"] | _bed_cells(summary["tumour_bed"]) | summary["lymph_node"]
             if scores := summary.get("scores"):
                 row["dice"] = _or_absent(scores["dice"])
-                row |= {f"dice_{each}": _or_absent(scores["dice_by_class"][each]) for each in classes}
+                row |= {f"dice_{each}": class_dice(scores, each) for each in classes}
+                row["left_out"] = scores.get("left_out", "")
             if summary.get("fold_disagreement") is not None:
                 row["fold_disagreement"] = summary["fold_disagreement"]
             if warnings := warnings_of(summary):
@@ -55,11 +67,10 @@ class CohortTables:
             tissue_area = sum(slide["tissue_area_mm2"] for slide in slides)
             classes = {name: _summed_class(slides, name, tissue_area) for name in slides[0]["classes"]}
             beds = [slide["tumour_bed"] for slide in slides if slide["tumour_bed"]]
-            scored = _scored(slides)
             for row in self._class_rows(classes, tissue_area):
                 row = {"patient": patient, "slides": len(slides), "tissue_area_mm2": tissue_area} | row
                 row |= _bed_cells(_summed_bed(beds))
-                if scored:
+                if scored := _pooled(slides, row["class"]):
                     areas = _summed_areas(scored, row["class"])
                     row |= {
                         "scored_slides": len(scored),
@@ -70,11 +81,11 @@ class CohortTables:
 
     def against_annotations(self, names: Sequence[str]) -> Iterator[Row]:
         """A row for each class of each of these slides, and of their patients. Areas are of what was scored."""
-        slides = {name: self.slides[name] for name in names if _scored([self.slides[name]])}
+        slides = {name: self.slides[name] for name in names}
         for unit, group_of in (("slide", {name: name for name in slides}), ("patient", self.patient_of)):
             for group, members in self._grouped(group_of, slides).items():
-                for name in members[0]["classes"]:
-                    areas = _summed_areas(members, name)
+                for name in (name for name in members[0]["classes"] if _pooled(members, name)):
+                    areas = _summed_areas(_pooled(members, name), name)
                     sizes = {"predicted_area_mm2": areas["predicted"], "annotated_area_mm2": areas["annotated"]}
                     yield {"unit": unit, "name": group, "class": name, **sizes, "dice": _dice(areas)}
 
@@ -105,6 +116,28 @@ def warnings_of(summary: Summary) -> list[str]:
     return [*summary["warnings"], *summary.get("flags", {}).values()]
 
 
+def about_scores(slides: Mapping[str, Summary]) -> list[str]:
+    """Warnings of what the slides' pooled scores leave out, or could not check."""
+    scores = {name: summary["scores"] for name, summary in slides.items() if "scores" in summary}
+    warnings = []
+    for kind, reason in _WHY_LEFT_OUT.items():
+        if names := [name for name, own in scores.items() if own.get("left_out") == kind]:
+            warnings.append(
+                f"{len(names)} slides are left out of every pooled score ({some_of(names)}), since {reason}"
+            )
+    if unscored := sorted({name for own in scores.values() for name in own.get("unscored", ())}):
+        warnings.append(f"No file annotates {some_of(unscored)}, so that is not scored.")
+    if not all(own.get("is_training_known") for own in scores.values()):
+        warnings.append(
+            "The model does not record what it was trained on, so these scores may include training slides."
+        )
+    return warnings
+
+
+def class_dice(scores: Summary, name: str) -> float | str:
+    return NOT_SCORED if name in scores.get("unscored", ()) else _or_absent(scores["dice_by_class"][name])
+
+
 def paired_areas(rows: Sequence[Row]) -> dict[str, dict[str, tuple[list[float], list[float]]]]:
     """The predicted and the annotated areas in `against_annotations`, by unit and class."""
     pairs: dict[str, dict[str, tuple[list[float], list[float]]]] = {}
@@ -131,8 +164,10 @@ def _dice(areas: Summary) -> float | str:
     return _or_absent(2 * areas["both"] / total if total else None)
 
 
-def _scored(slides: Sequence[Summary]) -> list[Summary]:
-    return [slide for slide in slides if "areas_mm2" in slide.get("scores", {})]
+def _pooled(slides: Sequence[Summary], name: str) -> list[Summary]:
+    """Those whose scores of a class may be summed. Releases up to 0.2.0 did not look for training slides."""
+    unseen = (slide for slide in slides if slide.get("scores", {}).get("left_out") == "")
+    return [slide for slide in unseen if name in slide["scores"]["areas_mm2"]]
 
 
 def _summed_areas(slides: Sequence[Summary], name: str) -> Summary:

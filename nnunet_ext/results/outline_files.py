@@ -36,7 +36,8 @@ _IN_QUPATH = {
 # A class becomes QuPath's detections if it has this many objects, and most of its area is in those under this size.
 _MANY = 100
 _SMALL_UM2 = 500
-_OPENING = f'{{"type":"FeatureCollection","format_version":1,"notice":"{RESEARCH_ONLY}","features":[\n'
+_REGION_COLOUR = (0, 0, 180)
+_OPENING = f'{{"type":"FeatureCollection","format_version":2,"notice":"{RESEARCH_ONLY}","features":[\n'
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,23 @@ def _as_geojson(geometries: Any, origin: tuple[int, int]) -> list[str]:
 
 @contextmanager
 def geojson_writer(
-    path: Path, names: Mapping[int, str], colours: Mapping[int, Colour], origin: tuple[int, int]
+    path: Path,
+    names: Mapping[int, str],
+    colours: Mapping[int, Colour],
+    origin: tuple[int, int],
+    run: str,
+    editable: bool,
 ) -> Iterator[Write]:
-    """Only at the end is it known which classes are detections, so the features wait in a file until then."""
+    """Many small objects become QuPath's detections, unless they must be `editable`. `run` goes into their stamps.
+
+    Only at the end is it known which classes those are, so the features wait in a file until then.
+    """
     counts, small_minus_large = Counter[int](), np.zeros(256)
     measurements = ",".join(
         f'"{name}":%r' for name in (*_IN_QUPATH.values(), stamps.PEAK, stamps.DRAFT_AREA, stamps.DRAFT_CLASS)
     )
     codes = {label: stamps.class_code(name) for label, name in names.items()}
-    line = f'%d "name":"%d",%s"measurements":{{{measurements}}}}},"geometry":%s}}\n'
+    line = f'%d "name":"%d {stamps.stamp_for_qupath(run)}",%s"measurements":{{{measurements}}}}},"geometry":%s}}\n'
 
     def write(objects: Objects) -> None:
         labels, areas = objects.lesions.labels, objects.columns["area_um2"]
@@ -82,7 +91,8 @@ def geojson_writer(
         yield write
         starts = {}
         for label, name in names.items():
-            kind = "detection" if counts[label] >= _MANY and small_minus_large[label] > 0 else "annotation"
+            is_many_and_small = counts[label] >= _MANY and small_minus_large[label] > 0
+            kind = "detection" if is_many_and_small and not editable else "annotation"
             classification = json.dumps({"name": name, "color": colours[label]}, separators=(",", ":"))
             starts[str(label)] = (
                 f'{{"type":"Feature","properties":{{"objectType":"{kind}","classification":{classification},'
@@ -97,17 +107,18 @@ def geojson_writer(
 
 
 def write_regions(path: Path, regions: Sequence[Region], origin: tuple[int, int]) -> None:
-    """As QuPath's annotations."""
+    """As QuPath's annotations. It refuses a class without a colour."""
     geometries = _as_geojson(np.array([region.geometry for region in regions], dtype=object), origin)
     features = []
     for region, geometry in zip(regions, geometries, strict=True):
-        properties = {"objectType": "annotation", "name": region.name, "classification": {"name": region.kind}}
+        classification = {"name": region.kind, "color": _REGION_COLOUR}
+        properties = {"objectType": "annotation", "name": region.name, "classification": classification}
         features.append(f'{{"type":"Feature","properties":{json.dumps(properties)},"geometry":{geometry}}}')
     write_text(path, _OPENING + ",\n".join(features) + "\n]}\n")
 
 
 @contextmanager
-def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colour]) -> Iterator[Write]:
+def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colour], run: str) -> Iterator[Write]:
     """ASAP has no holes, so they are outlines of a group of their own."""
     groups = {name: colours[label] for label, name in names.items()} | {EXCLUSION_NAME: (0, 0, 0)}
     attributes = {name: f'{quoteattr(name)} Color="#{bytes(colour).hex()}"' for name, colour in groups.items()}
@@ -118,7 +129,7 @@ def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colo
                 name, group = (f"{number}, hole {hole}", EXCLUSION_NAME) if hole else (number, names[label])
                 corners = shapely.get_coordinates(ring)[:-1].round(3).tolist()
                 points = "".join(f'<Coordinate Order="{at}" X="{x}" Y="{y}"/>' for at, (x, y) in enumerate(corners))
-                stamp = stamps.stamp_for_asap(group, shapely.polygons(ring).area)
+                stamp = stamps.stamp_for_asap(run, group, shapely.polygons(ring).area)
                 file.write(f'<Annotation Name="{name} {stamp}" Type="Polygon" PartOfGroup={attributes[group]}>')
                 file.write(f"<Coordinates>{points}</Coordinates></Annotation>\n")
 

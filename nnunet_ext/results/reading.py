@@ -26,7 +26,8 @@ from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.outputs import begins_with
 from nnunet_ext.storage.tables import read_frame
 
-_TEXTS = "slide|patient|region|region_class|class|unit|name|bed_source|node_category|flags|warning|path|error|notice"
+_TEXTS = "slide|patient|region|region_class|class|unit|name|bed_source|node_category|left_out"
+_TEXTS += "|flags|warning|path|error|notice"
 _NUMBERS = f"(?!({_TEXTS})$).*"
 
 

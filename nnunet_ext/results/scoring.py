@@ -3,7 +3,7 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,9 +17,13 @@ from nnunet_ext.evaluation.ranking import area_under_curve
 from nnunet_ext.evaluation.summary import Summary, number, spread
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
+from nnunet_ext.models.seen import Candidate
+from nnunet_ext.results.cohort_tables import DRAFTED
 from nnunet_ext.results.preview import write_comparison
 from nnunet_ext.results.result_folders import COMPARISON_FILE, DETECTIONS_FILE, REFERENCE_FILE, SUMMARY_FILE, UNFINISHED
 from nnunet_ext.results.stored import StoredResult
+from nnunet_ext.results.training_tissue import TrainingTissue
+from nnunet_ext.results.whereabouts import outline_files
 from nnunet_ext.runtime.progress import Announce, track
 from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.slides import camelyon16
@@ -28,10 +32,13 @@ from nnunet_ext.slides.annotations.loading import (
     AnnotatedSlide,
     AnnotationOptions,
     LabelSource,
-    LoadedLabels,
+    classes_in_files,
     label_sources,
 )
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile
+from nnunet_ext.slides.labelling import Labelling
+from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.tissue import find_tissue
 from nnunet_ext.storage.files import atomic_path, file_stamps, reuse_key, write_json, write_text
 from nnunet_ext.storage.names import match_key
@@ -44,15 +51,18 @@ _NOTHING_DONE = "Nothing was segmented:"
 
 @dataclass(frozen=True)
 class ReferenceAnnotations:
-    """The annotation files in `folder`. The model's own class names need no label in `reading`."""
+    """The annotation files in `folder`. The model's own class names need no label in `reading`.
+
+    `distinct_patients` says that the slides and patients are others than the model's own, even where names agree.
+    """
 
     folder: Path
     reading: AnnotationOptions = AnnotationOptions()
+    distinct_patients: bool = False
 
     def for_slides(
         self, slides: Sequence[SlideFile], model_labels: Mapping[str, int], as_camelyon16: bool
-    ) -> tuple[dict[SlideFile, LabelSource], list[str]]:
-        """Also returns warnings."""
+    ) -> "References":
         preset = camelyon16.MEANINGS if as_camelyon16 else {}
         classes = ClassMap.for_model(model_labels, self.reading.labels, preset, self.reading.mask_labels)
         found = find_annotations(slides, self.folder)
@@ -66,7 +76,22 @@ class ReferenceAnnotations:
             annotated = [AnnotatedSlide(slide, found.of.get(slide)) for slide in slides]
         convention = camelyon16.mask_convention if as_camelyon16 else None
         sources, warnings = label_sources(annotated, classes, self.reading, _NOTHING_DONE, convention)
-        return dict(zip(slides, sources, strict=True)), warnings
+        unmarked = set(range(1, classes.ignore_label)).difference(*(source.marked for source in sources))
+        if unmarked:
+            # The slides of this run may lack a class that the folder's other files have.
+            unmarked -= classes_in_files(found.orphans, classes, self.reading)
+        # Negative slides alone say of every class that it is absent.
+        unscored = sorted(unmarked) if len(unmarked) < len(classes.class_names) else []
+        return References(dict(zip(slides, sources, strict=True)), unscored, warnings)
+
+
+@dataclass(frozen=True)
+class References:
+    """What each slide is scored against. `unscored` are the labels of the classes that no file annotates."""
+
+    sources: dict[SlideFile, LabelSource] = field(default_factory=dict)
+    unscored: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class AnnotationStamps:
@@ -100,122 +125,165 @@ def _files_by_stem(folder: Path) -> dict[str, list[Path]]:
 
 @dataclass(frozen=True)
 class Scored:
-    """`pixels` is the hash of the slide's thumbnail."""
+    """One slide against its reference. `pixels` is the hash of its thumbnail, and is empty if it has no tissue."""
 
     counts: overlap.Counts
     warnings: list[str]
+    can_be_scored: bool
     has_lesions: bool
     hits: challenge.LesionHits | None
     pixels: str
 
 
-def score_cohort(
-    output: Path,
-    summaries: Mapping[str, Summary],
-    sources: Mapping[str, LabelSource],
-    failures: list[FileError],
-    annotations: ReferenceAnnotations,
-    as_camelyon16: bool,
-    announce: Announce,
-) -> Summary:
-    """Adds each slide's Dice to its summary. There are no cohort figures if a slide failed: they would mislead."""
-    scored: dict[str, Scored] = {}
-    stamps = AnnotationStamps()
-    for name, summary in track(summaries.items(), "Scoring"):
-        source, file = sources[name], sources[name].slide.file
-        result = StoredResult(output / name, summary)
-        if summary.pop("scores", None):
-            # Now, so that after a kill no old score stands beside a new reference.
-            write_json(result.folder / SUMMARY_FILE, summary)
-        if not (as_camelyon16 and camelyon16.official_name(file.name) in camelyon16.WITHDRAWN):
-            reference = {
-                "folder": str(annotations.folder.resolve()),
-                "name": file.stem,
-                "digest": stamps.digest(annotations.folder, file.stem),
-                "rules": reuse_key(
-                    source.classes.meanings,
-                    source.origin,
-                    source.objects,
-                    source.unlabelled,
-                    source.line_width,
-                    as_camelyon16,
-                ),
-            }
-            outcome = result_or_error(partial(score_slide, result, as_camelyon16), source)
+@dataclass(frozen=True)
+class CohortScoring:
+    """Scores the results in `output`. `patient_of` is by result folder, and is empty unless patients were named."""
+
+    output: Path
+    annotations: ReferenceAnnotations
+    references: References
+    training: TrainingTissue
+    patient_of: Mapping[str, str]
+    as_camelyon16: bool
+
+    def scores(
+        self,
+        summaries: Mapping[str, Summary],
+        files: Mapping[str, SlideFile],
+        failures: list[FileError],
+        announce: Announce,
+    ) -> Summary:
+        """Adds each slide's Dice to its summary. There are no cohort figures if a slide failed: they would mislead."""
+        scored: dict[str, Scored] = {}
+        candidates: dict[str, Candidate] = {}
+        stamps, read_as = AnnotationStamps(), {}
+        for name, summary in track(summaries.items(), "Scoring"):
+            file, result = files[name], StoredResult(self.output / name, summary)
+            if summary.pop("scores", None):
+                # Now, so that after a kill no old score stands beside a new reference.
+                write_json(result.folder / SUMMARY_FILE, summary)
+            if self.as_camelyon16 and camelyon16.official_name(file.name) in camelyon16.WITHDRAWN:
+                continue
+            content = content_hash(file)
+            source = replace(self.references.sources[file], outline_files=outline_files(content, result.folder))
+            read_as[name] = self._reference_record(source, stamps)
+            score = partial(score_slide, result, as_camelyon16=self.as_camelyon16, unscored=self.references.unscored)
+            outcome = result_or_error(score, source)
             if isinstance(outcome, UserError):
                 failures.append(about_file(file.path, outcome))
-            else:
-                scored[name] = outcome
-                summary["scores"] = scores_of(outcome.counts, result) | {"reference": reference}
-                for warning in outcome.warnings:
-                    announce(f"Warning: {warning}")
-        write_json(output / name / SUMMARY_FILE, summary)
-    if failures or not scored:
-        return {}
-    counts = np.array([each.counts for each in scored.values()])
-    scores = {
-        "format_version": 1,
-        "slides": len(counts),
-        "dice_by_slide": spread(overlap.dice(counts)[:, 1:]),
-        "pooled_dice": number(overlap.foreground_dice(counts.sum(0))),
-    }
-    if as_camelyon16:
-        scores["camelyon16"] = _challenge_figures(summaries, scored)
-    return scores
+                continue
+            scored[name] = outcome
+            hashes = tuple(filter(None, (outcome.pixels, content)))
+            candidates[name] = Candidate(file, result.level0, self.patient_of.get(name, file.stem), hashes)
+            for warning in outcome.warnings:
+                announce(f"Warning: {warning}")
+        left_out = self.training.among(candidates) | {
+            name: DRAFTED for name in scored if not scored[name].can_be_scored
+        }
+        for name, outcome in scored.items():
+            summary = summaries[name]
+            summary["scores"] = _scores_of(
+                outcome.counts, StoredResult(self.output / name, summary), self.references.unscored
+            )
+            summary["scores"] |= {
+                "left_out": left_out.get(name, ""),
+                "is_training_known": self.training.is_known,
+                "reference": read_as[name],
+            }
+            write_json(self.output / name / SUMMARY_FILE, summary)
+        pooled = {name: outcome for name, outcome in scored.items() if name not in left_out}
+        return {} if failures or not pooled else self._pooled_figures(summaries, pooled, left_out)
+
+    def _reference_record(self, source: LabelSource, stamps: AnnotationStamps) -> Summary:
+        folder, stem = self.annotations.folder, source.slide.file.stem
+        rules = (source.classes.meanings, source.origin, source.objects, source.unlabelled, source.line_width)
+        return {
+            "folder": str(folder.resolve()),
+            "name": stem,
+            "digest": stamps.digest(folder, stem),
+            "rules": reuse_key(*rules, self.as_camelyon16, self.references.unscored),
+        }
+
+    def _pooled_figures(
+        self, summaries: Mapping[str, Summary], pooled: Mapping[str, Scored], left_out: Mapping[str, str]
+    ) -> Summary:
+        counts = np.array([each.counts for each in pooled.values()])
+        scores = {
+            "format_version": 2,
+            "slides": len(counts),
+            "dice_by_slide": spread(overlap.dice(counts)[:, 1:]),
+            "pooled_dice": number(overlap.foreground_dice(counts.sum(0))),
+            "left_out": dict(sorted(left_out.items())),
+        }
+        if self.as_camelyon16:
+            scores["camelyon16"] = _challenge_figures(summaries, pooled)
+        return scores
 
 
-def score_slide(result: StoredResult, as_camelyon16: bool, source: LabelSource) -> Scored:
+def score_slide(
+    result: StoredResult,
+    source: LabelSource,
+    earlier: Labelling | None = None,
+    as_camelyon16: bool = False,
+    unscored: Sequence[int] = (),
+) -> Scored:
+    """`earlier` is what the slide had before the file of `source`, and `unscored` are labels."""
     with source.slide.file.open() as slide:
         tissue = find_tissue(slide, result.level0)
-        loaded = source.load(slide, tissue)
-        counts = _count_and_keep(result, loaded)
+        loaded = source.load(slide, tissue, earlier)
+        labels = loaded.labels
+        counts = _count_and_keep(result, labels.reference, list(unscored))
         write_comparison(result.folder / COMPARISON_FILE, slide, tissue, result)
     hits = None
-    if loaded.drafted:
-        loaded.warnings.append(
-            f"{source.slide.file.name} is not scored where a model drafted its outlines and nobody changed them."
-        )
-    if as_camelyon16 and source.slide.exhaustive and not loaded.drafted:
-        hits = challenge.match_detections(_detections(result.folder), loaded.labels, slide.box)
-    return Scored(counts, loaded.warnings, bool(loaded.labels.lesions), hits, tissue.digest())
+    if labels.labelling.has_drafts:
+        loaded.warnings.append(f"{source.slide.file.name} is not scored where a model drafted its outlines.")
+    elif as_camelyon16 and source.slide.exhaustive:
+        hits = challenge.match_detections(_detections(result.folder), labels, slide.box)
+    pixels = tissue.digest() if tissue.mask.any() else ""
+    return Scored(counts, loaded.warnings, labels.can_be_scored, bool(labels.lesions), hits, pixels)
 
 
-def _count_and_keep(result: StoredResult, truth: LoadedLabels) -> overlap.Counts:
+def _count_and_keep(result: StoredResult, truth: SlideLabels, unscored: list[int]) -> overlap.Counts:
     """Over all that was to be segmented, so that foreground in tissue that was missed counts as missed.
 
     The reference is saved as it was scored.
     """
-    frame, ignored = result.frame, truth.labels.ignore_label
+    frame, ignored = result.frame, truth.ignore_label
     counts = np.zeros((ignored, 3), np.int64)
     with tempfile.TemporaryDirectory(dir=result.folder.parent / UNFINISHED) as work:
         store = TileStore(Path(work), frame.box)
         for block in frame.box.tiles(2048):
-            reference = truth.as_reference(truth.labels.rasterize(frame, block), frame, block)
+            reference, predicted = truth.rasterize(frame, block), result.classes_in(block)
             if result.regions:
                 reference[~result.regions.within(frame, block)] = ignored
+            if unscored:
+                reference[(reference == 0) & np.isin(predicted, unscored)] = ignored
             store.write(block, reference)
-            predicted = np.where(reference == ignored, reference, result.classes_in(block))
-            counts += overlap.count_pixels(reference, predicted, ignored)
+            counts += overlap.count_pixels(reference, np.where(reference == ignored, reference, predicted), ignored)
         with atomic_path(result.folder / REFERENCE_FILE) as file:
             description = f"The labels of the mask, and {ignored} for what was not scored."
             write_ome_tiff(
                 file, {"label": store.pyramid(are_labels=True)}, frame.resolution(result.level0), description
             )
+    # Where such a class covers an annotated one, that one has its miss.
+    counts[unscored] = 0
     return counts
 
 
-def scores_of(counts: overlap.Counts, result: StoredResult) -> Summary:
-    by_class = dict(zip(result.labels, counts * result.frame.resolution(result.level0).pixel_mm2, strict=True))
+def _scores_of(counts: overlap.Counts, result: StoredResult, unscored: Sequence[int]) -> Summary:
+    areas = counts * result.frame.resolution(result.level0).pixel_mm2
     return {
         "dice": number(overlap.foreground_dice(counts)),
         "dice_by_class": dict(zip(result.labels, map(number, overlap.dice(counts)), strict=True)),
+        "unscored": [name for name, label in result.labels.items() if label in unscored],
         "areas_mm2": {
             name: {
                 "predicted": float(overlap.predicted_pixels(each)),
                 "annotated": float(overlap.reference_pixels(each)),
                 "both": float(each[overlap.HITS]),
             }
-            for name, each in list(by_class.items())[1:]
+            for (name, label), each in zip(result.labels.items(), areas, strict=True)
+            if label and label not in unscored
         },
     }
 

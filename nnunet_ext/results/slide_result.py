@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,7 +41,7 @@ from nnunet_ext.results.result_folders import (
 )
 from nnunet_ext.runtime.workers import Map, in_order, in_processes
 from nnunet_ext.slides.annotations.loading import LabelSource
-from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY, RUN_DIGITS
 from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patches_of
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.inputs import SlideFile
@@ -51,7 +51,7 @@ from nnunet_ext.slides.tissue import Tissue, find_tissue
 from nnunet_ext.storage.files import digest_of, reuse_key, write_json
 from nnunet_ext.storage.work import dated_folder, locked, work_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPEARANCE_PATCHES = 48
 # Pixels of tissue. Fewer are cleaned up and traced in the time that processes take to start.
 _WORTH_PROCESSES = 2**25
@@ -72,10 +72,13 @@ class SlideSettings:
     probabilities: bool = False
     disagreement: bool = False
     asap: bool = False
+    editable: bool = False
     as_nnunet: bool = False
 
     def record(self) -> Summary:
-        return asdict(self) | {"cleanup": self.cleanup.model_dump()["classes"]}
+        """What slides must share to be listed together, which the kind of their outlines is not."""
+        recorded = {key: value for key, value in asdict(self).items() if key != "editable"}
+        return recorded | {"cleanup": self.cleanup.model_dump()["classes"]}
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> Summary:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             with _map_for(survey) as each:
-                summary |= _segment(task, slide, survey, blender, each, work, draft)
+                summary |= _segment(task, slide, survey, blender, each, work, draft, summary["key"][:RUN_DIGITS])
             summary["timings"]["tissue_seconds"] = surveyed - started
             write_json(draft / SUMMARY_FILE, summary)
             draft.rename(folder)
@@ -192,7 +195,8 @@ def _survey(task: SlideTask, slide: Slide) -> _Survey:
     warnings = [] if tissue.mask.any() else [_NO_TISSUE]
     if task.regions is None:
         return _Survey(frame, tissue, None, warnings)
-    loaded = task.regions.load(slide, tissue)
+    # A model's outlines may well be another one's regions.
+    loaded = replace(task.regions, is_complete=True).load(slide, tissue)
     regions = Regions.drawn_as(loaded.annotations)
     if not regions.members:
         raise FileError(str(task.regions.slide.annotation), "has no region. Draw one, or leave its slide out.")
@@ -206,7 +210,7 @@ def _map_for(survey: _Survey) -> AbstractContextManager[Map]:
 
 
 def _segment(
-    task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, each: Map, work: Path, result: Path
+    task: SlideTask, slide: Slide, survey: _Survey, blender: Blender, each: Map, work: Path, result: Path, run: str
 ) -> Summary:
     card, settings, level0 = blender.card, task.settings, task.level0
     frame, tissue, regions = survey.frame, survey.tissue, survey.regions
@@ -239,10 +243,10 @@ def _segment(
     names = {label: name for name, label in card.classes.items() if label}
     colours, census = label_colours(card.classes, card.colours), ObjectCensus(frame, level0, slide.origin, regions)
     writers = [
-        outline_files.geojson_writer(result / OUTLINES_FILE, names, colours, slide.origin),
+        outline_files.geojson_writer(result / OUTLINES_FILE, names, colours, slide.origin, run, settings.editable),
         outline_files.objects_writer(result / OBJECTS_FILE, names),
         outline_files.detections_writer(result / DETECTIONS_FILE, frame),
-        *([outline_files.asap_writer(result / "outlines.xml", names, colours)] if settings.asap else []),
+        *([outline_files.asap_writer(result / "outlines.xml", names, colours, run)] if settings.asap else []),
     ]
     # Pictures are mostly handled outside the interpreter, so they can use a second core while outlines are traced.
     with ThreadPoolExecutor(1) as painter, ExitStack() as files:

@@ -1,4 +1,4 @@
-"""From one slide's annotations to its lesions, and to the labels of any region."""
+"""From one slide's labelling to its lesions, and to the labels of any region."""
 
 from functools import cached_property
 
@@ -7,71 +7,54 @@ import shapely
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
-from nnunet_ext.imaging.classes import ClassMap
-from nnunet_ext.slides.annotations.shapes import Annotations, area_of, cut_out
 from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.labelling import Labelling, Mark, geometries_of
 from nnunet_ext.slides.raster import burn, pixels_inside
 from nnunet_ext.slides.tissue import Tissue
 
 
 class SlideLabels:
-    """Where shapes overlap, background and ignored ones cut all but their islands, and then the smaller wins.
+    """Paints a slide's `labelling` at any resolution. A partly marked slide needs its `tissue`, to tell the glass.
 
-    What no shape covers is background or, unless the slide is `exhaustive`, ignored. With a region of interest, all
-    outside it is ignored. Given the `tissue` of a slide that is only partly marked, every shape counts wherever it
-    lies, and glass and the rest of the region are background.
+    `region` is the region of interest, with the boxes that were `reviewed`.
     """
 
-    def __init__(
-        self, annotations: Annotations, classes: ClassMap, exhaustive: bool = True, tissue: Tissue | None = None
-    ) -> None:
-        self._tissue = tissue
-        meanings = classes.resolve(annotations.names, annotations.from_mask)
-        self.ignore_label = classes.ignore_label
-        self.unannotated = 0 if exhaustive else self.ignore_label
-        drawn: list[tuple[BaseGeometry, int, int | None]] = []
-        regions = []
-        for shape in annotations.shapes:
-            meaning = meanings[shape.name]
-            if meaning == "roi":
-                regions.append(shape.geometry)
-            elif meaning == "ignore":
-                drawn.append((shape.geometry, self.ignore_label, None))
-            elif isinstance(meaning, int):
-                drawn.append((shape.geometry, meaning, shape.instance))
-        if regions and annotations.from_mask:
-            # A mask's values cannot overlap, so its classes lie beside its region and not in it.
-            regions += [geometry for geometry, *_ in drawn]
-        self.region: BaseGeometry | None = shapely.union_all(regions) if regions else None
+    def __init__(self, labelling: Labelling, tissue: Tissue | None = None) -> None:
+        self.labelling, self._tissue = labelling, tissue
+        self.ignore_label, self.is_partial = labelling.ignore_label, labelling.is_partial
+        self.reviewed: BaseGeometry = shapely.union_all([review.box for review in labelling.reviews])
+        self.region = labelling.region
+        if labelling.reviews and self.region is not None:
+            self.region = self.region.union(self.reviewed)
         shapely.prepare(self.region)
-
-        drawn.sort(key=lambda shape: (-area_of(shape[0]), shape[1]))
-        self._instances = [instance for *_, instance in drawn]
-        self.tells_objects_apart = not annotations.from_mask or all(
-            instance is not None for _, label, instance in drawn if self._is_class(label)
-        )
-        exclusions = [
-            geometry for geometry, label, _ in drawn if not self._is_class(label) and not annotations.from_mask
-        ]
-        remains = iter(cut_out([geometry for geometry, label, _ in drawn if self._is_class(label)], exclusions))
-        self._shapes = [(next(remains) if self._is_class(label) else geometry, label) for geometry, label, _ in drawn]
-        self._index = shapely.STRtree([geometry for geometry, _ in self._shapes])
+        self._marks = labelling.visible_marks()
+        self._index = shapely.STRtree(geometries_of(self._marks))
 
     def _is_class(self, label: int) -> bool:
         return 0 < label < self.ignore_label
 
+    @cached_property
+    def reference(self) -> "SlideLabels":
+        """The labels that may be scored."""
+        return SlideLabels(self.labelling.as_reference(), self._tissue) if self.labelling.has_drafts else self
+
     @property
-    def is_partial(self) -> bool:
-        return self._tissue is not None
+    def can_be_scored(self) -> bool:
+        """Whether a person labelled any of its tissue without a model's help."""
+        reference = self.reference
+        if self.labelling.is_drafted or not self.is_partial:
+            return not self.labelling.is_drafted
+        has_region = self.region is not None and not self.reviewed.covers(self.region)
+        return has_region or bool(reference.lesions or reference.drawn_background)
 
     @property
     def drawn_background(self) -> list[BaseGeometry]:
-        return [geometry for geometry, label in self._shapes if label == 0]
+        return [mark.geometry for mark in self._marks if mark.label == 0]
 
     @cached_property
     def background_marks(self) -> list[shapely.Polygon]:
         """What a partly marked slide has, besides its lesions, to learn from."""
-        marks = [*self.drawn_background, self.region]
+        marks = [*self.drawn_background, self.reviewed if self.region is None else self.region]
         return [part for part in shapely.get_parts(marks) if part.area > 0] if self.is_partial else []
 
     @cached_property
@@ -79,19 +62,26 @@ class SlideLabels:
         """Each connected area of one class inside the region of interest, however many shapes it was stored as."""
         areas = []
         for label in range(1, self.ignore_label):
-            areas += _joined([geometry for geometry, own in self._shapes if own == label])
+            areas += _joined([mark.geometry for mark in self._marks if mark.label == label])
         if (region := self.region) is not None and not self.is_partial:
             reached = [area for area in areas if region.intersects(area)]
             areas = [area if region.contains_properly(area) else area.intersection(region) for area in reached]
         return [part for area in areas for part in shapely.get_parts(area) if part.area > 0]
 
+    def _marks_in(self, frame: Frame, box: Box) -> dict[int, Mark]:
+        hits = np.sort(self._index.query(shapely.box(*frame.extent(box))))
+        return {hit: self._marks[hit] for hit in hits.tolist()}
+
     def rasterize(self, frame: Frame, box: Box) -> NDArray[np.uint8]:
-        labels = np.full((box.height, box.width), self.unannotated, np.uint8)
-        if self._tissue:
+        labels = np.full((box.height, box.width), 0 if self.labelling.is_exhaustive else self.ignore_label, np.uint8)
+        if self.is_partial:
+            assert self._tissue
             labels[self._tissue.within(frame, box, with_margin=True)] = self.ignore_label
             burn(labels, [] if self.region is None else [(self.region, 0)], frame, box)
-        hits = np.sort(self._index.query(shapely.box(*frame.extent(box))))
-        burn(labels, [self._shapes[hit] for hit in hits], frame, box)
+        painted = [(self.reviewed, 0)] if self.labelling.reviews else []
+        burn(
+            labels, painted + [(mark.geometry, mark.label) for mark in self._marks_in(frame, box).values()], frame, box
+        )
         if self.region is not None and not self.is_partial:
             labels[~pixels_inside(self.region, frame, box)] = self.ignore_label
         return labels
@@ -100,11 +90,10 @@ class SlideLabels:
         """Numbers each outline, or each value of a mask of objects. Parts of an outline that lie apart count apart."""
         numbers: dict[object, int] = {}
         painted = []
-        for hit in np.sort(self._index.query(shapely.box(*frame.extent(box)))).tolist():
-            (geometry, label), instance = self._shapes[hit], self._instances[hit]
-            if self._is_class(label):
-                for index, part in enumerate(_apart(geometry)):
-                    identity = (hit, index) if instance is None else instance
+        for hit, mark in self._marks_in(frame, box).items():
+            if self._is_class(mark.label):
+                for index, part in enumerate(_apart(mark.geometry)):
+                    identity = (hit, index) if mark.instance is None else mark.instance
                     painted.append((part, numbers.setdefault(identity, len(numbers) + 1)))
         objects = np.zeros((box.height, box.width), np.int32)
         burn(objects, painted, frame, box)

@@ -31,7 +31,11 @@ class Tissue:
     frame: Frame
     thumbnail: NDArray[np.uint8]
     mask: NDArray[np.bool_]
-    mpp: float
+    level0: Resolution
+
+    @property
+    def mpp(self) -> float:
+        return max(self.frame.resolution(self.level0))
 
     def sharp_view(self, slide: Slide, longest_side: int) -> tuple[Frame, NDArray[np.uint8]]:
         """The slide at `longest_side`: from the thumbnail or, where that of a small slide would be blurred, anew."""
@@ -65,8 +69,7 @@ def find_tissue(slide: Slide, level0: Resolution) -> Tissue:
     frame = slide.thumbnail_frame(_THUMBNAIL_SIDE, finest_scale=_THUMBNAIL_MPP / max(level0))
     # Datasets and models know a slide by the hash of these very pixels.
     thumbnail = slide.read(frame, frame.box, directly=False)
-    mpp = max(frame.resolution(level0))
-    return Tissue(frame, thumbnail, tissue_mask(thumbnail, mpp), mpp)
+    return Tissue(frame, thumbnail, tissue_mask(thumbnail, max(frame.resolution(level0))), level0)
 
 
 def tissue_in_image(pixels: NDArray[np.uint8], resolution: Resolution) -> Tissue:
@@ -74,8 +77,7 @@ def tissue_in_image(pixels: NDArray[np.uint8], resolution: Resolution) -> Tissue
     scale = max(_THUMBNAIL_MPP / max(resolution), 1)
     frame = Frame.over(Box(0, 0, pixels.shape[1], pixels.shape[0]), scale, scale)
     thumbnail = np.asarray(Image.fromarray(pixels).resize((frame.width, frame.height), Image.Resampling.BILINEAR))
-    mpp = max(frame.resolution(resolution))
-    return Tissue(frame, thumbnail, tissue_mask(thumbnail, mpp), mpp)
+    return Tissue(frame, thumbnail, tissue_mask(thumbnail, max(frame.resolution(resolution))), resolution)
 
 
 def tissue_mask(thumbnail: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:

@@ -4,14 +4,18 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
+from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders
 from nnunet_ext.datasets.raw import RawDataset
-from nnunet_ext.errors import FileError, refuse_all, some_of
+from nnunet_ext.datasets.splits import about_gains
+from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
+from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, final_checkpoints, read_checkpoint
-from nnunet_ext.models.seen import identities, read_seen
+from nnunet_ext.models.seen import identities, is_as_trained_on, read_seen
 from nnunet_ext.recipes.loading import with_settings
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.storage.files import digest_of, read_json
@@ -82,6 +86,36 @@ class Start:
             "same names, give --distinct-patients.",
             problems,
         )
+
+    def about_new_tiles(self, dataset: RawDataset, folds: Sequence[int]) -> str | None:
+        """How many tiles each fold has not been trained on, where `dataset` extends another. It refuses at none."""
+        earlier = RawDataset(folders.root(folders.RAW) / self.plans["dataset_name"])
+        if "extends" not in dataset.settings or earlier == dataset:
+            return None
+        if not is_as_trained_on(earlier, self.folder):
+            return f"New tiles are not counted, since {earlier.folder.name} has gone or changed since that training."
+        gains = {fold: _count_new(dataset, earlier, fold) for fold in folds}
+        if not any(gains.values()):
+            changed = [name for name, record in dataset.slides.items() if record != earlier.slides.get(name)]
+            raise UserError(
+                f"Fold {some_of(folds)} has no new tile to learn from in {dataset.folder.name}: its new labels, on "
+                f"{some_of(changed) or 'no slide'}, are held out there or are in the test set. Correct a slide of "
+                "another patient, or train a further fold of the first model and name it with --folds."
+            )
+        return about_gains(gains)
+
+
+def _count_new(dataset: RawDataset, earlier: RawDataset, fold: int) -> int:
+    """The fold's training cases that it did not have with the same labels."""
+    known = set(earlier.folds[fold]["train"]) if fold < len(earlier.folds) else set()
+    count = 0
+    for case in dataset.folds[fold]["train"]:
+        now, then = (each.folder / "labelsTr" / f"{case}.png" for each in (dataset, earlier))
+        is_same = case in known and (
+            now.read_bytes() == then.read_bytes() or np.array_equal(decode(now)[0], decode(then)[0])
+        )
+        count += not is_same
+    return count
 
 
 def has_same_outputs(first: Json, second: Json) -> bool:

@@ -9,6 +9,7 @@ from nnunet_ext.evaluation.camelyon16 import LesionHits, froc_sensitivities, mat
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations, Shape, outline
 from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from tests.pyramids import square
 
@@ -17,7 +18,9 @@ NOTHING = np.empty((0, 3))
 
 def labels_of(tumours, exclusions=()):
     named = [("t", each) for each in tumours] + [("Exclusion", each) for each in exclusions]
-    return SlideLabels(Annotations([Shape(name, outline(points)) for name, points in named]), ClassMap.parse(["t=1"]))
+    return SlideLabels(
+        Labelling.drawn(Annotations([Shape(name, outline(points)) for name, points in named]), ClassMap.parse(["t=1"]))
+    )
 
 
 def test_the_lesion_rules_take_every_slide_for_0_243_micrometres():

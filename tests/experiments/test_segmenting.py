@@ -16,6 +16,7 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import WindowGrid, window_weights
 from nnunet_ext.slides.annotations.reading import read_outlines
 from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.storage.tables import read_table
 from tests.pyramids import GLASS, NORMAL, TUMOUR, painted_slide, square, write_asap, write_pyramid
@@ -103,7 +104,7 @@ def test_outlines_read_back_as_the_mask_to_within_a_pixel(workspace, seed):
     )
     frame = Frame(1200, 1100, 1, 1)
     for name in ("outlines.geojson", "outlines.xml"):
-        read = SlideLabels(read_outlines(folder / name), ClassMap.parse(["tumor=1", "stroma=2"]))
+        read = SlideLabels(Labelling.drawn(read_outlines(folder / name), ClassMap.parse(["tumor=1", "stroma=2"])))
         differs = read.rasterize(frame, frame.box) != labels
         is_on_an_edge = ndimage.morphological_gradient(np.pad(labels, 1), 3)[1:-1, 1:-1] > 0
         assert differs.mean() < 0.015 and is_on_an_edge[differs].all(), name

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 import nnunet_ext
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.reading import read_outlines
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.storage.tables import read_table
 from tests.pyramids import NORMAL, TUMOUR, square, write_asap, write_geojson, write_pyramid
@@ -82,7 +83,9 @@ def test_many_small_objects_are_detections_and_still_read_back(cohort):
     every = [each["properties"] for each in load(file)["features"]]
     kinds = {(each["classification"]["name"], each["objectType"]) for each in every}
     assert kinds == {("tumour", "detection"), ("stroma", "annotation")}
-    assert len(SlideLabels(read_outlines(file), ClassMap.parse(["tumour=1", "stroma=2"])).lesions) == 121
+    assert (
+        len(SlideLabels(Labelling.drawn(read_outlines(file), ClassMap.parse(["tumour=1", "stroma=2"]))).lesions) == 121
+    )
 
 
 def test_tables_depend_neither_on_the_block_size_nor_on_processes(cohort, workspace, monkeypatch):

@@ -14,6 +14,7 @@ from nnunet_ext.imaging.mask_legend import Legend
 from nnunet_ext.slides.annotations.masks import read_mask
 from nnunet_ext.slides.annotations.reading import read_outlines
 from nnunet_ext.slides.geometry import Box
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from tests.one_slide import (
     LESION,
@@ -256,7 +257,10 @@ def test_a_masks_blocks_are_no_lesions(tmp_path):
     mask[2000:2200, 1000:4200], mask[10:20, 10:20] = 1, 1
     Image.fromarray(mask).save(tmp_path / "m.png")
     annotations = read_mask(tmp_path / "m.png", Box(0, 0, 10_000, 5349), Legend({0: "background", 1: "t"}))
-    assert (len(annotations.shapes), len(SlideLabels(annotations, ClassMap.parse(["t=1"])).lesions)) == (7, 2)
+    assert (
+        len(annotations.shapes),
+        len(SlideLabels(Labelling.drawn(annotations, ClassMap.parse(["t=1"]))).lesions),
+    ) == (7, 2)
 
 
 @pytest.mark.parametrize(

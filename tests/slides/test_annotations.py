@@ -1,6 +1,7 @@
 import itertools
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from nnunet_ext.slides.annotations.masks import read_mask, survey_mask
 from nnunet_ext.slides.annotations.reading import read_outlines
 from nnunet_ext.slides.annotations.shapes import Annotations, Shape, outline
 from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from tests.pyramids import square, write_asap, write_geojson, write_pyramid
 
@@ -22,7 +24,9 @@ FRAME = Frame(100, 100, 1, 1)
 
 
 def labels_of(annotations, *options, frame=FRAME, exhaustive=True):
-    return SlideLabels(annotations, ClassMap.parse(options), exhaustive).rasterize(frame, frame.box)
+    return SlideLabels(
+        replace(Labelling.drawn(annotations, ClassMap.parse(options)), is_exhaustive=exhaustive)
+    ).rasterize(frame, frame.box)
 
 
 def areas(annotations):
@@ -43,7 +47,7 @@ def test_self_crossing_outlines_rasterise_by_pixel_centre_in_any_tiling(seed):
     generator = np.random.default_rng(seed)
     points, (scale_x, scale_y) = generator.uniform(-20, 320, (3 + seed, 2)), generator.uniform(1.5, 4, 2)
     frame = Frame.over(Box(0, 0, 300, 300), scale_x, scale_y)
-    labels = SlideLabels(Annotations([Shape("a", outline(points))]), ClassMap.parse(["A=1"]))
+    labels = SlideLabels(Labelling.drawn(Annotations([Shape("a", outline(points))]), ClassMap.parse(["A=1"])))
     whole = labels.rasterize(frame, frame.box)
     rows, columns = np.indices(whole.shape) + 0.5
     assert (whole != winds_around(points, columns * scale_x, rows * scale_y)).sum() <= 2
@@ -242,7 +246,7 @@ def test_the_island_of_tumor_088_survives(real_data, tmp_path):
     annotations = read_outlines(write_asap(tmp_path / "a", outlines))
     tumours, exclusions = ([shape.geometry for shape in annotations.shapes if shape.name == name] for name in groups)
     islands = [tumour for tumour in tumours if any(exclusion.contains(tumour) for exclusion in exclusions)]
-    labels = SlideLabels(annotations, ClassMap.parse(["_0=1", "_2=0"]))
+    labels = SlideLabels(Labelling.drawn(annotations, ClassMap.parse(["_0=1", "_2=0"])))
     assert islands
     for island in islands:
         x, y = map(int, island.representative_point().coords[0])

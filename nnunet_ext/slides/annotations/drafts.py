@@ -1,60 +1,131 @@
-"""Decides what counts in a file that holds a model's outlines, and where it cannot serve as a reference."""
+"""Finds a model's outlines among a file's shapes, also those that have lost their stamp."""
 
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import shapely
-from shapely.geometry.base import BaseGeometry
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
-from nnunet_ext.imaging.classes import REVIEWED_NAME, ClassMap
-from nnunet_ext.slides.annotations.shapes import Annotations, Shape
-from nnunet_ext.storage.names import match_key
+from nnunet_ext.slides.annotations.shapes import Annotations, Draft, Shape
+from nnunet_ext.slides.annotations.stamps import run_of
+from nnunet_ext.slides.labelling import geometries_of
+
+Geometries = NDArray[np.object_]
+# In level-0 pixels: as far as rounding to whole pixels moves a vertex.
+_ROUNDING = 0.51
+# People meet one or two of a good model's edges by chance.
+_FEWEST_EDGES, _LEAST_SHARE = 5, 1 / 3
+_OUTLINES_AT_A_TIME = 50_000
 
 
 @dataclass(frozen=True)
-class Settled:
-    """`drafted` is where the labels are still partly the model's."""
+class Drafts:
+    """`annotations` have every draft marked that could be found, and `runs` are those of `segment` that made them.
+
+    They `are_all_found` if the outlines that `segment` wrote in those runs were at hand to compare with.
+    """
 
     annotations: Annotations
-    drafted: list[BaseGeometry]
-    unchanged_outlines: int
+    runs: frozenset[str]
+    are_all_found: bool
 
 
-def is_review_region(shape: Shape) -> bool:
-    return match_key(shape.name) == REVIEWED_NAME.lower()
+def find_drafts(annotations: Annotations, outline_files: Sequence[Path], origin: tuple[int, int]) -> Drafts:
+    """`outline_files` are what `segment` wrote for this slide, counted from `origin`."""
+    shapes = annotations.shapes
+    if annotations.from_mask or not shapes:
+        return Drafts(annotations, frozenset(), are_all_found=True)
+    geometries = geometries_of(shapes)
+    index = shapely.STRtree(geometries)
+    copied: dict[int, Draft] = {}
+    for outlines in _stored_outlines(outline_files, origin):
+        near_outlines, near_shapes = map(np.unique, index.query(outlines))
+        if len(near_shapes):
+            for position, state in _copies(geometries[near_shapes], outlines[near_outlines]).items():
+                if copied.get(int(near_shapes[position])) != "unchanged":
+                    copied[int(near_shapes[position])] = state
 
-
-def settle_drafts(annotations: Annotations, classes: ClassMap, is_partial: bool, slide: BaseGeometry) -> Settled:
-    """On a slide that `is_partial`, a draft counts only where a person has looked: in a region, or by changing it."""
-    if annotations.from_mask:
-        unchanged = sum(shape.draft is not None for shape in annotations.shapes)
-        return Settled(annotations, [slide] if unchanged else [], unchanged)
-    meanings = classes.resolve(annotations.names, from_mask=False)
-    regions = [shape for shape in annotations.shapes if meanings[shape.name] == "roi"]
-    others = [shape for shape in annotations.shapes if meanings[shape.name] not in ("roi", "skip")]
-    if is_partial:
-        others = _where_checked(others, regions)
-    drafts = [shape.geometry for shape in others if shape.draft == "unchanged"]
-    index = shapely.STRtree(drafts)
-    drafted = [
-        region.geometry
-        for region in regions
-        if is_review_region(region) or len(index.query(region.geometry, predicate="intersects"))
+    stamped_runs = {run_of(shape.title) for shape in shapes if shape.draft}
+    compared_runs = {run_of(shapes[position].title) for position in copied if shapes[position].draft}
+    found = [
+        replace(shape, draft=copied[position]) if position in copied and shape.draft != "unchanged" else shape
+        for position, shape in enumerate(shapes)
     ]
-    if drafts and not regions:
-        drafted = [slide]
-    return Settled(replace(annotations, shapes=regions + others), drafted, len(drafts))
+    # The parts of one object share its history.
+    drafted_features = {shape.feature for shape in found if shape.draft} - {None}
+    found = [
+        replace(each, draft=each.draft or "changed") if each.feature in drafted_features else each for each in found
+    ]
+    are_all_found = bool(outline_files) and stamped_runs <= compared_runs
+    return Drafts(replace(annotations, shapes=found), _runs_among(shapes), are_all_found)
 
 
-def _where_checked(shapes: list[Shape], regions: list[Shape]) -> list[Shape]:
-    """A draft that reaches a region is cut off at its edge, changed or not, since nobody checked the rest of it."""
-    checked = shapely.union_all([region.geometry for region in regions])
-    shapely.prepare(checked)
-    kept = []
-    for shape in shapes:
-        if shape.draft and checked.intersects(shape.geometry):
-            parts = shapely.get_parts(shape.geometry.intersection(checked))
-            kept += [replace(shape, geometry=part) for part in parts[np.flatnonzero(shapely.area(parts))]]
-        elif shape.draft != "unchanged":
-            kept.append(shape)
-    return kept
+def _runs_among(shapes: Sequence[Shape]) -> frozenset[str]:
+    """Release 0.2.0 named no run, but numbered each one's outlines from 1, so that a number twice shows two runs."""
+    named = {run_of(shape.title) for shape in shapes} - {""}
+    unnamed = {
+        (shape.title.partition(" (")[0], position if shape.feature is None else shape.feature)
+        for position, shape in enumerate(shapes)
+        if shape.draft == "unchanged" and shape.title and not run_of(shape.title)
+    }
+    count = max(Counter(number for number, _ in unnamed).values(), default=0)
+    return frozenset(named | {f"unnamed {number + 1}" for number in range(count)})
+
+
+def _stored_outlines(files: Sequence[Path], origin: tuple[int, int]) -> Iterator[Geometries]:
+    """In level-0 pixels, and some at a time, since a slide can have millions. `segment` writes one to a line."""
+    for path in files:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            features = (line.rstrip(",\n") for line in file if line.startswith('{"type":"Feature",'))
+            while portion := list(itertools.islice(features, _OUTLINES_AT_A_TIME)):
+                outlines = shapely.from_geojson(np.array(portion, object), on_invalid="ignore")
+                yield np.asarray(shapely.transform(outlines, lambda points: points + origin))
+
+
+def _copies(shapes: Geometries, outlines: Geometries) -> dict[int, Draft]:
+    """The positions of the `shapes` that share many edges with one of a model's `outlines`, and whether that is all."""
+    corners, starts, outline_of = _edges(outlines)
+    known, numbers = np.unique(corners, axis=0, return_inverse=True)
+    points, own_starts, shape_of = _edges(shapes)
+    # A vertex with no match gets a number that no edge has.
+    matches = KDTree(known).query(points, p=np.inf, distance_upper_bound=_ROUNDING)[1]
+    theirs = np.column_stack([numbers.ravel()[starts], numbers.ravel()[starts + 1]])
+    own = np.column_stack([matches[own_starts], matches[own_starts + 1]])
+
+    keys, own_keys = (np.sort(edges, axis=1) @ (len(known) + 1, 1) for edges in (theirs, own))
+    order = np.argsort(keys)
+    nearest = order[np.searchsorted(keys, own_keys, sorter=order).clip(max=len(keys) - 1)]
+    is_shared = keys[nearest] == own_keys
+    edge_counts, their_edge_counts = np.bincount(shape_of), np.bincount(outline_of)
+    shared_counts = np.bincount(shape_of[is_shared], minlength=len(edge_counts))
+    # Of the outline that each has the most edges of.
+    pairs, counts = np.unique(np.column_stack([shape_of, outline_of[nearest]])[is_shared], axis=0, return_counts=True)
+    their_share = np.zeros(len(edge_counts))
+    np.maximum.at(their_share, pairs[:, 0], counts / their_edge_counts[pairs[:, 1]])
+
+    is_whole = shared_counts == edge_counts
+    has_many = (shared_counts >= _FEWEST_EDGES) & (np.maximum(shared_counts / edge_counts, their_share) >= _LEAST_SHARE)
+    # A rectangle that is simply right can equal the model's. Only one that also starts and runs like it is a copy.
+    first_edges = np.searchsorted(shape_of, np.arange(len(edge_counts)))
+    their_first_edges = np.searchsorted(outline_of, outline_of[nearest[first_edges]])
+    starts_alike = (own[first_edges] == theirs[their_first_edges]).all(axis=1)
+    is_copy = has_many | (is_whole & (starts_alike | ~is_rectangle(shapes)))
+    return {position: "unchanged" if is_whole[position] else "changed" for position in np.flatnonzero(is_copy).tolist()}
+
+
+def _edges(geometries: Geometries) -> tuple[NDArray[np.float64], NDArray[np.intp], NDArray[np.intp]]:
+    """All vertices, the position of each edge's first one among them, and the geometry that each edge belongs to."""
+    parts, owners = shapely.get_parts(geometries, return_index=True)
+    rings, part_of = shapely.get_rings(parts, return_index=True)
+    points, ring_of = shapely.get_coordinates(rings, return_index=True)
+    starts = np.flatnonzero((np.diff(ring_of) == 0) & np.diff(points, axis=0).any(axis=1))
+    return points, starts, owners[part_of[ring_of[starts]]]
+
+
+def is_rectangle(geometries: Geometries) -> NDArray[np.bool_]:
+    return np.asarray(np.isclose(shapely.area(geometries), shapely.area(shapely.envelope(geometries))))

@@ -20,7 +20,7 @@ from nnunet_ext.slides.annotations.shapes import (
     open_line,
     outline,
 )
-from nnunet_ext.slides.annotations.stamps import DRAFT_AREA, state_in_geojson
+from nnunet_ext.slides.annotations.stamps import is_measured_by_us, run_of, state_in_geojson
 
 OBJECT_KINDS = ("annotation", "detection", "cell", "tile", "core")
 # QuPath's names for them, since version 0.3 and before.
@@ -43,7 +43,7 @@ class _Part:
 def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
     """`kinds` are the objects that count. By default the annotations do or, in a file without any, all others.
 
-    So do the small objects that `segment` wrote as detections.
+    The small objects that `segment` wrote as detections count wherever annotations do.
     """
     root = json.loads(text)
     features = [each for each in _features(root if isinstance(root, list) else [root], 0) if _kind(each) != "root"]
@@ -52,17 +52,16 @@ def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
     annotations = Annotations(origin="bounds")
     parts: list[_Part] = []
     for number, (feature, name) in enumerate(zip(features, _class_names(features), strict=True)):
-        if _kind(feature) in counted or (not kinds and _is_ours(feature)):
+        if _kind(feature) in counted or ("annotation" in counted and _is_ours(feature)):
             parts += (replace(part, feature=number) for part in _parts(name, feature.get("geometry", feature), depth=0))
             annotations.note_colour(name, _class_colour(feature))
         else:
             annotations.passed_over.append(name or UNCLASSIFIED)
     for part in _with_holes(parts):
         properties = _properties(features[part.feature])
-        draft = state_in_geojson(properties.get("measurements"), part.name, part.geometry)
-        annotations.add(
-            part.name, part.geometry, title=_as_name(properties.get("name")), feature=part.feature, draft=draft
-        )
+        title = _as_name(properties.get("name"))
+        draft = state_in_geojson(properties.get("measurements"), title, part.name, part.geometry)
+        annotations.add(part.name, part.geometry, title=title, feature=part.feature, draft=draft)
     return annotations
 
 
@@ -97,7 +96,8 @@ def _kind(feature: dict[str, Any]) -> str:
 
 
 def _is_ours(feature: dict[str, Any]) -> bool:
-    return DRAFT_AREA in (_properties(feature).get("measurements") or ())
+    properties = _properties(feature)
+    return is_measured_by_us(properties.get("measurements") or ()) or bool(run_of(_as_name(properties.get("name"))))
 
 
 def _class_colour(feature: dict[str, Any]) -> Colour | None:

@@ -1,7 +1,7 @@
 """The one way from annotation files to labels, with every check, for converting and for scoring."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,24 +10,23 @@ from typing import Literal
 
 import numpy as np
 import shapely
-from numpy.typing import NDArray
-from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
-from nnunet_ext.imaging.classes import ANY_OTHER, ClassMap, Meaning, is_class
+from nnunet_ext.imaging.classes import ANY_OTHER, REVIEWED_NAME, ClassMap, Meaning, is_class
 from nnunet_ext.imaging.mask_legend import Legend, fit_legend
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value, spell_value
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import usable_cores
-from nnunet_ext.slides.annotations.drafts import is_review_region, settle_drafts
+from nnunet_ext.slides.annotations.drafts import find_drafts
 from nnunet_ext.slides.annotations.masks import read_mask, survey_mask
 from nnunet_ext.slides.annotations.reading import is_mask, place_on_slide, read_outlines
-from nnunet_ext.slides.annotations.shapes import Annotations, Origin
-from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.annotations.reviews import Round
+from nnunet_ext.slides.annotations.shapes import Annotations, Origin, Shape
+from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
+from nnunet_ext.slides.labelling import Labelling, geometries_of
 from nnunet_ext.slides.labels import SlideLabels
-from nnunet_ext.slides.raster import burn
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.names import match_key, matches_any
@@ -74,24 +73,20 @@ class AnnotatedSlide:
 
 @dataclass(frozen=True)
 class LoadedLabels:
-    """`drafted` is where a model had a hand in the labels, so that they may train but not score."""
+    """A slide's `labels`, with the shapes of its file and what there is to say of it."""
 
     annotations: Annotations
     labels: SlideLabels
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    drafted: list[BaseGeometry] = field(default_factory=list)
-
-    def as_reference(self, labels: NDArray[np.uint8], frame: Frame, box: Box) -> NDArray[np.uint8]:
-        """The `labels` of `box`, with what was drafted ignored."""
-        reference = labels.copy()
-        burn(reference, [(geometry, self.labels.ignore_label) for geometry in self.drafted], frame, box)
-        return reference
 
 
 @dataclass(frozen=True)
 class LabelSource:
-    """All that decides one slide's labels."""
+    """All that decides what one file adds to a slide's labels. `outline_files` are what `segment` wrote for the slide.
+
+    `marked` are the labels of the classes that the file has. Unless it `is_read`, the slide keeps what it had.
+    """
 
     slide: AnnotatedSlide
     classes: ClassMap
@@ -102,56 +97,65 @@ class LabelSource:
     unlabelled: Unlabelled | None = None
     is_complete: bool = False
     line_width: float | None = None
+    marked: frozenset[int] = frozenset()
+    outline_files: Sequence[Path] = ()
+    is_read: bool = True
 
-    def load(self, slide: Slide, tissue: Tissue) -> LoadedLabels:
+    def load(self, slide: Slide, tissue: Tissue, earlier: Labelling | None = None) -> LoadedLabels:
+        """`earlier` is what the slide had before this file."""
+        if earlier and not self.is_read:
+            return LoadedLabels(Annotations(), SlideLabels(earlier, tissue), ["labelled as before"])
         path = self.slide.annotation
         if path is None:
-            nothing = Annotations()
-            return LoadedLabels(nothing, SlideLabels(nothing, self.classes, self.slide.exhaustive), ["negative"])
+            negative = Labelling(self.classes.ignore_label, is_exhaustive=self.slide.exhaustive)
+            labelling = Round(negative, [], earlier, self.is_complete, all_drafts_are_found=True).settled()
+            return LoadedLabels(Annotations(), SlideLabels(labelling, tissue), ["negative"])
         annotations = self._read(path, slide)
         if self.line_width:
-            _widen_lines(annotations, self.classes, self.line_width * tissue.frame.scale_x / tissue.mpp)
+            _widen_lines(annotations, self.classes, self.line_width, tissue.level0)
         try:
-            loaded = self._interpreted(path, annotations, slide, tissue)
+            this_round = self._round_of(annotations, slide, earlier)
         except UserError as error:
             raise FileError(path, str(error)) from error
-        needs_region = self.unlabelled is None and not (self.is_complete or loaded.labels.is_partial)
-        if needs_region and "roi" in self.classes.meanings.values() and loaded.labels.region is None:
+        labels = SlideLabels(this_round.settled(), tissue)
+        warnings = [f"{path.name} {warning}" for warning in this_round.warnings]
+        loaded = LoadedLabels(annotations, labels, this_round.notes, warnings)
+        needs_region = self.unlabelled is None and not (self.is_complete or labels.is_partial)
+        if needs_region and "roi" in self.classes.meanings.values() and labels.region is None:
             raise FileError(
                 path,
                 "has no region of interest, so it is unknown what was annotated. Draw one, or say what its unmarked "
                 "tissue is with --unlabelled background or ignore.",
             )
+        if labels.is_partial:
+            loaded.notes.append("partly marked, so unmarked tissue is ignored")
         if not self.slide.exhaustive:
             loaded.notes.append("partly annotated, so unannotated tissue is ignored")
-        self._check_what_is_unused(path, annotations, loaded)
-        if loaded.labels.lesions:
-            self._check_placement(path, slide, tissue, loaded)
+        own = SlideLabels(this_round.drawn, tissue) if this_round.has_drafts or earlier else labels
+        self._check_what_is_unused(path, own, loaded, bool(this_round.boxes))
+        if own.lesions:
+            self._check_placement(path, slide, tissue, own, loaded)
         return loaded
 
-    def _interpreted(self, path: Path, annotations: Annotations, slide: Slide, tissue: Tissue) -> LoadedLabels:
-        # Whoever marks regions as reviewed has not checked the whole slide, unless they say so.
-        was_reviewed = any(
-            is_review_region(each) and self.classes.meaning_of(each.name) == "roi" for each in annotations.shapes
+    def _round_of(self, annotations: Annotations, slide: Slide, earlier: Labelling | None) -> Round:
+        boxes = [shape.geometry for shape in annotations.shapes if self._is_review_box(shape)]
+        others = replace(annotations, shapes=[shape for shape in annotations.shapes if not self._is_review_box(shape)])
+        drafts = find_drafts(others, self.outline_files, slide.origin)
+        is_partial = self.unlabelled == "ignore" and not self.is_complete
+        drawn = replace(
+            Labelling.drawn(drafts.annotations, self.classes),
+            is_exhaustive=self.slide.exhaustive or is_partial,
+            is_partial=is_partial,
+            runs=drafts.runs,
         )
-        is_partial = not self.is_complete and (self.unlabelled == "ignore" or was_reviewed)
-        counted = annotations
-        if self.is_complete and was_reviewed:
-            counted = replace(annotations, shapes=[each for each in annotations.shapes if not is_review_region(each)])
-        settled = settle_drafts(counted, self.classes, is_partial, shapely.box(0, 0, slide.box.width, slide.box.height))
-        labels = SlideLabels(
-            settled.annotations, self.classes, self.slide.exhaustive or is_partial, tissue if is_partial else None
-        )
-        loaded = LoadedLabels(annotations, labels, drafted=settled.drafted)
-        if is_partial:
-            loaded.notes.append("partly marked, so unmarked tissue is ignored")
-        if settled.unchanged_outlines:
-            loaded.notes.append(f"{settled.unchanged_outlines} outlines are a model's, unchanged, and are not scored")
-        return loaded
+        return Round(drawn, boxes, earlier, self.is_complete, drafts.are_all_found, slide.origin)
+
+    def _is_review_box(self, shape: Shape) -> bool:
+        return match_key(shape.name) == REVIEWED_NAME.lower() and self.classes.meaning_of(shape.name) == "roi"
 
     def _read(self, path: Path, slide: Slide) -> Annotations:
         if not is_mask(path):
-            annotations = read_outlines(path, self.objects)
+            annotations = _read_named(path, self.objects, self.classes)
             place_on_slide(annotations, path, slide, self.origin)
             return annotations
         if self.legend is None:
@@ -161,15 +165,25 @@ class LabelSource:
             path, slide.box, self.legend, with_background=self.unlabelled == "ignore" and not self.is_complete
         )
 
-    def _check_what_is_unused(self, path: Path, annotations: Annotations, loaded: LoadedLabels) -> None:
-        """A file whose foreground could not be used must not pass for a negative slide."""
-        lines = [name for name in annotations.without_area if is_class(self.classes.meaning_of(name))]
+    def _check_what_is_unused(self, path: Path, own: SlideLabels, loaded: LoadedLabels, has_boxes: bool) -> None:
+        """A file whose foreground could not be used must not pass for a negative slide, nor a box for an empty one."""
+        annotations = loaded.annotations
+        meanings = {name: self.classes.meaning_of(name) for name in annotations.without_area}
+        lines = [name for name in annotations.without_area if is_class(meanings[name])]
+        if open_regions := sorted({line.name for line in annotations.lines if meanings.get(line.name) == "roi"}):
+            loaded.warnings.append(f"{path.name} has open lines of {some_of(open_regions)}, which enclose nothing.")
         objects = [name for name in annotations.passed_over if is_class(self.classes.meaning_of(name))]
         if annotations.without_area:
             loaded.notes.append(f"{len(annotations.without_area)} shapes without area")
         if annotations.passed_over:
             loaded.notes.append(f"{len(annotations.passed_over)} objects of other kinds passed over")
-        if loaded.labels.lesions or loaded.labels.background_marks:
+        if has_boxes and objects and not self.objects:
+            raise FileError(
+                path,
+                f"has {REVIEWED_NAME} boxes, and {len(objects)} detections or cells that would not count in them. Say "
+                "whether they do, with --objects annotation, and --objects detection or --objects cell.",
+            )
+        if own.lesions or own.background_marks or has_boxes:
             if lines:
                 names = some_of(sorted(set(lines)))
                 loaded.warnings.append(
@@ -189,11 +203,13 @@ class LabelSource:
                 path,
                 f"outlines no foreground: it has {found}. Check it and --label, or remove it and give --negative.",
             )
-        outcome = "adds nothing" if loaded.labels.is_partial else "counts as negative"
+        outcome = "adds nothing" if own.is_partial else "counts as negative"
         loaded.warnings.append(f"{path.name} outlines no foreground, so {self.slide.file.name} {outcome}.")
 
-    def _check_placement(self, path: Path, slide: Slide, tissue: Tissue, loaded: LoadedLabels) -> None:
-        lesions, whole = loaded.labels.lesions, shapely.box(0, 0, slide.box.width, slide.box.height)
+    def _check_placement(
+        self, path: Path, slide: Slide, tissue: Tissue, own: SlideLabels, loaded: LoadedLabels
+    ) -> None:
+        lesions, whole = own.lesions, shapely.box(0, 0, slide.box.width, slide.box.height)
         inside = shapely.area(shapely.intersection(lesions, whole))
         outside = int((inside == 0).sum())
         if outside:
@@ -202,7 +218,7 @@ class LabelSource:
             return
         if outside > len(lesions) / 2 or inside.sum() < shapely.area(lesions).sum() / 2:
             problem = f"lies outside {slide.path.name}."
-        elif _share_on_tissue(loaded.labels, tissue) < _LEAST_SHARE_ON_TISSUE:
+        elif _share_on_tissue(own, tissue) < _LEAST_SHARE_ON_TISSUE:
             problem = f"lies almost wholly on the glass of {slide.path.name}."
         else:
             return
@@ -215,10 +231,24 @@ class LabelSource:
         raise FileError(path, f"{problem} {causes} If it is right, give --confirm-outlines {self.slide.file.name}.")
 
 
-def _widen_lines(annotations: Annotations, classes: ClassMap, width: float) -> None:
-    """`width` is in level-0 pixels. Lines of no class that was named, such as rulers, stay unused."""
-    strokes = [line for line in annotations.lines if match_key(line.name) in classes.meanings]
-    annotations.shapes += [replace(line, geometry=line.geometry.buffer(width / 2, quad_segs=4)) for line in strokes]
+def _read_named(path: Path, objects: Sequence[str], classes: ClassMap) -> Annotations:
+    """A shape goes by its layer where the user named that layer, and not the shape's own class."""
+    annotations = read_outlines(path, objects)
+    for shapes in (annotations.shapes, annotations.lines):
+        for position, shape in enumerate(shapes):
+            if match_key(shape.layer) in classes.meanings and match_key(shape.name) not in classes.meanings:
+                shapes[position] = replace(shape, name=shape.layer)
+    return annotations
+
+
+def _widen_lines(annotations: Annotations, classes: ClassMap, width: float, level0: Resolution) -> None:
+    """Makes a stroke of each open line. `width` is in micrometres, along both axes of pixels that are not square."""
+    strokes = [line for line in annotations.lines if classes.meaning_of(line.name) != "roi"]
+    in_micrometres = shapely.transform(geometries_of(strokes), lambda points: points * level0)
+    bands = shapely.transform(shapely.buffer(in_micrometres, width / 2, quad_segs=4), lambda points: points / level0)
+    annotations.shapes += [
+        replace(line, geometry=band, is_stroke=True) for line, band in zip(strokes, bands, strict=True)
+    ]
     annotations.without_area = list(
         (Counter(annotations.without_area) - Counter(line.name for line in strokes)).elements()
     )
@@ -248,11 +278,16 @@ def label_sources(
     """
     refuse_all(heading, filter(None, (_pairing_problem(slide, options) for slide in slides)))
     files = [slide.annotation for slide in slides if slide.annotation]
+    line_width = options.line_width or (_LINE_WIDTH if options.unlabelled == "ignore" else None)
     with ThreadPoolExecutor(usable_cores()) as pool:
-        surveys = track(pool.map(lambda path: _survey(path, options), files), "Reading annotations", len(files))
+        surveys = track(
+            pool.map(lambda path: _survey(path, options, classes, bool(line_width)), files),
+            "Reading annotations",
+            len(files),
+        )
         surveyed = dict(zip(files, surveys, strict=True))
-    outlines = [found for found in surveyed.values() if isinstance(found, _OutlineSurvey)]
-    names = {name for found in outlines for name in found.used}
+    outlines = {path: found for path, found in surveyed.items() if isinstance(found, _OutlineSurvey)}
+    names = {name for found in outlines.values() for name in found.used}
     masks = {path: found for path, found in surveyed.items() if isinstance(found, MaskSurvey)}
     try:
         classes.resolve(names, from_mask=False)
@@ -263,9 +298,13 @@ def label_sources(
     mask_meanings = classes.mask_meanings or (convention(values) if convention else {})
     fitted = fit_legend(masks, classes.legend_names(mask_meanings), options.instances and bool(masks))
     refuse_all(heading, fitted.problems)
+    names_in = {path: fitted.legend.names_in(path, mask) for path, mask in masks.items()}
+    marked = {path: classes.resolve(own, from_mask=True) for path, own in names_in.items()}
+    marked |= {path: classes.resolve(found.used, from_mask=False) for path, found in outlines.items()}
     if files and None not in surveyed.values():
-        in_masks = {name for path, mask in masks.items() for name in fitted.legend.names_in(path, mask)}
-        _refuse_unmatched_labels(classes, names.union(*(found.unused for found in outlines)), in_masks, values)
+        in_masks = set().union(*names_in.values())
+        unused = (found.unused for found in outlines.values())
+        _refuse_unmatched_labels(classes, names.union(*unused), in_masks, values)
     sources = [
         LabelSource(
             slide,
@@ -276,11 +315,26 @@ def label_sources(
             matches_any(slide.file.names, options.confirmed),
             options.unlabelled,
             matches_any(slide.file.names, options.complete),
-            options.line_width or (_LINE_WIDTH if options.unlabelled == "ignore" else None),
+            line_width,
+            _classes_among(marked.get(slide.annotation, {}).values()) if slide.annotation else frozenset(),
         )
         for slide in slides
     ]
     return sources, fitted.warnings
+
+
+def classes_in_files(files: Sequence[Path], classes: ClassMap, options: AnnotationOptions) -> set[int]:
+    """The labels of the classes that any of these files has, as far as it can be read."""
+    found: set[int] = set()
+    for path in files:
+        with suppress(UserError):
+            slide = AnnotatedSlide(SlideFile.at(path), path)
+            found |= label_sources([slide], replace(classes, stated={}), replace(options, negative=()), "")[0][0].marked
+    return found
+
+
+def _classes_among(meanings: Iterable[Meaning]) -> frozenset[int]:
+    return frozenset(meaning for meaning in meanings if isinstance(meaning, int) and meaning)
 
 
 def _pairing_problem(slide: AnnotatedSlide, options: AnnotationOptions) -> FileError | None:
@@ -297,19 +351,22 @@ def _pairing_problem(slide: AnnotatedSlide, options: AnnotationOptions) -> FileE
 
 @dataclass(frozen=True)
 class _OutlineSurvey:
-    """The classes of a file's areas, and those of its other shapes."""
+    """The classes of a file's areas and of the lines that count, and those of its other shapes."""
 
     used: set[str]
     unused: set[str]
 
 
-def _survey(path: Path, options: AnnotationOptions) -> _OutlineSurvey | MaskSurvey | None:
+def _survey(
+    path: Path, options: AnnotationOptions, classes: ClassMap, with_lines: bool
+) -> _OutlineSurvey | MaskSurvey | None:
     """None for a damaged file."""
     with suppress(FileError):
         if is_mask(path):
             return survey_mask(path)
-        found = read_outlines(path, options.objects)
-        return _OutlineSurvey(found.names, {*found.without_area, *found.passed_over})
+        found = _read_named(path, options.objects, classes)
+        lines = {line.name for line in found.lines if with_lines}
+        return _OutlineSurvey(found.names | lines, {*found.without_area, *found.passed_over})
     return None
 
 

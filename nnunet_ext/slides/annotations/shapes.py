@@ -25,7 +25,8 @@ class Shape:
     """`geometry` is a valid polygon or multipolygon with area. `instance` is its value in a mask of objects.
 
     `name` is its class and `title` its own name. The parts of one GeoJSON feature share its number, `feature`.
-    `draft` is set on what `segment` wrote, and says whether a person has changed it since.
+    `draft` is set on what `segment` wrote, and says whether a person may have changed it since.
+    `layer` is the name of its layer, which need not be its class. A stroke is an open line that was widened.
     """
 
     name: str
@@ -34,6 +35,8 @@ class Shape:
     title: str = ""
     feature: int | None = None
     draft: Draft | None = None
+    layer: str = ""
+    is_stroke: bool = False
 
 
 # What a file's coordinates count from: the image's corner, the scanned area's, or the glass's centre in nanometres.

@@ -1,6 +1,7 @@
 """ASAP, ImageScope, HALO and Hamamatsu's NDPA, each known by its structure, since three share their root."""
 
 import io
+import re
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
@@ -19,9 +20,10 @@ from nnunet_ext.slides.annotations.shapes import (
     outline,
     rectangle,
 )
-from nnunet_ext.slides.annotations.stamps import state_in_asap
+from nnunet_ext.slides.annotations.stamps import state_in_name
 
 _ANALYSIS_LAYER = "3"
+_DEFAULT_LAYER_NAME = re.compile(r"(Layer \d+)?", re.IGNORECASE)
 
 
 def read_xml(text: str) -> Annotations:
@@ -74,7 +76,7 @@ def _read_asap(root: Element) -> Annotations:
         geometry = rectangle(points) if kind == "rectangle" else outline(points)
         geometry = NO_AREA if kind in ("dot", "pointset", "measurement") else geometry
         name, title = element.get("partofgroup", "None"), element.get("name", "")
-        annotations.add(name, geometry, title=title, draft=state_in_asap(title, name, geometry))
+        annotations.add(name, geometry, title=title, draft=state_in_name(title, name, geometry))
     for group in root.iter("group"):
         annotations.note_colour(group.get("name", ""), as_colour(group.get("color")))
     return annotations
@@ -122,15 +124,16 @@ def _read_layers(root: Element) -> Annotations:
             if region.get("negativeroa", "0").lower() in ("1", "true"):
                 holes.setdefault(number, []).append(_region_geometry(region))
             else:
-                name = layer.get("name") or region.get("text") or _unnamed_layer(layer, number)
-                drawn.add(name, _region_geometry(region), title=region.get("text", ""))
+                own_name = layer.get("name") or f"Layer {layer.get('id', number + 1)}"
+                name = _class_in(layer, region) or own_name
+                drawn.add(name, _region_geometry(region), title=region.get("text", ""), layer=own_name)
                 drawn.note_colour(name, _layer_colour(layer))
                 if len(drawn.shapes) > len(layer_of_shape):
                     layer_of_shape.append(number)
     for number, exclusions in holes.items():
         # A layer of holes alone cuts the layers of its name or, if there are none, all others.
         own = [index for index, layer in enumerate(layer_of_shape) if layer == number]
-        namesakes = [index for index, shape in enumerate(drawn.shapes) if shape.name == layers[number].get("name")]
+        namesakes = [index for index, shape in enumerate(drawn.shapes) if shape.layer == layers[number].get("name")]
         cut = own or namesakes or range(len(drawn.shapes))
         for index, geometry in zip(
             cut, cut_out([drawn.shapes[each].geometry for each in cut], exclusions), strict=True
@@ -147,10 +150,13 @@ def _layer_colour(layer: Element) -> Colour | None:
     return colour and colour[::-1]
 
 
-def _unnamed_layer(layer: Element, number: int) -> str:
+def _class_in(layer: Element, region: Element) -> str:
+    """What a person typed, which a name such as Layer 1 is not."""
+    if not _DEFAULT_LAYER_NAME.fullmatch(layer.get("name", "")):
+        return layer.attrib["name"]
     attribute = layer.find("attributes/attribute")
     name = "" if attribute is None else attribute.get("name", "")
-    return name if name not in ("", "Description") else f"Layer {layer.get('id', number + 1)}"
+    return region.get("text") or ("" if name == "Description" else name)
 
 
 def _region_geometry(region: Element) -> BaseGeometry:

@@ -7,7 +7,8 @@ from PIL import Image
 from dataset_conversion.pipeline.tiling import Tiler, TileRules
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations, Shape, outline
-from nnunet_ext.slides.geometry import Frame
+from nnunet_ext.slides.geometry import Frame, Resolution
+from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.tissue import Tissue
 from tests.one_slide import converting, feature, slide_folder, write_features
@@ -25,8 +26,10 @@ def predicted_from(truth):
 
 def test_weighted_counts_have_no_bias_and_every_lesion_is_scored():
     frame = Frame(1024, 1024, 1, 1)
-    labels = SlideLabels(Annotations([Shape("t", outline(square(*each))) for each in LESIONS]), ClassMap.parse(["t=1"]))
-    tissue = Tissue(frame, np.zeros(0), np.ones((1024, 1024), bool), 1)
+    labels = SlideLabels(
+        Labelling.drawn(Annotations([Shape("t", outline(square(*each))) for each in LESIONS]), ClassMap.parse(["t=1"]))
+    )
+    tissue = Tissue(frame, np.zeros(0), np.ones((1024, 1024), bool), Resolution(1, 1))
     tiler, truth = Tiler(frame, tissue, labels, TileRules(side=64, grid_limit=40)), labels.rasterize(frame, frame.box)
     guess, grid = predicted_from(truth), tiler.full_grid()
     kinds = np.stack([truth & guess, guess > truth, guess < truth])

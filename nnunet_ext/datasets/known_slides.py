@@ -1,0 +1,126 @@
+"""The slides that a dataset was cut from, and whether a file is one of them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.datasets.slide_records import SlideRecord
+from nnunet_ext.errors import FileError
+from nnunet_ext.imaging.images import read_rgb
+from nnunet_ext.slides.appearance import evenly
+from nnunet_ext.slides.geometry import Box, Frame, Resolution, plausible
+from nnunet_ext.slides.identity import Pixels, look_alike, texture_of
+from nnunet_ext.slides.reader import Slide
+
+_COMPARED_TILES = 16
+_PROBED_TILES, _PROBE_SIDE = 4, 96
+# In grey levels. Glass varies less, and looks alike on any slide.
+_LEAST_CONTRAST = 4
+
+
+@dataclass(frozen=True)
+class StoredTile:
+    """A case that was cut from a slide. `corner` is in level-0 pixels."""
+
+    dataset: Path
+    name: str
+    split: str
+    role: str
+    corner: tuple[int, int]
+    resolution: Resolution
+
+    @classmethod
+    def of(cls, dataset: Path, row: Mapping[str, str]) -> "StoredTile":
+        resolution = Resolution(float(row["mpp_x"]), float(row["mpp_y"]))
+        return cls(dataset, row["case"], row["split"], row["role"], (int(row["x"]), int(row["y"])), resolution)
+
+    def file(self, kind: str) -> Path:
+        """`kind` is images, labels or instances."""
+        folder = self.dataset / f"{kind}{'Tr' if self.split == 'train' else 'Ts'}"
+        return folder / f"{self.name}{'_0000' if kind == 'images' else ''}.png"
+
+    def existing_file(self, kind: str) -> Path:
+        if not self.file(kind).is_file():
+            raise FileError(
+                self.dataset, f"has lost the files of {self.name}. Restore them, or convert the slides anew."
+            )
+        return self.file(kind)
+
+    def image(self) -> Pixels:
+        return read_rgb(self.existing_file("images"))
+
+    def placed(self, slide: Box, level0: Resolution, shape: tuple[int, ...]) -> tuple[Frame, Box]:
+        """Where it lies on a slide of that size and resolution. `shape` is that of its pixels."""
+        frame = Frame.over(slide, self.resolution.x / level0.x, self.resolution.y / level0.y)
+        left, top = round(self.corner[0] / frame.scale_x), round(self.corner[1] / frame.scale_y)
+        return frame, Box(left, top, shape[1], shape[0])
+
+
+@dataclass(frozen=True)
+class KnownSlide:
+    """One slide of a dataset. Release 0.1.0 kept no `record`, and 0.2.0 no hash of its bytes."""
+
+    name: str
+    record: SlideRecord | None
+    tiles: tuple[StoredTile, ...]
+
+    def is_in(self, slide: Slide, content: str, level0: Resolution, under_its_name: bool) -> bool:
+        """Whether `slide`, whose hash is `content`, is this one. Where hashes cannot tell, its tiles are compared.
+
+        Under another name, only tissue is proof, since glass looks alike everywhere.
+        """
+        record = self.record
+        if record and record.content == content:
+            return True
+        if record and record.size not in (None, (slide.box.width, slide.box.height)):
+            return False
+        # The tiles were placed by the resolution of that time, whatever is stated now.
+        resolutions = {Resolution(*record.mpp)} if record else {level0, plausible(slide.recorded_resolution) or level0}
+        return any(
+            (under_its_name or self._probe_matches(slide, resolution)) and self._tiles_match(slide, resolution)
+            for resolution in resolutions
+        )
+
+    @cached_property
+    def _probe(self) -> tuple[StoredTile, Box, Pixels] | None:
+        """A small piece of tissue, with which most other slides are ruled out quickly."""
+        pieces = []
+        for tile in evenly(self.tiles, _PROBED_TILES):
+            image = tile.image()
+            whole = Box(0, 0, image.shape[1], image.shape[0])
+            pieces += [(tile, box, image[box.within(whole)]) for box in evenly(list(whole.tiles(_PROBE_SIDE)), 16)]
+        stained = [piece for piece in pieces if np.std(piece[2], axis=(0, 1)).max() >= _LEAST_CONTRAST]
+        if not stained:
+            return None
+        tile, box, pixels = max(stained, key=lambda piece: texture_of(piece[2]))
+        return tile, box, pixels.copy()
+
+    def _probe_matches(self, slide: Slide, level0: Resolution) -> bool:
+        if self._probe is None:
+            return False
+        tile, part, pixels = self._probe
+        frame, box = tile.placed(slide.box, level0, pixels.shape)
+        return _shows(slide, frame, Box(box.left + part.left, box.top + part.top, part.width, part.height), pixels)
+
+    def _tiles_match(self, slide: Slide, level0: Resolution) -> bool:
+        images = ((tile, tile.image()) for tile in evenly(self.tiles, _COMPARED_TILES))
+        return all(_shows(slide, *tile.placed(slide.box, level0, image.shape), image) for tile, image in images)
+
+
+def _shows(slide: Slide, frame: Frame, box: Box, pixels: Pixels) -> bool:
+    """Releases have read JPEG tiles in both ways."""
+    fits = box.overlap(frame.box) == box
+    return fits and any(look_alike(pixels, slide.read(frame, box, directly)) for directly in (True, False))
+
+
+def known_slides(dataset: RawDataset) -> dict[str, KnownSlide]:
+    """By name, those that gave it a tile."""
+    tiles = defaultdict(list)
+    for row in dataset.manifest.values():
+        tiles[row["slide"]].append(StoredTile.of(dataset.folder, row))
+    return {name: KnownSlide(name, dataset.slides.get(name), tuple(own)) for name, own in tiles.items()}

@@ -1,0 +1,206 @@
+"""Adds what one annotation file may give to a slide's labelling, and names what it may not.
+
+A model's outline counts only inside a `Reviewed` box that is new in this file, or on a slide that is called complete.
+Nothing but another new box changes what an earlier box holds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
+
+from nnunet_ext.errors import some_of
+from nnunet_ext.imaging.classes import REVIEWED_NAME
+from nnunet_ext.slides.annotations.drafts import is_rectangle
+from nnunet_ext.slides.labelling import (
+    Labelling,
+    Mark,
+    Review,
+    alike,
+    as_one_object,
+    chained,
+    geometries_of,
+    inside,
+    outside,
+)
+
+# Intersection over union. A box may have been nudged since, and real neighbours hardly overlap at all.
+_SAME_BOX, _SAME_OBJECT = 0.8, 0.5
+# In level-0 pixels: how far an edge may move without anybody's doing, by rounding or by being traced from a tile.
+_DRIFT = 0.25
+
+
+@dataclass
+class Round:
+    """One file's part in a slide's labelling. `warnings` and `notes` say what became of it.
+
+    `drawn` is the file without its `boxes`, read as if nobody but the user had made it. Unless `all_drafts_are_found`,
+    an outline without a stamp may be a model's. `origin` is the level-0 pixel that messages count from, as QuPath does.
+    """
+
+    drawn: Labelling
+    boxes: Sequence[BaseGeometry]
+    earlier: Labelling | None
+    is_complete: bool
+    all_drafts_are_found: bool
+    origin: tuple[int, int] = (0, 0)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self.boxes) or any(mark.draft for mark in self.drawn.marks)
+
+    def settled(self) -> Labelling:
+        """The slide's labelling after this round."""
+        self.drawn = replace(self.drawn, marks=self._with_doubles_joined(self.drawn.marks))
+        reviews = list(self.earlier.reviews) if self.earlier else []
+        self._name_changes_in_old_boxes(reviews)
+        index = shapely.STRtree(geometries_of(self.drawn.marks))
+        reviews += [Review(box, inside(self.drawn.marks, box, index)) for box in self.new_boxes]
+        if self.has_drafts and self.is_complete:
+            base = replace(self.drawn, is_drafted=True)
+            self.notes.append("complete, but drafted by a model, so it is not scored")
+        elif self.has_drafts:
+            base = self._with_own_marks([*self.boxes, *(review.box for review in reviews)])
+            self.notes.append(f"{len(self.new_boxes)} new {REVIEWED_NAME} boxes, which train and are not scored")
+        elif self.earlier and self.earlier.is_drafted and not self.is_complete:
+            base = self.earlier
+            self.warnings.append(
+                "is passed over: its slide has been corrected in full. To replace that, give --complete."
+            )
+        else:
+            base = self.drawn
+        return replace(base, reviews=reviews, runs=self.drawn.runs | (self.earlier.runs if self.earlier else set()))
+
+    @cached_property
+    def new_boxes(self) -> list[BaseGeometry]:
+        reviews = self.earlier.reviews if self.earlier else []
+        boxes, old = np.array(self.boxes, dtype=object), np.array([review.box for review in reviews], dtype=object)
+        traced = shapely.union_all([review.box for review in reviews if review.is_traced])
+        is_old = shapely.area(shapely.intersection(boxes, traced)) >= _SAME_BOX * shapely.area(boxes)
+        is_old[alike(boxes, old, _SAME_BOX)[:, 0]] = True
+        return list(boxes[~is_old])
+
+    def _with_doubles_joined(self, marks: Sequence[Mark]) -> list[Mark]:
+        """Two outlines of one object would be learnt and scored as two, of which one is a thin crescent."""
+        positions = np.flatnonzero(
+            [0 < mark.label < self.drawn.ignore_label and mark.instance is None for mark in marks]
+        )
+        geometries = geometries_of(marks)[positions]
+        pairs = positions[alike(geometries, geometries, _SAME_OBJECT)]
+        agree = np.array([marks[first].label == marks[second].label for first, second in pairs], bool)
+        for doubles, outcome in ((pairs[agree], "Each pair is one object"), (pairs[~agree], "Their classes differ")):
+            # Those of two runs of a model are no fault, and only the ones in boxes count.
+            own = [marks[second] for first, second in doubles if not (marks[first].draft or marks[second].draft)]
+            if own:
+                self.warnings.append(f"has {len(own)} outlines that double another, {self._places(own)}. {outcome}.")
+        return as_one_object(marks, pairs[agree])
+
+    def _name_changes_in_old_boxes(self, reviews: Sequence[Review]) -> None:
+        if not reviews or not self.earlier:
+            return
+        old = shapely.union_all([review.box for review in reviews]).difference(shapely.union_all(self.new_boxes))
+        there = inside(self.drawn.marks, old, shapely.STRtree(geometries_of(self.drawn.marks)))
+        # Marks that a box has covered may well still be in the file.
+        if unknown := _beyond(there, [*self.earlier.marks, *self.earlier.visible_marks()]):
+            self.warnings.append(
+                f"has {len(unknown)} outlines in the {REVIEWED_NAME} boxes of earlier rounds that were not there then, "
+                f"{self._places(unknown)}. Those boxes stay as they were checked. To change one, draw a smaller box "
+                "in it."
+            )
+
+    def _with_own_marks(self, boxes: Sequence[BaseGeometry]) -> Labelling:
+        """The earlier marks, and those of this file that a person drew away from all boxes."""
+        marks, base = self.drawn.marks, self.earlier or Labelling(self.drawn.ignore_label, is_partial=True)
+        covered = shapely.union_all(boxes)
+        shapely.prepare(covered)
+        geometries = geometries_of(marks)
+        in_a_box = shapely.intersects(covered, geometries) & ~shapely.touches(covered, geometries)
+        own, cut, doubtful = [], [], []
+        for mark, is_in_a_box, is_plain in zip(marks, in_a_box, is_rectangle(geometries), strict=True):
+            if mark.draft == "unchanged":
+                continue
+            if mark.draft or is_in_a_box:
+                cut.append(mark)
+            elif self._is_surely_drawn(mark, is_plain):
+                own.append(mark)
+            else:
+                doubtful.append(mark)
+        self._name_what_is_left_out(_beyond(outside(cut, boxes), base.marks), _beyond(doubtful, base.marks))
+        kept = [*own, *cut, *doubtful]
+        if (lacking := _beyond(outside(base.marks, boxes), kept)) and own:
+            self.notes.append(f"{len(lacking)} earlier marks stay, though this file lacks all or part of them")
+        added = _beyond(own, base.marks, whole=True)
+        joined = chained([base.marks, added])
+        doubles = alike(geometries_of(base.marks), geometries_of(added), _SAME_OBJECT)
+        doubles[:, 1] += len(base.marks)
+        return replace(base, marks=as_one_object(joined, doubles), region=self._region_of(base, own))
+
+    def _is_surely_drawn(self, mark: Mark, is_rectangular: bool) -> bool:
+        """A model draws no lines, no rectangles and nothing but its classes. Release 0.2.0 numbered its outlines."""
+        if mark.title.isdecimal() and not mark.is_stroke:
+            return False
+        is_class = 0 < mark.label < self.drawn.ignore_label
+        return self.all_drafts_are_found or mark.is_stroke or is_rectangular or not is_class
+
+    def _region_of(self, base: Labelling, own: Sequence[Mark]) -> BaseGeometry | None:
+        """In a region of interest, an outline that is left out would be taught as background."""
+        if self.drawn.region is None or not base.is_partial:
+            return base.region
+        kept = set(map(id, own))
+        left_out = shapely.STRtree(geometries_of(mark for mark in self.drawn.marks if id(mark) not in kept))
+        new = [part for part in shapely.get_parts(self.drawn.region) if not shapely.covers(base.region, part)]
+        usable = [part for part in new if not len(left_out.query(part, predicate="intersects"))]
+        if len(usable) < len(new):
+            self.warnings.append(
+                f"has {len(new) - len(usable)} regions of interest with a model's outlines in them, which are not "
+                f"used. If you checked them, give them the class {REVIEWED_NAME}."
+            )
+        return shapely.union_all([base.region, *usable]) if usable else base.region
+
+    def _name_what_is_left_out(self, cut: Sequence[Mark], doubtful: Sequence[Mark]) -> None:
+        if unchanged := sum(mark.draft == "unchanged" for mark in self.drawn.marks):
+            self.notes.append(f"{unchanged} outlines are a model's, and count only inside new boxes")
+        if cut:
+            self.warnings.append(
+                f"has {len(cut)} outlines that you drew or may have changed, of which {_area(cut)} lie outside the "
+                f"{REVIEWED_NAME} boxes and are cut off, {self._places(cut)}. To keep more of them, draw a box there."
+            )
+        if doubtful:
+            self.warnings.append(
+                f"has {len(doubtful)} outlines outside the {REVIEWED_NAME} boxes that cannot be told from a model's, "
+                f"for their names or for lack of the folder that `segment` wrote. Their {_area(doubtful)} are not "
+                f"used, {self._places(doubtful)}. Draw boxes around them, or give them in a file without drafts."
+            )
+        if not self.boxes:
+            self.warnings.append(
+                f"has outlines that were drafted by a model, and no {REVIEWED_NAME} box, so they are not used. Draw "
+                "boxes where you checked them or, if you checked the whole slide, name it with --complete."
+            )
+
+    def _places(self, marks: Sequence[Mark]) -> str:
+        """The largest first."""
+        largest = sorted(marks, key=lambda mark: -mark.geometry.area)
+        points = shapely.get_coordinates(shapely.point_on_surface(geometries_of(largest))) - self.origin
+        return "at " + some_of((f"({x:.0f}, {y:.0f})" for x, y in points), 4)
+
+
+def _area(marks: Sequence[Mark]) -> str:
+    return f"{sum(mark.geometry.area for mark in marks):,.0f} px"
+
+
+def _beyond(marks: Sequence[Mark], known: Sequence[Mark], whole: bool = False) -> list[Mark]:
+    """What each of `marks` covers that `known` ones of its label do not or, with `whole`, all of each such mark."""
+    geometries = geometries_of(known)
+    index, same = shapely.STRtree(geometries), {(mark.label, mark.geometry.wkb) for mark in known}
+    found = []
+    for mark in (mark for mark in marks if (mark.label, mark.geometry.wkb) not in same):
+        near = [geometries[hit] for hit in index.query(mark.geometry) if known[hit].label == mark.label]
+        rest = mark.geometry.difference(shapely.union_all(near)) if near else mark.geometry
+        if rest.area > min(_DRIFT * mark.geometry.length, mark.geometry.area / 2):
+            found.append(mark if whole else replace(mark, geometry=rest))
+    return found
