@@ -73,7 +73,7 @@ def write_report(
             | {"images": of_images([s for s in scored if scored_by[s.image] == fold]).summary(classes)}
             for fold, record in records.items()
         },
-        "warnings": _warnings(card, collection, fold_of, summary["groups"]),
+        "warnings": _warnings(card, collection, fold_of, summary),
     }
     rows = [each.row(classes, fold=scored_by[each.image]) for each in scored]
     with output.writing("held_out.csv") as file:
@@ -111,15 +111,14 @@ def _mean_attention(scored: Sequence[Scored]) -> dict[str, float]:
     return {branch: float(np.mean([each[branch] for each in weights])) for branch in (weights[0] if weights else ())}
 
 
-def _warnings(card: ClassifierCard, collection: Collection, fold_of: Sequence[int], groups: int) -> list[str]:
+def _warnings(card: ClassifierCard, collection: Collection, fold_of: Sequence[int], summary: Summary) -> list[str]:
     warnings = list(collection.warnings)
-    if collection.has_patients:
-        warnings += about_intervals("Cross-validation", groups)
-    else:
+    if not collection.has_patients:
         warnings.append(
             "Folds are by image, not by patient. If a patient has several images, the split leaks and the scores "
             "are too high."
         )
+    warnings += about_intervals("Cross-validation", summary["groups"], summary["split_by"])
     if max(fold_of) + 1 < FOLD_COUNT:
         warnings.append(f"The rarest class allows only {max(fold_of) + 1} folds, so its figures are rough.")
     if missing := sorted(set(fold_of) - set(card.folds)):

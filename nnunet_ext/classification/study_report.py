@@ -72,7 +72,8 @@ def write_study(
         dict.fromkeys(text for each in contestants for one in (*each.held_out, *each.tested) for text in one.warnings)
     )
     tables = [_beside_the_paper(published, contestants, figures["held_out"])] if published else []
-    tables += [table for key, summaries in figures.items() for table in _tables(_TITLES[key], summaries)]
+    for key, summaries in figures.items():
+        tables += _tables(_TITLES[key], summaries, sets[key][contestants[0].name][0].summary["split_by"])
     summary = {"format_version": 1, "baseline": contestants[0].name, "warnings": warnings, "sets": figures}
     with folder.writing("study.csv") as file:
         write_table(file, list(rows[0]), rows)
@@ -124,7 +125,7 @@ def _resampled(repeats: Sequence[ScoredReport], baseline: Sequence[ScoredReport]
     }
 
 
-def _tables(title: str, summaries: Mapping[str, Summary]) -> list[Table]:
+def _tables(title: str, summaries: Mapping[str, Summary], group: str) -> list[Table]:
     def intervals(figures: Summary | None, style: str) -> list[str]:
         return [with_interval(figures[key], style) if figures else "" for key in RESAMPLED]
 
@@ -141,8 +142,8 @@ def _tables(title: str, summaries: Mapping[str, Summary]) -> list[Table]:
         ),
         Table(
             f"{title}: paired differences against {next(iter(summaries))}",
-            "In brackets, 95% intervals of the mean over the repeats, from a bootstrap over patients, or over images "
-            "where none are named. A difference whose interval holds 0 is not clear.",
+            f"In brackets, 95% intervals of the mean over the repeats, from a bootstrap over {group}s. "
+            "A difference whose interval holds 0 is not clear.",
             ["Recipe", "Accuracy", "AUC", "Difference in accuracy", "Difference in AUC"],
             [
                 [name, *intervals(each["intervals"], ".3f"), *intervals(each.get("difference"), "+.3f")]

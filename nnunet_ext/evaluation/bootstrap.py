@@ -1,4 +1,7 @@
-"""95% intervals from resampling patients, since the cases of one patient are not independent."""
+"""95% intervals from resampling patients, since the cases of one patient are not independent.
+
+Where no patients are named, slides or images stand in for them.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -67,14 +70,12 @@ def _resampled(patients: Sequence[str], models: Sequence[Floats]) -> Summary:
 
 
 def _summable(scores: Scores) -> Floats:
-    """For each case and class, times the case's weight: the three counts, the Dice, and whether there is one."""
-    dice = overlap.dice(scores.counts)[..., None]
-    return (
-        np.concatenate([scores.counts, np.nan_to_num(dice), ~np.isnan(dice)], axis=-1) * scores.weights[:, None, None]
-    )
+    """A row for each case, times its weight: its Dice, whether it has one, and the three counts of each class."""
+    dice = overlap.foreground_dice(scores.counts)
+    columns = [np.nan_to_num(dice), ~np.isnan(dice), scores.counts.reshape(len(dice), -1)]
+    return np.column_stack(columns) * scores.weights[:, None]
 
 
 def _statistics(sums: Floats) -> Floats:
-    counts = sums[..., :3]
-    per_case = overlap.mean_of_present(overlap.ratio(sums[:, 1:, 3], sums[:, 1:, 4]))
+    per_case, counts = overlap.ratio(sums[:, 0], sums[:, 1]), sums[:, 2:].reshape(len(sums), -1, 3)
     return np.stack([per_case, overlap.foreground_dice(counts), overlap.class_means(counts)["mdice"]], axis=1)

@@ -1,4 +1,4 @@
-"""How the masks of a set of cases are read for scoring."""
+"""How the masks of a set of cases are read for scoring, and how the cases are grouped."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ import numpy as np
 
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError
+from nnunet_ext.evaluation.groups import Group, group_of_cases, group_of_dataset
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME, class_names
 from nnunet_ext.imaging.mask_options import MaskReader
@@ -48,6 +49,7 @@ class Rules:
     has_borders: bool = False
     # Reference labels that are scored as ignored.
     unscored: tuple[int, ...] = ()
+    group: Group = "image"
 
     @classmethod
     def for_cases(
@@ -57,14 +59,17 @@ class Rules:
         tolerance: float | None,
         masks: MaskReader | None = None,
         has_borders: bool = False,
+        dataset: RawDataset | None = None,
     ) -> "Rules":
+        """`dataset` is the one that the cases are of, if any."""
         known = all(reference.resolution for reference in references)
         default = TOLERANCE_MICROMETRES if known else TOLERANCE_PIXELS
-        return cls(labels, default if tolerance is None else tolerance, known, masks, has_borders)
+        group = group_of_dataset(dataset) if dataset else group_of_cases(references)
+        return cls(labels, default if tolerance is None else tolerance, known, masks, has_borders, group=group)
 
     @classmethod
     def for_dataset(cls, dataset: RawDataset, cases: Sequence[Reference], tolerance: float | None = None) -> "Rules":
-        return cls.for_cases(dataset.labels, cases, tolerance, has_borders=dataset.has_borders)
+        return cls.for_cases(dataset.labels, cases, tolerance, has_borders=dataset.has_borders, dataset=dataset)
 
     @property
     def class_names(self) -> list[str]:

@@ -107,6 +107,17 @@ def pooled_counts(references: Sequence[Reference], predictions: Mapping[str, Pre
     return sum(in_order(of_case, references), np.zeros((classes, 3)))
 
 
+def counts_with_borders(references: Sequence[Reference], predictions: Mapping[str, Prediction], rules: Rules) -> Floats:
+    """Of the masks as the network gave them, in which each class's border is still a label of its own."""
+    outputs = 2 * len(rules.class_names) - 1
+
+    def of_case(case: Reference) -> Floats:
+        truth, mask = rules.read(case.labels), rules.read(Path(predictions[case.name].mask))
+        return case.weight * count_pixels(truth, np.where(truth == outputs, truth, mask), outputs)
+
+    return sum(in_order(of_case, references), np.zeros((outputs, 3)))
+
+
 def _score_chunk(rules: Rules, chunk: _Chunk) -> list[Scores]:
     classes = len(rules.class_names)
     results = []

@@ -13,7 +13,7 @@ from nnunet_ext.evaluation.rules import Rules
 from nnunet_ext.evaluation.scoring import Scores
 
 Summary = dict[str, Any]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def number(value: Any) -> float | None:
@@ -22,12 +22,16 @@ def number(value: Any) -> float | None:
 
 
 def spread(values: Floats, weights: Floats | None = None) -> Summary:
-    """Of (cases, classes): each class's mean and deviation over its cases, averaged over classes as nnU-Net does."""
-    by_case = 1 if weights is None else weights[:, None]
+    """The mean and deviation behind every figure "by image", "by tile", "by slide", "by patient" or "by fold".
+
+    `values` has a row for each of those and a column for each class. A row's score is the mean over its classes that
+    have one, as `overlap.foreground_dice` gives it to the CSV files and plots, and the figure is of those scores.
+    """
+    scores, weight = overlap.mean_of_present(values), 1 if weights is None else weights
     return {
-        "mean": number(overlap.mean_of_present(overlap.mean_of_present(values, 0, by_case))),
-        "sd": number(overlap.mean_of_present(overlap.deviation_of_present(values, by_case))),
-        "n": int((~np.isnan(values)).any(axis=1).sum()),
+        "mean": number(overlap.mean_of_present(scores, 0, weight)),
+        "sd": number(overlap.deviation_of_present(scores, weight)),
+        "n": int((~np.isnan(scores)).sum()),
     }
 
 
@@ -49,6 +53,8 @@ def summarise(scores: Scores, rules: Rules, fold_of: Mapping[str, int] | None = 
         "patients": len({reference.patient for reference in scores.references}),
         "distance_unit": "um" if rules.in_micrometres else "px",
         "surface_tolerance": rules.tolerance,
+        "grouped_by": rules.group,
+        "slides": len({reference.slide for reference in scores.references}),
         "pooled": {name: number(value) for name, value in overlap.class_means(total).items()}
         | {"dice": number(overlap.foreground_dice(total)), "accuracy": number(overlap.accuracy(total))},
         "per_case": {name: spread(values, weights) for name, values in by_class.items()}

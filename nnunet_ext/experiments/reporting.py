@@ -18,6 +18,7 @@ from nnunet_ext.experiments.whole_slides import WholeSlides
 from nnunet_ext.inference.cases import CasePredictions
 from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.model import load_model
+from nnunet_ext.models.seen import identities, read_seen
 from nnunet_ext.models.trained import TrainedModel, find_models
 from nnunet_ext.models.training_images import APPEARANCE_FILE, describe_training_images
 from nnunet_ext.objects.cleanup import Cleanup
@@ -74,7 +75,9 @@ class Report:
     @property
     def cases(self) -> DataFrame:
         """A row for each model, case and class."""
-        return read_frame(self.page.with_name("cases.csv"), numbers="fold|tp|fp|fn|dice|hd95|surface_dice|weight")
+        return read_frame(
+            self.page.with_name("cases.csv"), numbers="fold|tp|fp|fn|dice|hd95|surface_dice|weight|case_dice"
+        )
 
 
 def report_folder(request: ReportRequest) -> OutputFolder:
@@ -124,23 +127,31 @@ def make_report(request: ReportRequest, announce: Announce = silently) -> Report
         title = dataset.folder.name
         warnings = cautions.about_classes_of_folds(dataset) + cautions.about_copies(dataset) + warnings
         warnings += cautions.about_partial_labels(dataset) + cautions.about_scored_tiles(dataset)
-        warnings += cautions.about_training(models, dataset) + cautions.about_patients(models, dataset)
+        warnings += cautions.about_training(models, dataset) + cautions.about_validation(models, dataset)
+        warnings += cautions.about_patients(models, dataset) + cautions.about_quality_filter(dataset)
         comparisons = [
             _cross_validation(models, befores, chosen, dataset, request, baseline),
             *_test_set(models, befores, dataset, request, baseline, warnings),
         ]
+        validated = {entry.name: entry.predictions for entry in comparisons[0].entries}
         papers = paper_tables.tables_of_own_sets(dataset, models, comparisons, request.predict_test, request.device)
     else:
         other = RawDataset.with_id(request.external)
         title = f"{dataset.folder.name} on {other.folder.name}"
+        warnings = cautions.about_classes_of_folds(dataset, are_scored=False) + warnings
         warnings += cautions.about_partial_labels(other) + cautions.about_scored_tiles(other)
+        warnings += cautions.about_quality_filter(other) + cautions.about_training(models, dataset)
+        warnings += cautions.about_external_set(models, dataset, other, request.distinct_patients)
         comparisons = [_external(models, dataset, other, request, baseline, warnings)]
+        # The other dataset need have no borders, so the models' own validation shows whether they were learnt.
+        with_borders = models if dataset.has_borders else []
+        validated = {model.name: validation_predictions(model, dataset, None) for model in with_borders}
         papers = paper_tables.tables_of_external_set(dataset, other, models, comparisons[0])
-    warnings = cautions.about_unlearnt_classes(comparisons[0]) + warnings
+    unlearnt = cautions.about_unlearnt_classes(comparisons[0]) + cautions.about_unlearnt_borders(validated, dataset)
+    warnings = unlearnt + warnings
     for comparison in comparisons:
-        warnings += cautions.about_intervals(
-            comparison.title, min(entry.summary["patients"] for entry in comparison.entries)
-        )
+        groups = min(entry.summary["patients"] for entry in comparison.entries)
+        warnings += cautions.about_intervals(comparison.title, groups, comparison.rules.group)
     commands = [
         *(line for model in models for line in _commands(model, request.dataset_id)),
         _report_command(request, baseline),
@@ -255,7 +266,8 @@ def _external(
                 each.folder, "records no resolution. Convert it with --mpp, or give --same-resolution if both agree."
             )
     relabel = _match_labels(dataset, other, request.matches, warnings)
-    cases = _unseen(dataset, other, cases, request, warnings)
+    cases = _unseen(models, dataset, other, request, warnings)
+    warnings += cautions.about_external_copies(cases)
     predictions = {}
     for model in models:
         masks = CasePredictions(
@@ -263,8 +275,6 @@ def _external(
         )
         masks.complete(pick_device(request.device))
         predictions[model.name] = Predictions(masks.predictions)
-    if len({tuple(fold.number for fold in model.folds) for model in models}) > 1:
-        warnings.append("The models are ensembles of different folds.")
     unscored = tuple(label for label in range(1, len(other.class_names) + 1) if label not in relabel.values())
     rules = replace(Rules.for_dataset(other, cases, request.tolerance), unscored=unscored)
     note = f"Every scored {other.unit} of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
@@ -272,9 +282,10 @@ def _external(
 
 
 def _unseen(
-    dataset: RawDataset, other: RawDataset, cases: Sequence[Reference], request: ReportRequest, warnings: list[str]
+    models: Sequence[TrainedModel], dataset: RawDataset, other: RawDataset, request: ReportRequest, warnings: list[str]
 ) -> list[Reference]:
     """Without the cases that are no test of the models, since they have seen their pixels or their patient."""
+    cases = other.references
     same_pixels = leaks.with_trained_pixels(dataset, other, cases)
     same_patients = set() if request.distinct_patients else leaks.of_trained_patients(dataset, other, cases)
     reasons = []
@@ -288,7 +299,11 @@ def _unseen(
             f"{len(same_patients)} are of its patients ({some_of(patients, 3)}); if those are other "
             "people of the same names, give --distinct-patients."
         )
-    unseen = [case for case in cases if case.name not in same_pixels and case.name not in same_patients]
+    by_name = other.section.get("grouped_by") == "patient" and not request.distinct_patients
+    if earlier := _seen_before_fine_tuning(models, other, by_name) - same_pixels - same_patients:
+        reasons.append(f"{len(earlier)} were trained on before fine-tuning ({some_of(sorted(earlier), 3)}).")
+    leaking = same_pixels | same_patients | earlier
+    unseen = [case for case in cases if case.name not in leaking]
     if not unseen:
         raise FileError(other.folder, f"has no case that the models have not seen: {' '.join(reasons)}")
     if reasons:
@@ -298,6 +313,14 @@ def _unseen(
             f"The models trained on cases of the same names ({some_of(sorted(shared), 3)}), which may leak."
         )
     return unseen
+
+
+def _seen_before_fine_tuning(models: Sequence[TrainedModel], other: RawDataset, by_name: bool) -> set[str]:
+    """A fine-tuned model has also seen the data of the models that it started from, which its dataset may lack."""
+    tuned = [model for model in models if model.recipe and model.recipe.get("start_from")]
+    records = [read_seen(model.folder, fold.number) for model in tuned for fold in model.folds]
+    known = {case.name: identities(other, case.name) for case in other.references} if records else {}
+    return {case for case, identity in known.items() if any(seen.includes(*identity, by_name) for seen in records)}
 
 
 def _match_labels(

@@ -1,21 +1,25 @@
 """The warnings at the top of a report: everything known that makes a figure less than it seems."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
 
 from nnunet_ext.datasets.format import data_hash
 from nnunet_ext.datasets.leaks import copies_within
-from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.datasets.splits import about_lacking_classes
 from nnunet_ext.errors import some_of
 from nnunet_ext.evaluation.bootstrap import FEWEST_PATIENTS
+from nnunet_ext.evaluation.groups import group_of_dataset
+from nnunet_ext.evaluation.overlap import recall
+from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.evaluation.scoring import counts_with_borders
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 from nnunet_ext.models.trained import TrainedModel
-from nnunet_ext.reports.comparison import Comparison
+from nnunet_ext.reports.comparison import Comparison, Predictions
 
 _FEW_PATIENTS = 10
 _LEAST_RECALL = 0.01
@@ -33,21 +37,41 @@ def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
 
 def about_unlearnt_classes(comparison: Comparison) -> list[str]:
     return [
-        f"{entry.name} never learnt {name}: it finds {recall:.1%} of it ({comparison.title.lower()})."
+        f"{entry.name} never learnt {name}: it finds {found:.1%} of it ({comparison.title.lower()})."
         for entry in comparison.entries
         for name, figures in list(entry.summary["classes"].items())[1:]
-        if (recall := figures["pooled"]["recall"]) is not None and recall < _LEAST_RECALL
+        if (found := figures["pooled"]["recall"]) is not None and found < _LEAST_RECALL
     ]
 
 
-def about_classes_of_folds(dataset: RawDataset) -> list[str]:
+def about_unlearnt_borders(validated: Mapping[str, Predictions], dataset: RawDataset) -> list[str]:
+    """Scores merge each border into its class, so only the masks from before the clean-up can show this."""
+    if not dataset.has_borders:
+        return []
+    names, classes, warnings = list(dataset.labels), len(dataset.class_names), []
+    for model, predictions in validated.items():
+        cases = [case for case in dataset.in_split("train") if case.name in predictions.by_case]
+        found = recall(counts_with_borders(cases, predictions.by_case, Rules.for_dataset(dataset, cases)))
+        warnings += [
+            f"{model} never learnt {names[label]}: it finds {found[label]:.1%} of it (cross-validation). Objects of "
+            f"{names[label - classes]} that touch will be merged, so their counts and sizes will be wrong."
+            for label in range(classes + 1, 2 * classes + 1)
+            if found[label] < _LEAST_RECALL
+        ]
+    return warnings
+
+
+def about_classes_of_folds(dataset: RawDataset, are_scored: bool = True) -> list[str]:
+    """Unless the folds' own cases `are_scored`, only what they cannot learn matters."""
+
     @cache
     def labels_in(case: str) -> set[int]:
         file = dataset.folder / "labelsTr" / f"{case}{dataset.description['file_ending']}"
         return set(np.unique(decode(file)[0]).tolist()) if file.exists() else set()
 
     classes = {name: label for name, label in dataset.labels.items() if label and name != IGNORE_NAME}
-    return about_lacking_classes(dataset.folds, classes, lambda case, label: label in labels_in(case))
+    warnings = about_lacking_classes(dataset.folds, classes, lambda case, label: label in labels_in(case))
+    return [warning for warning in warnings if are_scored or " cannot learn " in warning]
 
 
 def about_copies(dataset: RawDataset) -> list[str]:
@@ -62,6 +86,19 @@ def about_copies(dataset: RawDataset) -> list[str]:
     if not parted:
         return []
     return [f"Copies of one image are both learnt and scored, so the scores are too high: {some_of(parted, 3)}."]
+
+
+def about_external_copies(cases: Sequence[Reference]) -> list[str]:
+    copies = [" and ".join(each) for each in copies_within({case.name: case.images[0] for case in cases})]
+    return (
+        [f"Copies of one image are each scored, so it counts more than once: {some_of(copies, 3)}."] if copies else []
+    )
+
+
+def about_quality_filter(dataset: RawDataset) -> list[str]:
+    if dataset.settings.get("protocol") == "htnet" and dataset.settings["converter"] != "glas":
+        return ["The paper's quality filter spared tumour patches, which inflates the scores."]
+    return []
 
 
 def about_scored_tiles(dataset: RawDataset) -> list[str]:
@@ -97,6 +134,7 @@ def about_partial_labels(dataset: RawDataset) -> list[str]:
 
 
 def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
+    """What holds for the models on any cases."""
     warnings, folds = [], dataset.folds
     lacking: dict[tuple[int, ...], list[str]] = {}
     for model in models:
@@ -107,6 +145,15 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
         if missing:
             who = "every model" if len(names) == len(models) > 1 else ", ".join(names)
             warnings.append(f"Missing folds for {who}: {some_of(missing)}. The figures are of the finished folds.")
+    identities = [model.section.get("trained_on", {}) for model in models]
+    for key, changed in (("data", "labels"), ("image data", "images")):
+        if len({identity[key] for identity in identities if key in identity}) > 1:
+            warnings.append(f"The models were trained on different data: {changed} were changed between their runs.")
+    return warnings
+
+
+def about_validation(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
+    warnings, folds, group = [], dataset.folds, group_of_dataset(dataset)
     for model in models:
         others = [
             fold.number
@@ -119,11 +166,11 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
             warnings.append(
                 f"{model.name}: the epoch was chosen on the scored fold, so its cross-validation is optimistic."
             )
-        tuned_on, _, tuned_fold = (model.recipe or {}).get("tuned_on", "").rpartition(" fold ")
+        tuned_on, tuned_fold = _tuned_on(model)
         if tuned_on == dataset.folder.name and any(str(fold.number) != tuned_fold for fold in model.folds):
             warnings.append(
-                f"{model.name} was tuned on the training patients of fold {tuned_fold}. Its other folds score those "
-                "patients, so their figures are optimistic."
+                f"{model.name} was tuned on the training {group}s of fold {tuned_fold}. Its other folds score those "
+                f"{group}s, so their figures are optimistic."
             )
         if model.recipe and len({bool(fold.logits) for fold in model.folds}) > 1:
             earlier = some_of([fold.number for fold in model.folds if not fold.logits])
@@ -135,25 +182,47 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
         warnings.append(
             "The models used different folds, so their rows cover different cases. Use the paired differences."
         )
-    identities = [model.section.get("trained_on", {}) for model in models]
-    for key, changed in (("data", "labels"), ("image data", "images")):
-        if len({identity[key] for identity in identities if key in identity}) > 1:
-            warnings.append(f"The models were trained on different data: {changed} were changed between their runs.")
+    return warnings
+
+
+def _tuned_on(model: TrainedModel) -> tuple[str, str]:
+    """The dataset and the fold on which `tune` chose its recipe's numbers. Both are empty if it did not."""
+    dataset, _, fold = (model.recipe or {}).get("tuned_on", "").rpartition(" fold ")
+    return dataset, fold
+
+
+def about_external_set(
+    models: Sequence[TrainedModel], dataset: RawDataset, other: RawDataset, distinct_patients: bool
+) -> list[str]:
+    """Why the `other` dataset may not be new to models that were trained on `dataset`."""
+    warnings = [
+        f"{model.name} was tuned on {other.folder.name}, so its figures there are optimistic."
+        for model in models
+        if _tuned_on(model)[0] == other.folder.name
+    ]
+    unnamed = [each.folder.name for each in (dataset, other) if each.section.get("grouped_by") != "patient"]
+    if unnamed and not distinct_patients:
+        warnings.append(
+            f"A leak cannot be ruled out: {' and '.join(unnamed)} {'are' if unnamed[1:] else 'is'} not grouped by "
+            "patient, so one who is in both datasets goes unnoticed. If they share none, give --distinct-patients."
+        )
+    if (group := group_of_dataset(other)) != "patient":
+        warnings.append(
+            f"Intervals take the {group}s as independent. If several are of one person, they are too narrow."
+        )
+    if len({tuple(fold.number for fold in model.folds) for model in models}) > 1:
+        warnings.append("The models are ensembles of different folds.")
     return warnings
 
 
 def about_patients(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
-    warnings = []
+    warnings, group = [], group_of_dataset(dataset)
     if (grouped_by := dataset.section.get("grouped_by", "case")) != "patient":
+        unit = dataset.unit if grouped_by == "case" else grouped_by
         warnings.append(
-            f"Folds are by {grouped_by}, not by patient. If a patient has several {grouped_by}s, the split leaks "
+            f"Folds are by {unit}, not by patient. If a patient has several {unit}s, the split leaks "
             "and the scores are too high."
         )
-    if (
-        dataset.section.get("settings", {}).get("protocol") == "htnet"
-        and dataset.section["settings"]["converter"] != "glas"
-    ):
-        warnings.append("The paper's quality filter spared tumour patches, which inflates the scores.")
     patient_of = {case: row["patient"] for case, row in dataset.manifest.items() if row["split"] == "train"}
     folds, leaked = dataset.folds, set()
     for number, cases in {(fold.number, frozenset(fold.cases)) for model in models for fold in model.folds}:
@@ -161,18 +230,19 @@ def about_patients(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
         trained = folds[number]["train"] if is_listed else patient_of.keys() - cases
         leaked |= {patient_of.get(case, case) for case in cases} & {patient_of.get(case, case) for case in trained}
     if leaked:
-        warnings.append(f"{len(leaked)} patients are on both sides of a fold's split ({some_of(sorted(leaked), 5)}).")
+        warnings.append(f"{len(leaked)} {group}s are on both sides of a fold's split ({some_of(sorted(leaked), 5)}).")
     tested = {reference.patient for reference in dataset.in_split("test")}
     if shared := tested & set(patient_of.values()):
         warnings.append(
-            f"{len(shared)} of the test set's {len(tested)} patients are on both sides: they were trained on too."
+            f"{len(shared)} of the test set's {len(tested)} {group}s are on both sides: they were trained on too."
         )
     return warnings
 
 
-def about_intervals(title: str, patients: int) -> list[str]:
-    if patients < FEWEST_PATIENTS:
-        return [f"{title}: an interval needs at least {FEWEST_PATIENTS} patients, and there are {patients}."]
-    if patients < _FEW_PATIENTS:
-        return [f"{title}: with {patients} patients, the intervals are rough and tend to be too narrow."]
+def about_intervals(title: str, count: int, group: str = "patient") -> list[str]:
+    """`count` is the number of patients, slides or images that are resampled, and `group` says which they are."""
+    if count < FEWEST_PATIENTS:
+        return [f"{title}: an interval needs at least {FEWEST_PATIENTS} {group}s, and there are {count}."]
+    if count < _FEW_PATIENTS:
+        return [f"{title}: with {count} {group}s, the intervals are rough and tend to be too narrow."]
     return []

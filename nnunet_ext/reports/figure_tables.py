@@ -8,7 +8,7 @@ from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.storage.files import write_text
 from nnunet_ext.storage.outputs import OutputFolder
 
-_STATISTICS = {"per_case_dice": "Dice by {unit}", "pooled_dice": "Dice, pooled", "mdice": "mDice"}
+_STATISTICS = {"per_case_dice": "Dice by {unit}", "pooled_dice": "Dice, pooled", "mdice": "mDice, pooled"}
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -105,6 +105,15 @@ def _cleanup_rows(summary: Summary) -> list[list[str]]:
     return rows
 
 
+def _class_rows(summary: Summary) -> list[list[str]]:
+    if len(summary["classes"]) <= 2:
+        return []
+    return [
+        [name, *map(figure, each["pooled"].values()), with_deviation(each["per_case"]["dice"]) if label else ""]
+        for label, (name, each) in enumerate(summary["classes"].items())
+    ]
+
+
 def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: str = "image") -> list[Table]:
     """A row for each named summary. Tables that would be empty are left out. `unit` says what a case is."""
     first = next(iter(summaries.values()))
@@ -112,6 +121,11 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
     means = {"mdice": "mDice", "miou": "mIoU", "mrecall": "mRecall", "mprecision": "mPrecision"}
     units, statistics = f"{unit.capitalize()}s", [each.format(unit=unit) for each in _STATISTICS.values()]
     by_case = {"dice": "Dice", "iou": "IoU", "recall": "Recall", "precision": "Precision", "accuracy": "Accuracy"}
+    group, averaged = first["grouped_by"], " by fold" if "per_fold" in first else ", pooled"
+    # The stored count of `patients` is of whatever stands in for them.
+    counts = {units: "cases"} | ({} if group == "image" else {f"{group.capitalize()}s": "patients"})
+    has_slides = unit == "tile" or any(each["slides"] < each["cases"] for each in summaries.values())
+    levels = [level for level, is_known in (("slide", has_slides), ("patient", group == "patient")) if is_known]
 
     def table(
         title: str, note: str, columns: Sequence[str], rows: Callable[[Summary], Sequence[Sequence[str]]]
@@ -123,13 +137,12 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
     tables = [
         table(
             "Comparison",
-            "In brackets, 95% intervals from a bootstrap over patients. "
+            f"In brackets, 95% intervals from a bootstrap over {group}s. "
             "Dice is of the foreground; mDice includes background.",
-            [units, "Patients", *statistics],
+            [*counts, *statistics],
             lambda summary: [
                 [
-                    f"{summary['cases']:,}",
-                    f"{summary['patients']:,}",
+                    *(f"{summary[key]:,}" for key in counts.values()),
                     *(with_interval(summary["intervals"][key]) for key in _STATISTICS),
                 ]
             ],
@@ -144,7 +157,7 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
             "All classes, from pooled counts",
             "Means over the classes, with background."
             + (" Mean ± deviation over folds." if "per_fold" in first else ""),
-            list(means.values()),
+            [name + averaged for name in means.values()],
             lambda summary: [
                 [
                     with_deviation(summary["per_fold"][key])
@@ -156,20 +169,26 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
         ),
         table(
             f"Foreground, by {unit}",
-            f"Mean ± deviation over the {unit}s for which each figure is defined.",
+            f"Mean ± deviation over the {unit}s for which each figure is defined. "
+            f"Each {unit}'s figure is the mean over its classes.",
             list(by_case.values()),
             lambda summary: [[with_deviation(summary["per_case"][key]) for key in by_case]],
         ),
         table(
-            "Slides, patients and outlines",
+            (", ".join(f"{level}s" for level in levels) + " and outlines").capitalize() if levels else "Outlines",
             f"Mean ± deviation. Surface Dice allows {first['surface_tolerance']:g} {length}. "
             "Where only one mask has an outline there is no HD95, and surface Dice is 0. "
             "The image's edge is no outline here. MONAI and DeepMind's surface-distance count it as one, so their "
             "figures differ where a class touches it.",
-            ["Dice by slide", "Dice by patient", f"HD95 ({length})", "Surface Dice", f"{units} with one outline"],
+            [
+                *(f"Dice by {level}" for level in levels),
+                f"HD95 ({length})",
+                "Surface Dice",
+                f"{units} with one outline",
+            ],
             lambda summary: [
                 [
-                    *(with_deviation(summary[key]["dice"]) for key in ("per_slide", "per_patient")),
+                    *(with_deviation(summary[f"per_{level}"]["dice"]) for level in levels),
                     with_deviation(summary["per_case"]["hd95"], ".1f"),
                     with_deviation(summary["per_case"]["surface_dice"]),
                     f"{summary['cases_with_one_outline']:,}",
@@ -178,13 +197,10 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
         ),
         table(
             "Each class",
-            "From pooled counts. A class in neither mask is absent.",
-            ["Class", "Dice", "IoU", "Recall", "Precision"],
-            lambda summary: [
-                [name, *map(figure, each["pooled"].values())]
-                for name, each in summary["classes"].items()
-                if len(summary["classes"]) > 2
-            ],
+            f"From pooled counts, except the last column, which is over the {unit}s that have the class in either "
+            "mask. A class in neither mask is absent.",
+            ["Class", "Dice, pooled", "IoU, pooled", "Recall, pooled", "Precision, pooled", f"Dice by {unit}"],
+            _class_rows,
         ),
         table(
             f"{units} without foreground",
@@ -195,7 +211,7 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
         table(
             "Objects",
             "F1, Dice and Hausdorff are the GlaS challenge's. AJI and panoptic quality (PQ) are means over images.",
-            ["Part", "Objects are", "F1", "Dice", "Hausdorff (native px)", "AJI", "PQ"],
+            ["Part", "Objects are", "Object F1", "Object Dice", "Hausdorff (native px)", "AJI", "PQ"],
             lambda summary: [
                 [o["part"], o["method"], figure(o["f1"]), figure(o["dice"]), figure(o["hausdorff"], ".1f")]
                 + [figure(o[key]) for key in ("aji", "panoptic_quality")]

@@ -15,6 +15,7 @@ from nnunet_ext.reports.comparison import Comparison
 
 
 def box_plot(comparison: Comparison) -> Figure:
+    """Of each case's Dice, with a mark at the mean that the tables give."""
     entries = comparison.entries
     values = [dice[~np.isnan(dice)] for dice in (overlap.foreground_dice(entry.scores.counts) for entry in entries)]
     with chart(0.9 + 0.42 * len(entries)) as figure:
@@ -29,9 +30,13 @@ def box_plot(comparison: Comparison) -> Figure:
             medianprops={"color": "black"},
             flierprops={"markersize": 3, "alpha": 0.5},
         )
+        means = np.array([entry.summary["per_case"]["dice"]["mean"] for entry in entries], float)
+        axes.plot(means, range(1, len(entries) + 1), "D", color="#d55e00", markersize=5, zorder=3)
         axes.invert_yaxis()
         axes.set_xlim(right=1.005)
-        axes.set_xlabel(f"Foreground Dice by {comparison.unit}")
+        is_weighted = any((entry.scores.weights != 1).any() for entry in entries)
+        note = "the weighted mean, and the box has no weights" if is_weighted else "the mean"
+        axes.set_xlabel(f"Foreground Dice by {comparison.unit}. The diamond is {note}.")
         axes.grid(axis="x", alpha=0.3)
         return figure
 

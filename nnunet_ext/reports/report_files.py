@@ -38,7 +38,7 @@ _SIGNATURES = {
     REPORT_FILE: page_signature(" by nnunet-ext "),
     "report.json": json_signature("title", "warnings"),
     "comparison.csv": "set,model,cases,patients,distance_unit,",
-    "cases.csv": "set,model,case,slide,patient,fold,class,tp,fp,fn,dice,hd95,surface_dice(,weight)?\n",
+    "cases.csv": "set,model,case,slide,patient,fold,class,tp,fp,fn,dice,hd95,surface_dice(,weight)?[,\n]",
     "slides.csv": "set,model,slide,dice[,\n]",
     "patients.csv": "set,model,patient,dice[,\n]",
     "tables.md": r"### (Warnings\n\n\| Read these first|(Cross-validation|External test): Comparison\n)",
@@ -61,6 +61,7 @@ _CASE_COLUMNS = (
     "hd95",
     "surface_dice",
     "weight",
+    "case_dice",
 )
 
 
@@ -194,7 +195,8 @@ def _cleanup_table(cleanups: Mapping[str, Cleanup]) -> Table:
 
 
 def _spelt(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flattened(settings).items())
+    given = {key: value for key, value in flattened(settings).items() if value is not None}
+    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items())
 
 
 def _training_of(model: TrainedModel) -> dict[str, Any]:
@@ -220,12 +222,16 @@ def _write_csv_files(report: ReportContent, folder: OutputFolder) -> None:
         write_table(file, list(dict.fromkeys(itertools.chain(*rows))), rows)
     with folder.writing("cases.csv") as file:
         write_table(file, _CASE_COLUMNS, (row for each in report.comparisons for row in _case_rows(each)))
-    if whole := list(whole_slide_rows(report.whole_slides, report.comparisons[0].rules.class_names[1:])):
+    rules = report.comparisons[0].rules
+    has_patients = rules.group == "patient"
+    if whole := list(whole_slide_rows(report.whole_slides, rules.class_names[1:], has_patients)):
         with folder.writing(_WHOLE_SLIDES_FILE) as file:
             write_table(file, list(whole[0]), whole)
     else:
         folder.remove(_WHOLE_SLIDES_FILE)
-    for unit in ("slide", "patient"):
+    if not has_patients:
+        folder.remove("patients.csv")
+    for unit in ("slide", "patient") if has_patients else ("slide",):
         pooled = [row for each in report.comparisons for row in _pooled_rows(each, unit)]
         with folder.writing(f"{unit}s.csv") as file:
             write_table(file, list(dict.fromkeys(itertools.chain(*pooled))), pooled)
@@ -246,10 +252,12 @@ def _case_rows(comparison: Comparison) -> Iterator[dict[str, object]]:
                 overlap.dice(scores.counts)[:, label],
                 scores.hd95[:, label - 1],
                 scores.surface_dice[:, label - 1],
+                overlap.foreground_dice(scores.counts),
             )
             for case, counts, *values in zip(
                 scores.references, scores.counts[:, label].tolist(), *columns, strict=True
             ):
-                figures = ["absent" if number(value) is None else round(float(value), 6) for value in values]
-                cells = (comparison.key, entry.name, case.name, case.slide, case.patient, fold_of.get(case.name), name)
-                yield dict(zip(_CASE_COLUMNS, (*cells, *counts, *figures, case.weight), strict=True))
+                *figures, case_dice = ["absent" if number(each) is None else round(float(each), 6) for each in values]
+                patient = case.patient if comparison.rules.group == "patient" else None
+                cells = (comparison.key, entry.name, case.name, case.slide, patient, fold_of.get(case.name), name)
+                yield dict(zip(_CASE_COLUMNS, (*cells, *counts, *figures, case.weight, case_dice), strict=True))

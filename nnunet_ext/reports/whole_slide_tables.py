@@ -72,9 +72,12 @@ def _cells(figures: Summary) -> list[str]:
     ]
 
 
-def whole_slide_rows(scores: Sequence[SlideScore], classes: Sequence[str]) -> Iterator[dict[str, object]]:
+def whole_slide_rows(
+    scores: Sequence[SlideScore], classes: Sequence[str], has_patients: bool
+) -> Iterator[dict[str, object]]:
     for score in scores:
         row = {key: getattr(score, key) for key in ("set", "model", "slide", "patient", "folds")}
+        row["patient"] = score.patient if has_patients else None
         yield row | dice_cells(score.areas, classes) | score.lesions._asdict()
 
 

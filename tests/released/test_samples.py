@@ -40,6 +40,8 @@ def test_the_dataset_and_a_finished_fold_give_the_same_report_in_its_old_folder(
 
     before, labels = load(released.root / "evaluated.json"), released.raw() / "labelsTr"
     released.ext("evaluate", labels, labels, "--json", released.root / "evaluated.json")
+    # The second version averages several classes in another order, which changes nothing for one class.
+    before["format_version"] = 2
     assert flattened(load(released.root / "evaluated.json")).items() >= flattened(before).items()
 
 
