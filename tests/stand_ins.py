@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
+from PIL import Image
 
 from tests.pyramids import GLASS, NORMAL, TUMOUR
 
@@ -106,4 +107,20 @@ def write_model(
         torch.save(checkpoint, folder / f"fold_{fold}" / "checkpoint_final.pth")
     (folder / "plans.json").write_text(json.dumps(plans))
     (folder / "dataset.json").write_text(json.dumps(description))
+    return folder
+
+
+def stand_in(workspace, dataset_id=1, folds=(0, 1)):
+    """A model that marks what is dark, filed as if it had been trained and validated on the dataset."""
+    folder = workspace.model("nnUNetTrainer", "nnUNetPlans", dataset_id)
+    write_model(folder, folds, description=workspace.description(dataset_id))
+    for number in folds:
+        validation = folder / f"fold_{number}" / "validation"
+        validation.mkdir()
+        cases = workspace.folds(dataset_id)[number]["val"]
+        scored = [{"prediction_file": f"{case}.png", "reference_file": f"{case}.png"} for case in cases]
+        (validation / "summary.json").write_text(json.dumps({"metric_per_case": scored}))
+        for case in cases:
+            image = np.asarray(Image.open(workspace.raw(dataset_id) / "imagesTr" / f"{case}_0000.png"))
+            Image.fromarray((image[..., 0] == TUMOUR[0]).astype(np.uint8)).save(validation / f"{case}.png")
     return folder

@@ -193,6 +193,8 @@ def _with_predictions(
     candidates = [
         Candidate(file, Resolution(*record.mpp), patient_of[file], record.hashes)
         for file, record in _surveyed(training, workers).items()
+        # Every fold may have trained on a slide with corrections alone.
+        if record.can_be_scored
     ]
     predicted = options.predict(candidates, jobs[0].source.classes.class_names)
     return [replace(job, predicted=predicted.get(job.source.slide.file)) for job in jobs]

@@ -183,6 +183,7 @@ def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels
         is_exhaustive=annotated.exhaustive,
         is_partial=labels.is_partial,
         has_drafts=labels.labelling.has_drafts,
+        can_be_scored=labels.can_be_scored,
         tissue=TissueUse(
             total=len(on_tissue) * pixel,
             # A thin stroke can fall between the thumbnail's pixels.

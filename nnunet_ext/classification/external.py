@@ -91,7 +91,7 @@ def score_test_set(
         with Slide(image.path) as slide:
             scored.append(Scored(image, classes.index(image.label), classifier.classify(slide, resolutions[image])))
     summary = summarise(scored, classes)
-    warnings += [*collection.warnings, *notes, *about_intervals("Test set", summary["groups"])]
+    warnings += [*collection.warnings, *notes, *about_intervals("Test set", summary["groups"], summary["split_by"])]
     summary |= {"folds": classifier.card.folds, "warnings": warnings}
     rows = [each.row(classes) for each in scored]
     with folder.writing("test.csv") as file:

@@ -52,7 +52,7 @@ class RoundRecord(BaseModel):
 class SlideRecord(BaseModel):
     """`annotation`, `pixels` and `content` are hashes. `picture` and `caption` are the slide's in the overview.
 
-    Version 1 lacks `content`, `size` in level-0 pixels, the name of its `labelling` file, and its `rounds`.
+    `size` is in level-0 pixels, and `labelling` is a file's name. Version 1 lacks those, `content` and `rounds`.
     """
 
     annotation: str | None
@@ -65,6 +65,7 @@ class SlideRecord(BaseModel):
     is_exhaustive: bool
     is_partial: bool
     has_drafts: bool
+    can_be_scored: bool = True
     tissue: TissueUse
     labelling: str | None = None
     rounds: list[RoundRecord] = []

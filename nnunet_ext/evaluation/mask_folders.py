@@ -61,7 +61,7 @@ def evaluate_folders(
     if legend.instances:
         references = [replace(each, instances=each.labels) for each in references]
     has_borders = bool(described and described.has_borders and masks.labels == described.labels)
-    rules = Rules.for_cases(masks.labels, references, tolerance, masks, has_borders)
+    rules = Rules.for_cases(masks.labels, references, tolerance, masks, has_borders, dataset if known else None)
     (scores,) = score_models(references, [{case: Prediction(file) for case, file in files.items()}], rules)
     by_case = zip(files, map(number, overlap.foreground_dice(scores.counts)), strict=True)
     return {

@@ -128,7 +128,7 @@ def about_partial_labels(dataset: RawDataset) -> list[str]:
         )
     if drafted := sum(record.has_drafts for record in records):
         warnings.append(
-            f"{drafted} slides have outlines from a model or corrections of them. Those train, but do not score."
+            f"{drafted} slides have corrections of a model's outlines. Those train, and are left out of every score."
         )
     return warnings
 
@@ -239,7 +239,7 @@ def about_patients(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
     return warnings
 
 
-def about_intervals(title: str, count: int, group: str = "patient") -> list[str]:
+def about_intervals(title: str, count: int, group: str) -> list[str]:
     """`count` is the number of patients, slides or images that are resampled, and `group` says which they are."""
     if count < FEWEST_PATIENTS:
         return [f"{title}: an interval needs at least {FEWEST_PATIENTS} {group}s, and there are {count}."]

@@ -21,15 +21,17 @@ Pairs = NDArray[np.intp]
 class Mark:
     """An area with one label, in level-0 pixels. Marks of one `instance` are pieces of one object.
 
-    `title`, `draft` and `is_stroke` are those of the shape that it was drawn as.
+    `shape` is what it was drawn as, before anything was cut out of it. A stored mark has none.
     """
 
     geometry: BaseGeometry
     label: int
     instance: int | None = None
-    title: str = ""
-    draft: Draft | None = None
-    is_stroke: bool = False
+    shape: Shape | None = None
+
+    @property
+    def draft(self) -> Draft | None:
+        return self.shape.draft if self.shape else None
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Labelling:
                 regions.append(shape.geometry)
             elif meaning != "skip":
                 label = ignore_label if meaning == "ignore" else meaning
-                marks.append(Mark(shape.geometry, label, shape.instance, shape.title, shape.draft, shape.is_stroke))
+                marks.append(Mark(shape.geometry, label, shape.instance, shape))
         marks.sort(key=lambda mark: (-area_of(mark.geometry), mark.label))
         of_classes = [position for position, mark in enumerate(marks) if 0 < mark.label < ignore_label]
         if annotations.from_mask:

@@ -1,18 +1,12 @@
-"""`convert slides --extend`, and outlines that came from `segment`."""
+"""`convert slides --extend`, with outlines that a person drew."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
 
 from tests.marked_slides import OUTLINES, SMALL, held_out, stitched, write_cohort, write_slide
-from tests.one_slide import feature, write_features
-from tests.pyramids import square
-from tests.stand_ins import write_model
-from tests.workspace import load
-
-IGNORE = 2
+from tests.one_slide import write_features
 
 
 @pytest.fixture
@@ -76,37 +70,3 @@ def test_mix_ups_are_refused(workspace, slides):
     assert "another slide than the dataset's" in workspace.refusal(*extending(other))
     assert "--mpp cannot differ" in workspace.refusal(*extending(renamed, "--mpp", 2))
     assert not list((workspace.root / "raw").glob("Dataset002*"))
-
-
-@pytest.fixture
-def drafted(workspace, slides):
-    """A new slide, and the model's two outlines of it, the larger first."""
-    folder = write_slide(workspace.root / "new", "p6_a", None)
-    workspace.ext("segment", folder, "-m", write_model(workspace.root / "model"), "-o", workspace.root / "out")
-    features = load(workspace.root / "out" / "p6_a" / "outlines.geojson")["features"]
-    return folder, sorted(features, key=lambda each: min(each["geometry"]["coordinates"][0]))
-
-
-def test_unchanged_drafts_train_and_are_never_scored(workspace, drafted):
-    folder, features = drafted
-    # QuPath starts an outline at any vertex.
-    ring = features[0]["geometry"]["coordinates"][0]
-    ring[:] = [*ring[1:], ring[1]]
-    write_features(folder / "p6_a.geojson", *features)
-    workspace.ext(*extending(folder))
-    assert "p6_a" not in set().union(*held_out(workspace, 2))
-    assert (stitched(workspace, "p6_a", "sampled", 2) == 1).sum() == pytest.approx(10_000, rel=0.02)
-    scoring = ("segment", folder, "-m", workspace.root / "model", "-o", workspace.root / "out", "--annotations", folder)
-    assert "pooled_dice: 1.000" not in workspace.attempt(*scoring).text
-
-
-def test_only_the_reviewed_part_of_a_draft_is_taught(workspace, drafted):
-    folder, (first, second) = drafted
-    first["geometry"]["coordinates"] = json.loads(json.dumps([[*square(100, 100, 50), (100, 100)]]))
-    places = [feature("Reviewed", square(80, 80, 120))]
-    write_features(folder / "p6_a.geojson", first, second, *places)
-    workspace.ext(*extending(folder))
-    taught = stitched(workspace, "p6_a", "sampled", 2)
-    assert np.bincount(taught[80:200, 80:200].ravel()).tolist() == [120**2 - 50**2, 50**2]
-    assert set(np.unique(taught[200:300, 310:410])) <= {IGNORE, 255}
-    assert set(np.unique(stitched(workspace, "p6_a", "grid", 2)[64:-64, 64:-64])) <= {IGNORE, 255}

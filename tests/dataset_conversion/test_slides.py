@@ -69,7 +69,7 @@ def test_only_grid_tiles_are_scored_and_no_small_lesion_is_lost(workspace, cohor
     scored.mkdir()
     for case in (case for fold in workspace.folds() for case in fold["val"]):
         shutil.copy(workspace.raw() / "labelsTr" / f"{case}.png", scored)
-    assert re.search(r"Images +30\n +Patients +5", workspace.ext("evaluate", scored, workspace.raw() / "labelsTr"))
+    assert re.search(r"Images +30\n +Slides +5", workspace.ext("evaluate", scored, workspace.raw() / "labelsTr"))
 
 
 def test_workers_change_nothing_and_a_dry_run_counts_right(workspace, cohort):

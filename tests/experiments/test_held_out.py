@@ -1,35 +1,17 @@
 """`report --slides` and `convert slides --mine`, with a stand-in that marks whatever is dark."""
 
-import json
 import shutil
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from nnunet_ext.storage.tables import read_table
 from tests.marked_slides import FIRST, OUTLINES, SMALL, held_out, write_cohort, write_slide
 from tests.one_slide import feature
-from tests.pyramids import TUMOUR, painted_slide, square, write_geojson, write_pyramid
-from tests.stand_ins import write_model
+from tests.pyramids import painted_slide, square, write_geojson, write_pyramid
+from tests.stand_ins import stand_in
 from tests.workspace import load
 
 CONVERTING = (*SMALL, "--label", "Tumor=1")
-
-
-def stand_in(workspace, dataset_id=1, folds=(0, 1)):
-    folder = workspace.model("nnUNetTrainer", "nnUNetPlans", dataset_id)
-    write_model(folder, folds, description=workspace.description(dataset_id))
-    for number in folds:
-        validation = folder / f"fold_{number}" / "validation"
-        validation.mkdir()
-        cases = workspace.folds(dataset_id)[number]["val"]
-        scored = [{"prediction_file": f"{case}.png", "reference_file": f"{case}.png"} for case in cases]
-        (validation / "summary.json").write_text(json.dumps({"metric_per_case": scored}))
-        for case in cases:
-            image = np.asarray(Image.open(workspace.raw(dataset_id) / "imagesTr" / f"{case}_0000.png"))
-            Image.fromarray((image[..., 0] == TUMOUR[0]).astype(np.uint8)).save(validation / f"{case}.png")
-    return folder
 
 
 def test_each_slide_is_scored_whole_by_the_folds_that_never_saw_it(workspace):

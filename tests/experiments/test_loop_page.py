@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -47,13 +48,18 @@ def test_the_page_by_the_letter(workspace, monkeypatch):
     workspace.ext(*convert)
     workspace.ext(*train, "--folds", 0, *(f"--set={each}" for each in (*tiny_convnext(root)[0], *BUDGET)))
     workspace.ext(*segment)
+    # Fold 0, the only one trained, cannot learn from a slide that it holds out.
+    correct(root, min(held_out(workspace)[0]))
+    assert "0 in fold 0" in workspace.ext(*extend)
+    assert "Fold 0 has no new tile" in workspace.refusal(*tune, "--folds", 0)
+    shutil.rmtree(root / "corrected")
     slide = min(held_out(workspace)[1])
     left, top, right, bottom = map(int, correct(root, slide).bounds)
-    workspace.ext(*extend)
+    workspace.ext(*extend, "--overwrite")
     assert (stitched(workspace, slide, "sampled", 2)[top:bottom, left:right] < 2).all()
     assert held_out(workspace, 2)[0] == held_out(workspace)[0]
 
-    workspace.ext(*tune, "--folds", 0)
+    assert re.search(r"New tiles to train on: [1-9]\d* in fold 0\.", workspace.ext(*tune, "--folds", 0))
     report = workspace.model("nnUNetTrainerPretrained", "glands-tuned", 2).parent / "report"
     assert {row["model"] for row in read_table(report / "comparison.csv")} == {"glands-tuned", "before glands-tuned"}
     assert "only what was marked" in (report / "report.html").read_text()

@@ -10,7 +10,8 @@ from PIL import Image
 from nnunet_ext.storage.files import flattened
 from nnunet_ext.storage.tables import read_table
 from tests.marked_slides import held_out
-from tests.one_slide import write_features
+from tests.one_slide import feature, write_features
+from tests.pyramids import square
 from tests.released.make_samples import (
     CHALLENGE,
     COMPARING,
@@ -170,3 +171,26 @@ def test_a_study_trains_nothing_again_and_its_classifiers_test_as_they_did(relea
     released.ext("classify", "test", "other-images", "-m", "study/fast/repeat_0", "-o", table.parent)
     assert len(set(then)) > 2
     assert [float(row["probability_dense"]) for row in read_table(table)] == pytest.approx(then, abs=1e-4)
+
+
+def test_a_later_round_keeps_the_marks_and_the_box_that_only_its_tiles_record(released):
+    def taught(dataset_id):
+        labels = np.full((256, 256), 2, np.uint8)
+        for case, tile in labels_of(released, dataset_id).items():
+            if case.startswith("s2_"):
+                left, top = (int(released.manifest(dataset_id)[case][axis]) for axis in "xy")
+                place = labels[top : top + len(tile), left : left + len(tile[0])]
+                place[:] = np.minimum(place, tile)
+        return labels
+
+    features = load(released.root / "corrected" / "s2.geojson")["features"]
+    (old_box,) = [each for each in features if each["properties"]["classification"]["name"] == "Reviewed"]
+    x, y = np.array(old_box["geometry"]["coordinates"][0]).min(axis=0).tolist()
+    unchecked = feature("Tumor", square(x + 1, y + 1, 6), name="9 (draft 0a1b)")
+    (released.root / "again").mkdir()
+    write_features(released.root / "again" / "s2.geojson", old_box, unchecked, feature("Reviewed", square(100, 20, 10)))
+    released.ext("convert", "slides", "slides", "-d", 5, "--extend", 2, "--annotations", "again", "--workers", 1)
+    before, after = taught(2), taught(5)
+    assert before[int(y) + 3, int(x) + 3] == 0 and (before[20:30, 100:110] == 2).any()
+    before[20:30, 100:110] = 0
+    assert np.array_equal(before[16:112, 16:112], after[16:112, 16:112])

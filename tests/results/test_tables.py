@@ -67,7 +67,7 @@ def test_objects_are_measured_in_micrometres_and_are_the_same_in_the_geojson(coh
     features = load(cohort.output / "s" / "outlines.geojson")["features"]
     for feature, row in zip(features, results.objects.to_dict("records"), strict=True):
         properties, outline = feature["properties"], shapely.geometry.shape(feature["geometry"])
-        assert (properties["name"], properties["objectType"]) == (str(row["id"]), "annotation")
+        assert (properties["name"].partition(" (draft ")[0], properties["objectType"]) == (str(row["id"]), "annotation")
         assert properties["measurements"]["nnunet-ext ID"] == row["id"]
         assert all(properties["measurements"][key] == row[key] for key in ("area_um2", "solidity", "probability"))
         assert outline.centroid.coords[0] == pytest.approx((row["x"], row["y"]), abs=0.5)
@@ -186,7 +186,9 @@ def test_the_derived_bed_leaves_out_distant_stroma_and_classes_can_be_named_afte
     assert slide["stroma_share_of_tumour_and_stroma"] == pytest.approx(1 - 17_600 / 240_000)
     assert (slide["bed_source"], slide["bed_tumour_mm2"]) == ("derived", pytest.approx(17_600 * 16e-6))
     assert slide["bed_stroma_share_of_tumour_and_stroma"] == pytest.approx(4000 / 21_600, abs=0.005)
-    assert len(read_outlines(cohort.output / "s" / "tumour_bed.geojson").shapes) == 2
+    bed = read_outlines(cohort.output / "s" / "tumour_bed.geojson")
+    # QuPath refuses a class without a colour.
+    assert len(bed.shapes) == 2 and bed.colours.keys() == bed.names
     assert "--tumour nests is no class" in workspace.refusal(*cohort.command("--tumour", "nests"))
     assert "with --tumour" in workspace.refusal(*cohort.command("--lymph-nodes"))
 
@@ -214,6 +216,7 @@ def test_patients_are_summed_from_areas_and_scored_by_class(cohort, workspace):
     cohort.add("c", picture([(0, 0, 100, 100)], [(200, 0, 4, 4)]))
     for name, side in zip("abc", (100, 20, 80), strict=True):
         write_geojson(cohort.drawn / f"{name}.geojson", [("tumour", square(0, 0, side))])
+    write_geojson(cohort.drawn / "a.geojson", [("tumour", square(0, 0, 100)), ("stroma", square(200, 0, 10))])
     groups = workspace.root / "groups.csv"
     groups.write_text("Slide ID;Patient\na.tif;007\nb;007\n")
     assert "has no row for c" in workspace.refusal(*cohort.command("--groups", groups))

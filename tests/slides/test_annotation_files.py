@@ -13,9 +13,11 @@ from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.mask_legend import Legend
 from nnunet_ext.slides.annotations.masks import read_mask
 from nnunet_ext.slides.annotations.reading import read_outlines
+from nnunet_ext.slides.annotations.stamps import class_code
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
+from tests.marked_slides import stroke
 from tests.one_slide import (
     LESION,
     PIXELS,
@@ -224,6 +226,8 @@ def test_our_asap_outlines_read_back_with_their_holes(workspace):
     assert shape.draft == "unchanged"
     drawn = workspace.root / "slides/a.xml"
     drawn.write_text(re.sub(r"\(draft [^)]*\)", "", drawn.read_text()))
+    assert "drafted by a model" in workspace.refusal(*converting(workspace, *TUMOUR))
+    (workspace.root / "out/a/outlines.geojson").unlink()
     workspace.ext(*converting(workspace, *TUMOUR))
     assert label_counts(workspace) == {"Tumor": 9_100}
 
@@ -273,3 +277,46 @@ def test_a_masks_blocks_are_no_lesions(tmp_path):
 )
 def test_classes_have_the_colours_that_they_were_drawn_in(real_data, file, name, colour):
     assert read_outlines(real_data / "annotations" / file).colours[name] == colour
+
+
+def test_lines_need_a_label_as_outlines_do_and_take_the_one_for_all_others(workspace):
+    folder = slide_folder(workspace)
+    write_features(folder / "a.geojson", feature("Tumor"), stroke("Tumour", (220, 60), (320, 60)))
+    assert "no --label for 'Tumour'" in workspace.refusal(*converting(workspace, *TUMOUR, "--line-width", 10))
+    workspace.ext(*converting(workspace, *TUMOUR, "--label", "*=1", "--line-width", 10))
+    assert label_counts(workspace)["Tumor"] == pytest.approx(100**2 + 100 * 10 + np.pi * 5**2, abs=10)
+
+
+@pytest.mark.parametrize(("end", "length"), [((100, 250), 150), ((300, 100), 100)])
+def test_a_stroke_is_as_wide_in_any_direction_where_pixels_are_not_square(workspace, end, length):
+    write_features(slide_folder(workspace) / "a.geojson", stroke("Tumor", (100, 100), end))
+    workspace.ext(*converting(workspace, *TUMOUR, "--line-width", 8, "--override-mpp", "0.5x1"))
+    assert label_counts(workspace)["Tumor"] == pytest.approx(length * 8 + np.pi * 4**2, abs=8)
+
+
+@pytest.mark.parametrize(("layer", "label"), [("", "Lymphocyte"), ("Layer 1", "Lymphocyte"), ("Layer 1", "Layer 1")])
+def test_imagescopes_own_name_for_a_layer_hides_no_class(workspace, layer, label):
+    vertices = "".join(f'<Vertex X="{x}" Y="{y}"/>' for x, y in square(100, 100, 40))
+    (slide_folder(workspace) / "a.xml").write_text(
+        f'<Annotations><Annotation Id="1" Name="{layer}"><Attributes><Attribute Name="Lymphocyte"/></Attributes>'
+        f'<Regions><Region Type="0" Text=""><Vertices>{vertices}</Vertices></Region></Regions>'
+        "</Annotation></Annotations>"
+    )
+    workspace.ext(*converting(workspace, "--label", f"{label}=1", "--label", "*=0"))
+    assert label_counts(workspace) == {label: 1600}
+
+
+def test_an_outline_drawn_twice_is_one_object_and_is_named(workspace):
+    corners = [(100, 100), (102, 101), (124, 100), (200, 200)]
+    write_features(slide_folder(workspace) / "a.geojson", *(feature("Tumor", square(x, y, 24)) for x, y in corners))
+    text = workspace.ext(*converting(workspace, *TUMOUR, "--borders"))
+    assert "has 1 outlines that double another" in text
+    assert np.asarray(Image.open(workspace.raw() / "instancesTs" / "a_x0_y0.png")).max() == 3
+
+
+def test_an_untouched_draft_is_known_after_qupath_has_rounded_it(workspace):
+    corners = [(47177.297, 62539.867), (52175.236, 62539.867), (52175.236, 67537.806), (47177.297, 67537.806)]
+    measurements = {"Draft area px": float(np.float32(4997.939**2)), "Draft class": class_code("tumor")}
+    rounded = [(round(x, 2), round(y, 2)) for x, y in corners]
+    file = write_features(workspace.root / "a.geojson", feature("tumor", rounded, measurements=measurements))
+    assert [shape.draft for shape in read_outlines(file).shapes] == ["unchanged"]

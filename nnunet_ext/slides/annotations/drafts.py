@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ import shapely
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from nnunet_ext.slides.annotations.shapes import Annotations, Draft, Shape
+from nnunet_ext.imaging.classes import EXCLUSION_NAME
+from nnunet_ext.slides.annotations.shapes import Annotations, Shape
 from nnunet_ext.slides.annotations.stamps import run_of
 from nnunet_ext.slides.labelling import geometries_of
 
@@ -20,7 +22,17 @@ Geometries = NDArray[np.object_]
 _ROUNDING = 0.51
 # People meet one or two of a good model's edges by chance.
 _FEWEST_EDGES, _LEAST_SHARE = 5, 1 / 3
+_LEAST_SHARE_OF_A_PIECE = 0.1
 _OUTLINES_AT_A_TIME = 50_000
+
+
+class Likeness(IntEnum):
+    """How much of a model's outline a shape is."""
+
+    NONE = 0
+    PIECE = 1
+    EDITED = 2
+    WHOLE = 3
 
 
 @dataclass(frozen=True)
@@ -35,32 +47,38 @@ class Drafts:
     are_all_found: bool
 
 
-def find_drafts(annotations: Annotations, outline_files: Sequence[Path], origin: tuple[int, int]) -> Drafts:
-    """`outline_files` are what `segment` wrote for this slide, counted from `origin`."""
+def find_drafts(
+    annotations: Annotations, outline_files: Sequence[Path], origin: tuple[int, int], has_boxes: bool
+) -> Drafts:
+    """`outline_files` are what `segment` wrote for this slide, counted from `origin`.
+
+    In a file that `has_boxes` or plain drafts, a piece of a model's outline is a draft too.
+    """
     shapes = annotations.shapes
     if annotations.from_mask or not shapes:
         return Drafts(annotations, frozenset(), are_all_found=True)
-    geometries = geometries_of(shapes)
+    geometries, likeness = geometries_of(shapes), np.zeros(len(shapes), int)
     index = shapely.STRtree(geometries)
-    copied: dict[int, Draft] = {}
     for outlines in _stored_outlines(outline_files, origin):
-        near_outlines, near_shapes = map(np.unique, index.query(outlines))
-        if len(near_shapes):
-            for position, state in _copies(geometries[near_shapes], outlines[near_outlines]).items():
-                if copied.get(int(near_shapes[position])) != "unchanged":
-                    copied[int(near_shapes[position])] = state
+        near_outlines, near = map(np.unique, index.query(outlines))
+        if len(near):
+            likeness[near] = np.maximum(likeness[near], _likeness(geometries[near], outlines[near_outlines]))
 
     stamped_runs = {run_of(shape.title) for shape in shapes if shape.draft}
-    compared_runs = {run_of(shapes[position].title) for position in copied if shapes[position].draft}
-    found = [
-        replace(shape, draft=copied[position]) if position in copied and shape.draft != "unchanged" else shape
-        for position, shape in enumerate(shapes)
-    ]
+    compared_runs = {run_of(shapes[position].title) for position in np.flatnonzero(likeness >= Likeness.EDITED)}
+    least = Likeness.PIECE if has_boxes or stamped_runs or compared_runs else Likeness.EDITED
+    is_draft = (likeness >= least) | [bool(shape.draft) for shape in shapes]
+    # In ASAP's files, a draft's holes are outlines of their own.
+    holes = np.flatnonzero([shape.name == EXCLUSION_NAME for shape in shapes])
+    is_draft[holes[shapely.STRtree(geometries[is_draft]).query(geometries[holes], predicate="within")[0]]] = True
     # The parts of one object share its history.
-    drafted_features = {shape.feature for shape in found if shape.draft} - {None}
-    found = [
-        replace(each, draft=each.draft or "changed") if each.feature in drafted_features else each for each in found
-    ]
+    drafted_features = {shapes[position].feature for position in np.flatnonzero(is_draft)} - {None}
+    found = list(shapes)
+    for position, shape in enumerate(shapes):
+        if likeness[position] == Likeness.WHOLE:
+            found[position] = replace(shape, draft="unchanged")
+        elif is_draft[position] or shape.feature in drafted_features:
+            found[position] = replace(shape, draft=shape.draft or "changed")
     are_all_found = bool(outline_files) and stamped_runs <= compared_runs
     return Drafts(replace(annotations, shapes=found), _runs_among(shapes), are_all_found)
 
@@ -87,8 +105,8 @@ def _stored_outlines(files: Sequence[Path], origin: tuple[int, int]) -> Iterator
                 yield np.asarray(shapely.transform(outlines, lambda points: points + origin))
 
 
-def _copies(shapes: Geometries, outlines: Geometries) -> dict[int, Draft]:
-    """The positions of the `shapes` that share many edges with one of a model's `outlines`, and whether that is all."""
+def _likeness(shapes: Geometries, outlines: Geometries) -> NDArray[np.int_]:
+    """Of each of `shapes` to a model's `outlines`, by the edges that they share."""
     corners, starts, outline_of = _edges(outlines)
     known, numbers = np.unique(corners, axis=0, return_inverse=True)
     points, own_starts, shape_of = _edges(shapes)
@@ -114,8 +132,12 @@ def _copies(shapes: Geometries, outlines: Geometries) -> dict[int, Draft]:
     first_edges = np.searchsorted(shape_of, np.arange(len(edge_counts)))
     their_first_edges = np.searchsorted(outline_of, outline_of[nearest[first_edges]])
     starts_alike = (own[first_edges] == theirs[their_first_edges]).all(axis=1)
-    is_copy = has_many | (is_whole & (starts_alike | ~is_rectangle(shapes)))
-    return {position: "unchanged" if is_whole[position] else "changed" for position in np.flatnonzero(is_copy).tolist()}
+    is_plain = is_rectangle(shapes)
+    lengths = np.hypot(*(points[own_starts + 1] - points[own_starts]).T)
+    shared_lengths = np.bincount(shape_of, lengths * is_shared)
+    is_piece = ~is_plain & (shared_lengths >= _LEAST_SHARE_OF_A_PIECE * shapely.length(shapes))
+    is_copy = is_whole & (starts_alike | ~is_plain)
+    return np.select([is_copy, has_many, is_piece], [Likeness.WHOLE, Likeness.EDITED, Likeness.PIECE], Likeness.NONE)
 
 
 def _edges(geometries: Geometries) -> tuple[NDArray[np.float64], NDArray[np.intp], NDArray[np.intp]]:

@@ -140,7 +140,7 @@ class LabelSource:
     def _round_of(self, annotations: Annotations, slide: Slide, earlier: Labelling | None) -> Round:
         boxes = [shape.geometry for shape in annotations.shapes if self._is_review_box(shape)]
         others = replace(annotations, shapes=[shape for shape in annotations.shapes if not self._is_review_box(shape)])
-        drafts = find_drafts(others, self.outline_files, slide.origin)
+        drafts = find_drafts(others, self.outline_files, slide.origin, bool(boxes))
         is_partial = self.unlabelled == "ignore" and not self.is_complete
         drawn = replace(
             Labelling.drawn(drafts.annotations, self.classes),

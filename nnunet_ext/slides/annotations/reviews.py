@@ -13,7 +13,7 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.errors import some_of
-from nnunet_ext.imaging.classes import REVIEWED_NAME
+from nnunet_ext.imaging.classes import EXCLUSION_NAME, REVIEWED_NAME
 from nnunet_ext.slides.annotations.drafts import is_rectangle
 from nnunet_ext.slides.labelling import (
     Labelling,
@@ -118,7 +118,7 @@ class Round:
         marks, base = self.drawn.marks, self.earlier or Labelling(self.drawn.ignore_label, is_partial=True)
         covered = shapely.union_all(boxes)
         shapely.prepare(covered)
-        geometries = geometries_of(marks)
+        geometries = geometries_of(mark.shape or mark for mark in marks)
         in_a_box = shapely.intersects(covered, geometries) & ~shapely.touches(covered, geometries)
         own, cut, doubtful = [], [], []
         for mark, is_in_a_box, is_plain in zip(marks, in_a_box, is_rectangle(geometries), strict=True):
@@ -141,11 +141,12 @@ class Round:
         return replace(base, marks=as_one_object(joined, doubles), region=self._region_of(base, own))
 
     def _is_surely_drawn(self, mark: Mark, is_rectangular: bool) -> bool:
-        """A model draws no lines, no rectangles and nothing but its classes. Release 0.2.0 numbered its outlines."""
-        if mark.title.isdecimal() and not mark.is_stroke:
-            return False
-        is_class = 0 < mark.label < self.drawn.ignore_label
-        return self.all_drafts_are_found or mark.is_stroke or is_rectangular or not is_class
+        """A model draws no lines, no rectangles, and only its classes and holes. Release 0.2.0 numbered its outlines."""
+        assert mark.shape
+        if mark.shape.is_stroke:
+            return True
+        is_ours = 0 < mark.label < self.drawn.ignore_label or mark.shape.name == EXCLUSION_NAME
+        return not mark.shape.title.isdecimal() and (self.all_drafts_are_found or is_rectangular or not is_ours)
 
     def _region_of(self, base: Labelling, own: Sequence[Mark]) -> BaseGeometry | None:
         """In a region of interest, an outline that is left out would be taught as background."""
