@@ -141,7 +141,7 @@ class Round:
         return replace(base, marks=as_one_object(joined, doubles), region=self._region_of(base, own))
 
     def _is_surely_drawn(self, mark: Mark, is_rectangular: bool) -> bool:
-        """A model draws no lines, no rectangles, and only its classes and holes. Release 0.2.0 numbered its outlines."""
+        """A model draws only its classes and holes, and no lines or rectangles. Release 0.2.0 numbered them."""
         assert mark.shape
         if mark.shape.is_stroke:
             return True
