@@ -19,6 +19,7 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR
 from nnunet_ext.results import result_folders as files
 from nnunet_ext.results.cohort_tables import warnings_of
+from nnunet_ext.slides.annotations.stamps import OBJECT_ID
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.viewer import tiles
 from nnunet_ext.viewer.cohort import Cohort, ShownSlide
@@ -139,7 +140,7 @@ def _outline(shown: ShownSlide, request: Request) -> Response:
     number, rings = request.path_params["number"], []
     with suppress(OSError, ValueError, LookupError), (shown.result.folder / files.OUTLINES_FILE).open("rb") as file:
         feature = json.loads(next(itertools.islice(file, number, None), b"").rstrip(b",\r\n"))
-        if feature["properties"]["name"] == str(number):
+        if feature["properties"]["measurements"][OBJECT_ID] == number:
             rings = feature["geometry"]["coordinates"]
     return JSONResponse(rings)
 
