@@ -20,6 +20,7 @@ from nnunet_ext.runtime.workers import Job, Result, result_or_error
 
 _POLL_SECONDS = 3
 _MOST_REQUEUES = 1000
+_WARNING_SECONDS = 90
 _USUAL_ARRAY_SIZE = 1001
 
 
@@ -44,6 +45,8 @@ class Slurm:
             # They become lines of a script.
             if isinstance(value, str) and not value.isprintable():
                 raise UserError(f"--{name.replace('_', '-')} {value!r} must be one line of text.")
+        # Before hours of preprocessing.
+        _minutes_in(self.time)
 
     @property
     def cores(self) -> int:
@@ -51,17 +54,27 @@ class Slurm:
 
     @property
     def minutes(self) -> int:
-        found = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", self.time.strip())
-        if not found:
-            raise UserError(f"--time {self.time}: write minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS, as for sbatch.")
-        days, *parts = found.groups()
-        numbers = [int(part) for part in parts if part]
-        if days is None and len(numbers) < 3:
-            # Without days, sbatch reads one or two numbers as minutes and seconds.
-            numbers.insert(0, 0)
-        hours, minutes, seconds = numbers + [0] * (3 - len(numbers))
-        total = timedelta(days=int(days or 0), hours=hours, minutes=minutes, seconds=seconds)
-        return max(1, math.ceil(total.total_seconds() / 60))
+        return _minutes_in(self.time)
+
+
+def _minutes_in(limit: str) -> int:
+    """A time limit as sbatch reads it, rounded up. Slurm takes 0 for none."""
+    text = limit.strip()
+    if text.upper() in ("-1", "INFINITE", "UNLIMITED"):
+        return 0
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", text)
+    if not found:
+        raise UserError(
+            f"--time {limit}: write minutes, HOURS:MINUTES:SECONDS, DAYS-HOURS or 0 for no limit, as for sbatch."
+        )
+    days, *parts = found.groups()
+    numbers = [int(part) for part in parts if part]
+    if days is None and len(numbers) < 3:
+        # Without days, sbatch reads one or two numbers as minutes and seconds.
+        numbers.insert(0, 0)
+    hours, minutes, seconds = numbers + [0] * (3 - len(numbers))
+    total = timedelta(days=int(days or 0), hours=hours, minutes=minutes, seconds=seconds)
+    return math.ceil(total.total_seconds() / 60)
 
 
 @dataclass(frozen=True)
@@ -100,7 +113,7 @@ def submit(
         srun_args=[f"--cpus-per-task={slurm.cores}"],
         setup=[f"export {library}_NUM_THREADS={slurm.cores}" for library in ("OMP", "MKL", "OPENBLAS")],
         # Slurm may send this warning of the time limit up to a minute early.
-        signal_delay_s=min(90, slurm.minutes * 5),
+        signal_delay_s=min(_WARNING_SECONDS, slurm.minutes * 5) or _WARNING_SECONDS,
         dependency=":".join(["afterany", *sorted({job.job_id.split("_")[0] for job in after})]) if after else None,
         stderr_to_stdout=True,
         additional_parameters={"requeue": True},
@@ -127,10 +140,11 @@ def _largest_array() -> int:
 def wait_for(submitted: Sequence[Any], jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
     """Each job's result or error as it ends. This asks squeue, since submitit's sacct needs Slurm's accounting."""
     waiting = dict(zip(submitted, jobs, strict=True))
+    # A job that is not listed counts as ended, so neither a hidden partition nor a user's own filters may hide one.
+    command = ["squeue", "-a", "-h", "-r", "-u", str(os.getuid()), "-o", "%i"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     while waiting:
-        listing = subprocess.run(
-            ["squeue", "-h", "-r", "-u", str(os.getuid()), "-o", "%i"], capture_output=True, text=True
-        )
+        listing = subprocess.run(command, env=environment, capture_output=True, text=True)
         ended = [each for each in waiting if listing.returncode == 0 and each.job_id not in listing.stdout.split()]
         for each in ended:
             yield waiting.pop(each), _outcome(each)
