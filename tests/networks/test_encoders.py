@@ -1,6 +1,11 @@
 """Encoders by name. Those that cannot be fetched here are small copies with random weights."""
 
+import http.server
 import json
+import os
+import subprocess
+import sys
+import threading
 
 import pytest
 import timm
@@ -138,3 +143,41 @@ def test_real_weights_in_the_transformers_layout_equal_timms_copy_of_them():
         pytest.skip(str(error))
     image = torch.rand(1, 3, 96, 64)
     assert torch.allclose(network.encoder(image)[-1], reference.encoder(image)[-1], atol=1e-4)
+
+
+class RecordingHub(http.server.BaseHTTPRequestHandler):
+    """Serves `{}` under every name."""
+
+    def do_HEAD(self):
+        self.server.requests.append((self.path, self.headers["User-Agent"]))
+        self.send_response(200)
+        for name, value in {"X-Repo-Commit": "0" * 40, "ETag": '"1"', "Content-Length": "2"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(b"{}")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.slow
+def test_the_hub_is_asked_only_for_the_file_even_if_it_was_imported_first(tmp_path):
+    script = """
+import huggingface_hub.file_download
+import nnunet_ext.trainers.catalogue
+from nnunet_ext.networks.encoders.weights import from_hub
+assert from_hub("lab/model", "config.json").read_text() == "{}"
+"""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "DO_NOT_TRACK"))}
+    with http.server.HTTPServer(("127.0.0.1", 0), RecordingHub) as server:
+        server.requests = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        fetched = subprocess.run([sys.executable, "-c", script], env=inherited | variables)
+        server.shutdown()
+    assert fetched.returncode == 0
+    assert {path for path, _ in server.requests} == {"/lab/model/resolve/main/config.json"}
+    assert not [agent for _, agent in server.requests if "torch" in agent or "agent/" in agent]

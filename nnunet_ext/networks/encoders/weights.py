@@ -1,15 +1,21 @@
 """Finds and reads the published weights of timm models, and checks that they fit whole."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.constants
 import timm.models
 import torch
 from torch import Tensor
 
 from nnunet_ext.errors import FileError, UserError, some_of
+
+# No telemetry, from the hub or from its downloader. The hub reads its variable on import, which may have happened.
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_XET_TELEMETRY_ENABLED="0")
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 def read_weights(file: Path, recipe_key: str) -> dict[str, Tensor]:
