@@ -10,6 +10,7 @@ from dataset_conversion.synthetic import synthetic_tissue
 from nnunet_ext.errors import FileError
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.reader import Slide
+from tests.scanners import write_aperio
 
 PIXELS = synthetic_tissue(700, 900, np.random.default_rng(0))[0]
 
@@ -41,6 +42,21 @@ def test_generated_files(tmp_path, monkeypatch, options):
 
 def test_a_real_aperio_slide(real_data, monkeypatch):
     assert_reads_as_openslide(real_data / "slides" / "cmu-1-small-region.svs", monkeypatch)
+
+
+@pytest.mark.parametrize("empty", [{(0, 18)}, {(1, 5)}, {(0, 0), (1, 15)}, {(2, 0)}], ids=str)
+def test_aperios_empty_tiles_and_the_coarser_ones_above_them_read_as_in_openslide(tmp_path, empty):
+    # The levels differ, so a pixel shows which one it was taken from.
+    colours = {512: (200, 60, 60), 256: (60, 200, 60), 128: (60, 60, 200)}
+    levels = [np.full((side, side, 3), colour, np.uint8) for side, colour in colours.items()]
+    path = write_aperio(tmp_path / "s.svs", levels, empty)
+    with openslide.OpenSlide(path) as file, Slide(path) as slide:
+        for level, scale in ((0, 1), (1, 2), (2, 4), (2, 8)):
+            drawn = file.read_region((0, 0), level, file.level_dimensions[level])
+            expected = Image.alpha_composite(Image.new("RGBA", drawn.size, "white"), drawn).convert("RGB")
+            frame = Frame.over(slide.box, scale, scale)
+            expected = expected.resize((frame.width, frame.height), Image.Resampling.BILINEAR)
+            assert np.abs(slide.read(frame, frame.box) - np.asarray(expected, int)).max() <= 1
 
 
 @pytest.mark.parametrize("scale", [1, 2])

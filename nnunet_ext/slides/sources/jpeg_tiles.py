@@ -17,7 +17,7 @@ REDUCTIONS = (1, 2, 4, 8)
 _COLOUR_SPACES = {PHOTOMETRIC.RGB: "RGB", PHOTOMETRIC.YCBCR: "YCbCr"}
 _START_OF_IMAGE = b"\xff\xd8"
 # Adobe's marker. Without it, libjpeg takes the RGB tiles of Aperio's scanners for YCbCr.
-_NOT_TRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+NOT_TRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 
 class JpegTiles:
@@ -29,7 +29,7 @@ class JpegTiles:
         self._side, self._columns = page.tilewidth, math.ceil(page.imagewidth / page.tilewidth)
         self._colour_space = _COLOUR_SPACES[PHOTOMETRIC(page.photometric)]
         # The tables that the tiles share are a JPEG file of their own, whose first and last marker go.
-        marker = _NOT_TRANSFORMED if self._colour_space == "RGB" else b""
+        marker = NOT_TRANSFORMED if self._colour_space == "RGB" else b""
         self._opening = _START_OF_IMAGE + marker + (page.jpegtables or b"")[2:-2]
 
     def read(self, box: Box, reduction: int, background: tuple[int, ...]) -> NDArray[np.uint8] | None:
@@ -74,6 +74,17 @@ def jpeg_levels(path: Path, pages: Sequence[TiffPage], sizes: Sequence[Size]) ->
 def jpeg_levels_of_pages(path: Path, sizes: Sequence[Size]) -> dict[int, JpegTiles]:
     with TiffFile(path) as file:
         return jpeg_levels(path, [page.aspage() for page in file.pages], sizes)
+
+
+def aperio_jpeg_levels(path: Path, sizes: Sequence[Size]) -> dict[int, JpegTiles]:
+    """Without the coarser levels from the first empty tile on, which are left to OpenSlide.
+
+    It draws such a tile from the finer level, and so too the coarser tiles above it, which can be corrupt.
+    """
+    with TiffFile(path) as file:
+        pages = [page for page in (each.aspage() for each in file.pages) if page.is_tiled]
+        whole = list(itertools.takewhile(lambda page: all(page.databytecounts), pages))
+        return jpeg_levels(path, whole or pages[:1], sizes)
 
 
 def _is_usual(page: TiffPage) -> bool:

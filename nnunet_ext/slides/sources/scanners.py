@@ -14,7 +14,7 @@ from nnunet_ext.imaging.images import PixelRange
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import true_downsamples
 from nnunet_ext.slides.sources.base import Source, from_pixels_per_unit
-from nnunet_ext.slides.sources.jpeg_tiles import jpeg_levels_of_pages
+from nnunet_ext.slides.sources.jpeg_tiles import aperio_jpeg_levels, jpeg_levels_of_pages
 from nnunet_ext.slides.sources.scenes import Scene
 
 
@@ -35,7 +35,9 @@ class OpenSlideSource(Source):
         per_unit_x, per_unit_y = (float(properties.get(f"tiff.{axis}Resolution", 0)) for axis in "XY")
         unit = properties.get("tiff.ResolutionUnit", "")
         self.resolution = Resolution(x, y or x) if x else from_pixels_per_unit(per_unit_x, per_unit_y, unit)
-        if properties.get("openslide.vendor") in ("aperio", "generic-tiff"):
+        if properties.get("openslide.vendor") == "aperio":
+            self.jpeg_tiles = aperio_jpeg_levels(path, self.sizes)
+        elif properties.get("openslide.vendor") == "generic-tiff":
             self.jpeg_tiles = jpeg_levels_of_pages(path, self.sizes)
 
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
