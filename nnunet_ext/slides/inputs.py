@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import pydicom
-
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.slides.reader import Slide, naming_failures
+from nnunet_ext.slides.sources.dicom import series_uid
 from nnunet_ext.slides.sources.formats import Format, format_of, scenes_of
 from nnunet_ext.slides.sources.scenes import scans_among
 from nnunet_ext.storage.files import digest_of, read_text
@@ -207,12 +206,12 @@ def _dicom_series(files: Sequence[Path], found: FoundSlides) -> list[SlideFile]:
     for path in files:
         try:
             with naming_failures(path):
-                header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"])
+                series = series_uid(path)
         except FileError as problem:
             found.failures.append(problem)
             continue
-        if "SeriesInstanceUID" in header:
-            by_series[header.SeriesInstanceUID].append(path)
+        if series:
+            by_series[series].append(path)
         else:
             found.passed_over.append((path, "as no slides or images"))
     slides = []

@@ -71,9 +71,10 @@ class Slide:
         Unless read `directly`, every pixel comes from the format's own reader at the full size of its level.
         """
         finest = min(frame.scale_x, frame.scale_y)
-        downsamples = self._source.downsamples
+        downsamples = self._source.downsamples if directly else self._source.thumbnail_downsamples
         number = max((key for key, each in downsamples.items() if each <= finest * (1 + LEVEL_TOLERANCE)), default=0)
-        level = _Level(self._source, number, self.box, finest / downsamples[number] if directly else None)
+        too_fine_by = finest / downsamples[number] if directly else None
+        level = _Level(self._source, number, downsamples[number], self.box, too_fine_by)
         step_x, step_y = frame.scale_x / level.downsample, frame.scale_y / level.downsample
         parts = list(box.overlap(frame.box).tiles(max(1, int(_LARGEST_READ / max(step_x, step_y, 1)))))
         with naming_failures(self.path):
@@ -90,12 +91,12 @@ class Slide:
 class _Level:
     """One level of a slide or, where its JPEG tiles are `too_fine_by` 2 or more, a reduction of it."""
 
-    def __init__(self, source: Source, number: int, level0: Box, too_fine_by: float | None) -> None:
+    def __init__(self, source: Source, number: int, downsample: float, level0: Box, too_fine_by: float | None) -> None:
         self._source, self._number = source, number
         self._tiles = source.jpeg_tiles.get(number) if too_fine_by else None
         fitting = [each for each in REDUCTIONS if self._tiles and too_fine_by and each <= too_fine_by * _ENLARGEMENT]
         self._reduction = max(fitting, default=1)
-        self.downsample = source.downsamples[number] * self._reduction
+        self.downsample = downsample * self._reduction
         width, height = (side // self._reduction for side in source.sizes[number])
         # Without any padding.
         width, height = (

@@ -11,9 +11,18 @@ from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import Size
 from nnunet_ext.slides.sources.jpeg_tiles import JpegTiles
 
-MICROMETRES = {"nm": 1e-3, "mm": 1e3, "cm": 1e4, "centimeter": 1e4, "inch": 25400} | dict.fromkeys(
-    ("µm", "μm", "um", "micron", "microns", "micrometer", "\\u00b5m"), 1
-)
+# The length of each unit, as TIFF, ImageJ, OME-XML and OME-Zarr spell it.
+MICROMETRES = {
+    "picometer": 1e-6,
+    "angstrom": 1e-4,
+    **dict.fromkeys(("nm", "nanometer"), 1e-3),
+    **dict.fromkeys(("µm", "μm", "um", "micron", "microns", "micrometer", "\\u00b5m"), 1.0),
+    **dict.fromkeys(("mm", "millimeter"), 1e3),
+    **dict.fromkeys(("cm", "centimeter"), 1e4),
+    "inch": 25400.0,
+    "decimeter": 1e5,
+    **dict.fromkeys(("m", "meter"), 1e6),
+}
 
 
 def from_pixels_per_unit(x: float, y: float, unit: str) -> Resolution | None:
@@ -35,6 +44,11 @@ class Source(ABC):
 
     # By level, where its tiles can be decoded without the format's own reader.
     jpeg_tiles: Mapping[int, JpegTiles] = MappingProxyType({})
+
+    @property
+    def thumbnail_downsamples(self) -> dict[int, float]:
+        """Those by which the thumbnail is made. Stored datasets know a slide by its hash, so they must not change."""
+        return self.downsamples
 
     @abstractmethod
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:

@@ -14,6 +14,8 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import read_rgb, refuse_rotation, refuse_stack
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.sources.base import Source
+from nnunet_ext.slides.sources.dicom import DicomSource, series_of, suits_openslide
+from nnunet_ext.slides.sources.ome_zarr import ZarrSource, zarr_scenes
 from nnunet_ext.slides.sources.scanners import FastSlideSource, OpenSlideSource, fastslide_scenes
 from nnunet_ext.slides.sources.scenes import Scene
 from nnunet_ext.slides.sources.tiff import TiffSource, tiff_resolution, tiff_scenes
@@ -37,6 +39,7 @@ class Format(Enum):
     DICOM = auto()
     OPENSLIDE = auto()
     FASTSLIDE = auto()
+    ZARR = auto()
 
 
 def _head(path: Path) -> bytes:
@@ -51,7 +54,7 @@ def is_tiff(path: Path) -> bool:
 def format_of(path: Path) -> Format | None:
     """None for what is no image."""
     if path.is_dir():
-        return Format.FASTSLIDE if any((path / name).is_file() for name in _ZARR_FILES) else None
+        return Format.ZARR if any((path / name).is_file() for name in _ZARR_FILES) else None
     head = _head(path)
     if head[128:132] == b"DICM":
         return Format.DICOM
@@ -71,6 +74,8 @@ def scenes_of(path: Path) -> list[Scene]:
     match format_of(path):
         case Format.FASTSLIDE:
             return fastslide_scenes(path)
+        case Format.ZARR:
+            return zarr_scenes(path)
         case Format.TIFF:
             with TiffFile(path) as file:
                 if not file.is_ome and len(file.series) > 1:
@@ -81,7 +86,12 @@ def scenes_of(path: Path) -> list[Scene]:
 
 def open_source(path: Path, scene: int) -> Source:
     match format_of(path):
-        case Format.DICOM | Format.OPENSLIDE:
+        case Format.DICOM:
+            series = series_of(path)
+            return OpenSlideSource(path) if all(map(suits_openslide, series)) else DicomSource(series)
+        case Format.ZARR:
+            return ZarrSource(path, scene)
+        case Format.OPENSLIDE:
             return OpenSlideSource(path)
         case Format.FASTSLIDE:
             return FastSlideSource(path, scene)
