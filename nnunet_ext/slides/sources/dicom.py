@@ -40,7 +40,8 @@ def series_of(path: Path) -> list[DicomFrames]:
         with suppress(Exception):
             if series and series_uid(other) == series:
                 members.append(other)
-    return list({file.header.get("SOPInstanceUID"): file for file in map(DicomFrames, members)}.values())
+    files = map(DicomFrames, members)
+    return list({(file.header.get("SOPInstanceUID"), file.path.stat().st_size): file for file in files}.values())
 
 
 def suits_openslide(file: DicomFrames) -> bool:

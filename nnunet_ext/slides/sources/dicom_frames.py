@@ -68,16 +68,18 @@ class DicomFrames:
         group, element, length = layout.unpack(file.read(layout.size))
         return Tag(group, element), length
 
+    def _seek_pixel_data(self, file: BinaryIO) -> int:
+        """Goes to its first byte, and gives its length."""
+        for _ in self._frame_groups(file):
+            pass
+        filereader.read_dataset(file, self.syntax.is_implicit_VR, True, stop_when=lambda tag, *_: tag == _PIXEL_DATA)
+        return self._element_header(file)[1]
+
     @cached_property
     def _bounds(self) -> NDArray[np.int64]:
         """Where each frame starts in the file, and where the last one ends."""
         with self.path.open("rb") as file:
-            for _ in self._frame_groups(file):
-                pass
-            filereader.read_dataset(
-                file, self.syntax.is_implicit_VR, True, stop_when=lambda tag, *_: tag == _PIXEL_DATA
-            )
-            _, length = self._element_header(file)
+            length = self._seek_pixel_data(file)
             if self.syntax.is_encapsulated:
                 return self._compressed_bounds(file)
             size = self.header.Rows * self.header.Columns * (2 if self.colours == "YBR_FULL_422" else 3)
@@ -115,8 +117,12 @@ class DicomFrames:
 
         Converters copy the JPEG 2000 tiles of Aperio's scanners, which have no transform to undo, as YBR_ICT.
         """
-        is_suspect = self.colours == "YBR_ICT" and self.syntax in uid.JPEG2000TransferSyntaxes
-        return is_suspect and not _has_colour_transform(_codestream(self._stored(0)))
+        if self.colours != "YBR_ICT" or self.syntax not in uid.JPEG2000TransferSyntaxes:
+            return False
+        with self.path.open("rb") as file:
+            self._seek_pixel_data(file)
+            encaps.parse_basic_offsets(file)
+            return not _has_colour_transform(_codestream(next(encaps.generate_fragments(file))))
 
     def pixels(self, number: int) -> NDArray[np.uint8]:
         data = self._stored(number)

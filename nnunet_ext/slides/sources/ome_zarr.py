@@ -1,6 +1,5 @@
 """OME-Zarr 0.4 and 0.5: one image, or the series that bioformats2raw writes."""
 
-import itertools
 import math
 from pathlib import Path
 from typing import Any, Literal
@@ -83,8 +82,10 @@ def _image_groups(path: Path) -> list[Any]:
     if "bioformats2raw.layout" not in metadata or not isinstance(root, zarr.Group):
         raise FileError(path, f"is a Zarr folder, but describes no OME image. {_CONVERT}")
     listed = _metadata(root["OME"]).get("series") if "OME" in root else None
-    numbered = itertools.takewhile(root.__contains__, map(str, itertools.count()))
-    return [root[name] for name in listed or list(numbered) or ["0"]]
+    names = listed or sorted((each.name for each in path.iterdir() if each.name.isdecimal()), key=int)
+    if not names or not all(name in root for name in names):
+        raise FileError(path, "lacks some of its series. Copy it again whole.")
+    return [root[name] for name in names]
 
 
 def _multiscale_of(path: Path, group: Any) -> _Multiscale:
@@ -173,17 +174,18 @@ def _plane_among(path: Path, axes: list[_Axis]) -> tuple[int, int]:
 def zarr_scenes(path: Path) -> list[Scene]:
     images = [_Image(path, group) for group in _image_groups(path)]
     names = _names_in_xml(path)
+    if len(names) != len(images):
+        names = [""] * len(images)
     return [
-        Scene(index, image.name or names.get(index, ""), image.sizes[0], image.resolution)
-        for index, image in enumerate(images)
+        Scene(index, image.name or names[index], image.sizes[0], image.resolution) for index, image in enumerate(images)
     ]
 
 
-def _names_in_xml(path: Path) -> dict[int, str]:
+def _names_in_xml(path: Path) -> list[str]:
     """By series. They tell a label from a scan."""
     file = path / "OME" / "METADATA.ome.xml"
     images = ElementTree.parse(file).findall("{*}Image") if file.is_file() else []
-    return {index: image.get("Name", "") for index, image in enumerate(images)}
+    return [image.get("Name", "") for image in images]
 
 
 class ZarrSource(Source):
