@@ -38,22 +38,32 @@ class EarlierLabels:
         """`size` is the slide's, in level-0 pixels."""
         if self.file:
             return read_labelling(self.file)
-        # Such a release cut each scored tile that held a model's outlines twice, and ignored those in the first.
-        twins = [tile for tile in self.slide.tiles if tile.name.endswith("_draft")]
-        others = sorted(set(self.slide.tiles) - set(twins), key=lambda tile: (tile.role, tile.name))
+        # Such a release cut a scored tile that held a model's outlines twice, and ignored those in the first.
+        grid = [tile for tile in self.slide.tiles if tile.role == "grid"]
+        sampled = [tile for tile in self.slide.tiles if tile.role != "grid"]
+        record = self.slide.record
         tracer = _Tracer(size, tissue, self._level0(tissue), ignore_label, self.has_borders)
-        marks = tracer.marks_of([*twins, *others])
-        drafted = tracer.labelled_in(twins)
-        if twins:
-            drafted = drafted.difference(tracer.labelled_in([tile for tile in others if tile.role == "grid"]))
+        marks = tracer.marks_of([*sampled, *grid])
+        drafted = shapely.Polygon()
+        if record and record.has_drafts:
+            drafted = tracer.labelled_in(sampled).difference(tracer.labelled_in(grid))
         index, boxes = shapely.STRtree(geometries_of(marks)), [box for box in shapely.get_parts(drafted) if box.area]
         return Labelling(
             ignore_label,
             outside(marks, boxes),
             is_partial=True,
             tells_objects_apart=all(tile.file("instances").is_file() for tile in self.slide.tiles),
+            keeps_grid=not (record and record.is_partial),
             reviews=[Review(box, inside(marks, box, index), is_traced=True) for box in boxes],
         )
+
+    def grid(self, frame: Frame, side: int) -> dict[Box, float]:
+        """The tiles that it was scored on, with their weights."""
+        grid = (tile for tile in self.slide.tiles if tile.role == "grid")
+        corners = {
+            (round(tile.corner[0] / frame.scale_x), round(tile.corner[1] / frame.scale_y)): tile for tile in grid
+        }
+        return {Box(*corner, side, side).overlap(frame.box): tile.weight for corner, tile in corners.items()}
 
     def _level0(self, tissue: Tissue) -> Resolution:
         """The resolution that its tiles were placed by."""

@@ -227,6 +227,6 @@ class Extension:
             cast(Role, row["role"]),
             *tile.corner,
             *tile.resolution,
-            weight=float(row.get("weight") or 1),
+            weight=tile.weight,
             extra={column: cell for column, cell in row.items() if column not in _OWN_COLUMNS},
         )

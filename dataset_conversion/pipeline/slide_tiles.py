@@ -215,6 +215,8 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     full_grid = tiler.full_grid()
     is_guided = job.rules.guided
     weights = dict.fromkeys(tiler.sampled([], generator), 1.0) if is_guided else tiler.scored(full_grid, generator)
+    if job.earlier and labels.labelling.keeps_grid:
+        weights = job.earlier.grid(frame, job.rules.side)
     grid = list(weights)
     errors = worst_places(job.predicted, labels, frame, job.rules.side) if job.predicted else []
     sampled = tiler.sampled(grid, generator, errors) if job.split == "train" and not is_guided else []

@@ -33,11 +33,13 @@ class StoredTile:
     role: str
     corner: tuple[int, int]
     resolution: Resolution
+    weight: float
 
     @classmethod
     def of(cls, dataset: Path, row: Mapping[str, str]) -> "StoredTile":
         resolution = Resolution(float(row["mpp_x"]), float(row["mpp_y"]))
-        return cls(dataset, row["case"], row["split"], row["role"], (int(row["x"]), int(row["y"])), resolution)
+        corner, weight = (int(row["x"]), int(row["y"])), float(row.get("weight") or 1)
+        return cls(dataset, row["case"], row["split"], row["role"], corner, resolution, weight)
 
     def file(self, kind: str) -> Path:
         """`kind` is images, labels or instances."""

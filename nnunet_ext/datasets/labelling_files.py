@@ -25,13 +25,14 @@ class _Stored(BaseModel):
     is_partial: bool
     is_drafted: bool
     tells_objects_apart: bool
+    keeps_grid: bool
     runs: list[str]
     region: str | None
     marks: list[_StoredMark]
     reviews: list[tuple[str, list[_StoredMark], bool]]
 
 
-_PLAIN_FIELDS = ("ignore_label", "is_exhaustive", "is_partial", "is_drafted", "tells_objects_apart")
+_PLAIN_FIELDS = ("ignore_label", "is_exhaustive", "is_partial", "is_drafted", "tells_objects_apart", "keeps_grid")
 
 
 def write_labelling(path: Path, labelling: Labelling) -> None:

@@ -123,7 +123,9 @@ def distill(
 def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> Seen:
     """A slide's patient is known only where the dataset has the slide, or a pattern that fits its name."""
     names = [identifier_key(slide.file.name) for slide in slides]
-    seen = Seen(patients=names, slides=names, pixels=[each for slide in slides for each in slide.hashes])
+    seen = Seen(
+        patients=names, slides=names, pixels=[each for slide in slides for each in slide.hashes], has_all_hashes=True
+    )
     if dataset is None:
         return seen
     known = (identities(dataset, case.name) for case in dataset.references)
@@ -132,7 +134,7 @@ def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> S
         with suppress(UserError):
             found = find_patients({slide.file.name: slide.file.names}, None, dataset.settings.get("patient_pattern"))
             patients += map(identifier_key, (found or {}).values())
-    return seen | Seen(patients=patients)
+    return seen | Seen(patients=patients, has_all_hashes=True)
 
 
 def _train(work: Path, recipe_name: str, settings: Sequence[str], recipe: Recipe, device: torch.device) -> Path:

@@ -35,6 +35,7 @@ class Seen(BaseModel):
     """Where patients are not named, slides or images stand for them. `pixels` are hashes of the slides or images: of
     a thumbnail and, since version 2, of the file's bytes too.
 
+    Unless it `has_all_hashes`, some slides or images can be known again only by their names.
     `started_from` is the hash of the checkpoint that a fine-tuned fold began with.
     """
 
@@ -42,6 +43,7 @@ class Seen(BaseModel):
     patients: list[str] = []
     slides: list[str] = []
     pixels: list[str] = []
+    has_all_hashes: bool = False
     started_from: str | None = None
 
     @classmethod
@@ -56,13 +58,22 @@ class Seen(BaseModel):
         patients, slides, hashes = zip(*(identities(dataset, case) for case in cases), strict=True)
         other_names = [name for name, own in dataset.other_patient_names.items() if identifier_key(own) in patients]
         return cls(
-            patients=sorted({*patients, *other_names}), slides=sorted(set(slides)), pixels=sorted(set().union(*hashes))
+            patients=sorted({*patients, *other_names}),
+            slides=sorted(set(slides)),
+            pixels=sorted(set().union(*hashes)),
+            has_all_hashes=all(map(dataset.slide_hashes, cases)),
         )
 
     def __or__(self, other: "Seen") -> "Seen":
         return Seen(
-            **{key: sorted({*getattr(self, key), *getattr(other, key)}) for key in ("patients", "slides", "pixels")}
+            **{key: sorted({*getattr(self, key), *getattr(other, key)}) for key in ("patients", "slides", "pixels")},
+            has_all_hashes=self.has_all_hashes and other.has_all_hashes,
         )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it can tell of any slide if it was trained on. An exported model's has no names."""
+        return bool(self.slides) or self.has_all_hashes
 
     @cached_property
     def _sets(self) -> tuple[set[str], set[str], set[str]]:
@@ -124,4 +135,6 @@ def recorded_seen(model: Path, fold: int | str) -> Seen | None:
 
 def export_seen(seen: Seen, model: Path, fold: int | str) -> None:
     """Only the hashes, since a model that is handed over must name no patient or slide."""
-    write_json(exported_seen_file(model, fold), Seen(pixels=seen.pixels).model_dump())
+    write_json(
+        exported_seen_file(model, fold), Seen(pixels=seen.pixels, has_all_hashes=seen.has_all_hashes).model_dump()
+    )

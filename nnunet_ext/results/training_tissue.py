@@ -33,7 +33,7 @@ class TrainingTissue:
         for record in filter(None, records):
             seen |= record
         seen |= Seen(patients=list(map(identifier_key, patients_where_named(seen.slides, groups, None).values())))
-        return cls(seen, None not in records, _patient_pattern(model.folder), by_name)
+        return cls(seen, all(record and record.is_whole for record in records), _patient_pattern(model.folder), by_name)
 
     def among(self, slides: Mapping[str, Candidate]) -> dict[str, str]:
         """Why each of those that cannot test the model cannot."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import shapely
@@ -53,6 +54,7 @@ class Labelling:
     What no mark covers is background or, unless it `is_exhaustive`, ignored. With a `region` of interest, all outside
     that is ignored. On a slide that `is_partial`, only glass and the region are background, and marks count anywhere.
     It `is_drafted` if the marks started as a model's outlines. `runs` are those of `segment` that it has met.
+    One that `keeps_grid` has only the weighted sample of a full annotation, and must be scored on the same tiles.
     """
 
     ignore_label: int
@@ -62,11 +64,12 @@ class Labelling:
     is_partial: bool = False
     is_drafted: bool = False
     tells_objects_apart: bool = True
+    keeps_grid: bool = False
     reviews: Sequence[Review] = ()
     runs: frozenset[str] = field(default_factory=frozenset)
 
     @classmethod
-    def drawn(cls, annotations: Annotations, classes: ClassMap) -> "Labelling":
+    def drawn(cls, annotations: Annotations, classes: ClassMap, **fields: Any) -> "Labelling":
         """Where shapes overlap, background and ignored ones cut all but their islands, and then the smaller wins."""
         meanings, ignore_label = classes.resolve(annotations.names, annotations.from_mask), classes.ignore_label
         marks, regions = [], []
@@ -90,7 +93,7 @@ class Labelling:
                 marks[position] = replace(marks[position], geometry=geometry)
             has_objects = True
         region = shapely.union_all(regions) if regions else None
-        return cls(ignore_label, marks, region, tells_objects_apart=has_objects)
+        return cls(ignore_label, marks, region, tells_objects_apart=has_objects, **fields)
 
     @property
     def has_drafts(self) -> bool:
@@ -159,9 +162,18 @@ def joined_at_seams(layers: Sequence[Sequence[Mark]]) -> list[Mark]:
     is_across = (layer_of[first] < layer_of[second]) & (labels[first] == labels[second])
     pairs = np.column_stack([first, second])[is_across]
     # Two objects that merely touch each other's piece share far less of the seam than each does with its own.
-    grown = shapely.buffer(geometries[pairs[:, 0]], 1e-3, quad_segs=1)
-    shared = shapely.area(shapely.intersection(grown, geometries[pairs[:, 1]]))
+    by_size = np.take_along_axis(pairs, shapely.get_num_coordinates(geometries)[pairs].argsort(axis=1), axis=1)
+    shared = np.array([_seam_between(*geometries[pair]) for pair in by_size], float)
     return as_one_object(marks, _best_partners(pairs[shared > 0], shared[shared > 0], layer_of))
+
+
+def _seam_between(simpler: BaseGeometry, other: BaseGeometry) -> float:
+    """In proportion to the length along which two pieces touch. The other may have thousands of holes."""
+    grown = simpler.buffer(1e-3, quad_segs=1)
+    shapely.prepare(other)
+    if not other.intersects(grown):
+        return 0.0
+    return float(shapely.make_valid(shapely.clip_by_rect(other, *grown.bounds)).intersection(grown).area)
 
 
 def _best_partners(pairs: Pairs, shared: NDArray[np.float64], layer_of: NDArray[np.intp]) -> Pairs:

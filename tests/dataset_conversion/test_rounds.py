@@ -1,5 +1,6 @@
 """What a round of corrections gives a slide, and what it says of the rest."""
 
+import json
 import re
 import shutil
 
@@ -15,7 +16,7 @@ from tests.loops import DARK, IGNORE, LUMEN, MARKS, ON_TISSUE, Loop, painted, pi
 from tests.one_slide import feature, write_features
 from tests.pyramids import TUMOUR, painted_slide, square, write_pyramid
 from tests.stand_ins import stand_in
-from tests.workspace import load
+from tests.workspace import Workspace, load
 
 # Around the disc at (260, 200), and across the ring's edge.
 AROUND, ACROSS = reviewed(215, 155, 90), reviewed(60, 100, 30, 40)
@@ -98,7 +99,7 @@ def test_no_later_file_undoes_a_correction(loop):
     loop.correct("s0", first)
     # The model makes the same mistake again, and the old box has been nudged.
     second = [*first[:-1], reviewed(217, 153, 90), *open_in_qupath(loop.segment("s0", "--min-size", 30)), ACROSS]
-    assert "in the Reviewed boxes of earlier rounds that were not there then" in loop.correct("s0", second)
+    assert "that were not in the Reviewed boxes of earlier rounds" in loop.correct("s0", second)
     corrected = loop.labels("s0")
     assert not corrected[on(AROUND.geometry)].any() and (corrected[on(ACROSS.geometry)] != IGNORE).all()
 
@@ -222,3 +223,56 @@ def test_the_report_scores_whole_slides_against_the_marks_of_all_rounds(loop):
     loop.workspace.ext("report", "-d", 2, *folders)
     rows = read_table(loop.root / "report" / "whole_slides.csv")
     assert [(row["slide"], row["lesions"], row["found"]) for row in rows] == [(f"s{n}", "1", "1") for n in range(4)]
+
+
+@pytest.mark.parametrize("is_grown", [False, True])
+def test_nameless_drafts_are_not_trusted_because_some_other_result_is_at_hand(loop, is_grown):
+    result = loop.segment("s0")
+    drafts = open_in_qupath(result)
+    nameless = [Drawn("tumor", each.geometry.buffer(1) if is_grown else each.geometry) for each in drafts]
+    if not is_grown:
+        shutil.rmtree(result)
+        loop.segment("s0", "--model-mpp", 1.7)
+    loop.correct("s0", [*nameless, *(drafts if is_grown else ()), ACROSS])
+    assert np.array_equal(loop.labels("s0", "grid"), MARKED)
+
+
+def test_every_change_that_is_not_used_is_named(loop):
+    drafts = open_in_qupath(loop.segment("s0"))
+    loop.correct("s0", [*drafts, AROUND])
+    widened, in_the_strip = reviewed(200, 155, 105, 90), Drawn("tumor", shapely.box(202, 160, 212, 170))
+    text = loop.correct("s0", [*without(drafts, AROUND), widened, in_the_strip, MARKS[0], ACROSS])
+    assert "lacks 1 outlines that are in the Reviewed boxes of earlier rounds" in text
+    assert "100 px lie outside" in text and "lacks all or part of 1 earlier marks" in text
+    (loop.root / "none").mkdir()
+    assert "--negative s0 lacks 2 outlines" in loop.extend("none", "--negative", "s0")
+
+
+def test_an_unchecked_draft_cuts_nothing_out_of_ones_own_marks_and_regions(workspace):
+    first = [Drawn("Box", shapely.box(230, 50, 310, 130)), MARKS[0]]
+    loop = Loop(workspace, "--label", "Box=roi", marks=first)
+    mine = [Drawn("Box", shapely.box(175, 40, 215, 100)), Drawn("tumor", shapely.box(185, 50, 205, 70))]
+    loop.correct("s0", [*open_in_qupath(loop.segment("s0")), *mine, AROUND])
+    scored = loop.labels("s0", "grid")
+    assert np.bincount(scored[on(mine[0].geometry)]).tolist() == [40 * 60 - 400, 400]
+
+    loop = Loop(Workspace(workspace.root / "second"))
+    over_the_lumen = Drawn("tumor", shapely.box(95, 95, 145, 145))
+    save_from_asap(loop.root / "corrected" / "s0", [*open_in_asap(loop.segment("s0")), over_the_lumen, AROUND])
+    loop.extend("corrected")
+    assert (loop.labels("s0", "grid")[on(over_the_lumen.geometry)] == 1).all()
+
+
+def test_an_older_datasets_slide_keeps_its_scored_tiles_and_their_weights(workspace):
+    loop = Loop(workspace, "--grid-tiles", 6, marks=MARKS[:1])
+    records = load(workspace.raw() / "slides.json")
+    for record in records["slides"].values():
+        del record["labelling"]
+    (workspace.raw() / "slides.json").write_text(json.dumps(records | {"format_version": 1}))
+    for box in (AROUND, ACROSS):
+        loop.correct("s0", [box])
+        before, after = (
+            {case: row["weight"] for case, row in workspace.manifest(number).items() if row["role"] == "grid"}
+            for number in (1, loop.dataset)
+        )
+        assert before == after and set(before.values()) != {"1.0"}

@@ -64,7 +64,7 @@ def test_training_slides_and_patients_are_in_no_pooled_figure(loop):
     loop.workspace.ext("export", model, "-o", loop.root / "exported", "--folds", 0)
     handed_over = load(loop.root / "exported" / "fold_0.seen.json")
     assert handed_over["slides"] == handed_over["patients"] == []
-    score(loop, model=loop.root / "exported")
+    assert "does not record" not in score(loop, model=loop.root / "exported")
     assert left_out(loop) == dict.fromkeys([*trained, "copy"], "training slide")
 
 
@@ -102,6 +102,9 @@ def test_a_class_that_no_file_annotates_is_not_scored(workspace):
     text = workspace.ext(*command)
     assert "No file annotates stroma" in text and f"pooled_dice: {16 / 18:.3f}" in text
     assert read_table(workspace.root / "out" / "summary.csv")[0]["dice_stroma"] == "not scored"
+    draft = Drawn("stroma", shapely.box(100, 100, 200, 200), "1 (draft 0a1b)")
+    save_from_qupath(workspace.root / "marks" / "b", [draft])
+    assert "No file annotates stroma" in workspace.ext(*command)
     # Another slide's file shows that stroma was looked for.
     save_from_qupath(workspace.root / "marks" / "b", [Drawn("stroma", shapely.box(100, 100, 200, 200))])
     assert f"pooled_dice: {8 / 18:.3f}" in workspace.ext(*command)

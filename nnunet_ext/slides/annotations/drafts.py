@@ -39,7 +39,7 @@ class Likeness(IntEnum):
 class Drafts:
     """`annotations` have every draft marked that could be found, and `runs` are those of `segment` that made them.
 
-    They `are_all_found` if the outlines that `segment` wrote in those runs were at hand to compare with.
+    They `are_all_found` if the outlines that `segment` wrote in those runs were at hand, as some matches show.
     """
 
     annotations: Annotations
@@ -79,7 +79,7 @@ def find_drafts(
             found[position] = replace(shape, draft="unchanged")
         elif is_draft[position] or shape.feature in drafted_features:
             found[position] = replace(shape, draft=shape.draft or "changed")
-    are_all_found = bool(outline_files) and stamped_runs <= compared_runs
+    are_all_found = bool(compared_runs) and stamped_runs <= compared_runs
     return Drafts(replace(annotations, shapes=found), _runs_among(shapes), are_all_found)
 
 

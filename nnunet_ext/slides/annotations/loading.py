@@ -85,7 +85,7 @@ class LoadedLabels:
 class LabelSource:
     """All that decides what one file adds to a slide's labels. `outline_files` are what `segment` wrote for the slide.
 
-    `marked` are the labels of the classes that the file has. Unless it `is_read`, the slide keeps what it had.
+    `marked` are the labels of the classes that a person drew in it. Unless it `is_read`, the slide keeps what it had.
     """
 
     slide: AnnotatedSlide
@@ -108,8 +108,10 @@ class LabelSource:
         path = self.slide.annotation
         if path is None:
             negative = Labelling(self.classes.ignore_label, is_exhaustive=self.slide.exhaustive)
-            labelling = Round(negative, [], earlier, self.is_complete, all_drafts_are_found=True).settled()
-            return LoadedLabels(Annotations(), SlideLabels(labelling, tissue), ["negative"])
+            this_round = Round(negative, negative, [], earlier, self.is_complete, all_drafts_are_found=True)
+            labels = SlideLabels(this_round.settled(), tissue)
+            warnings = [f"--negative {self.slide.file.name} {warning}" for warning in this_round.warnings]
+            return LoadedLabels(Annotations(), labels, ["negative"], warnings)
         annotations = self._read(path, slide)
         if self.line_width:
             _widen_lines(annotations, self.classes, self.line_width, tissue.level0)
@@ -142,13 +144,11 @@ class LabelSource:
         others = replace(annotations, shapes=[shape for shape in annotations.shapes if not self._is_review_box(shape)])
         drafts = find_drafts(others, self.outline_files, slide.origin, bool(boxes))
         is_partial = self.unlabelled == "ignore" and not self.is_complete
-        drawn = replace(
-            Labelling.drawn(drafts.annotations, self.classes),
-            is_exhaustive=self.slide.exhaustive or is_partial,
-            is_partial=is_partial,
-            runs=drafts.runs,
-        )
-        return Round(drawn, boxes, earlier, self.is_complete, drafts.are_all_found, slide.origin)
+        rules = {"is_exhaustive": self.slide.exhaustive or is_partial, "is_partial": is_partial, "runs": drafts.runs}
+        drawn = undrafted = Labelling.drawn(drafts.annotations, self.classes, **rules)
+        if len(own := [shape for shape in drafts.annotations.shapes if not shape.draft]) < len(others.shapes):
+            undrafted = Labelling.drawn(replace(others, shapes=own), self.classes, **rules)
+        return Round(drawn, undrafted, boxes, earlier, self.is_complete, drafts.are_all_found, slide.origin)
 
     def _is_review_box(self, shape: Shape) -> bool:
         return match_key(shape.name) == REVIEWED_NAME.lower() and self.classes.meaning_of(shape.name) == "roi"
@@ -300,7 +300,7 @@ def label_sources(
     refuse_all(heading, fitted.problems)
     names_in = {path: fitted.legend.names_in(path, mask) for path, mask in masks.items()}
     marked = {path: classes.resolve(own, from_mask=True) for path, own in names_in.items()}
-    marked |= {path: classes.resolve(found.used, from_mask=False) for path, found in outlines.items()}
+    marked |= {path: classes.resolve(found.drawn, from_mask=False) for path, found in outlines.items()}
     if files and None not in surveyed.values():
         in_masks = set().union(*names_in.values())
         unused = (found.unused for found in outlines.values())
@@ -351,10 +351,11 @@ def _pairing_problem(slide: AnnotatedSlide, options: AnnotationOptions) -> FileE
 
 @dataclass(frozen=True)
 class _OutlineSurvey:
-    """The classes of a file's areas and of the lines that count, and those of its other shapes."""
+    """The classes of a file's shapes that count, of its other shapes, and of those that a person drew."""
 
     used: set[str]
     unused: set[str]
+    drawn: set[str]
 
 
 def _survey(
@@ -366,7 +367,8 @@ def _survey(
             return survey_mask(path)
         found = _read_named(path, options.objects, classes)
         lines = {line.name for line in found.lines if with_lines}
-        return _OutlineSurvey(found.names | lines, {*found.without_area, *found.passed_over})
+        drawn = {shape.name for shape in found.shapes if not shape.draft}
+        return _OutlineSurvey(found.names | lines, {*found.without_area, *found.passed_over}, drawn | lines)
     return None
 
 

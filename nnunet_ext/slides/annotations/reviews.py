@@ -28,7 +28,9 @@ from nnunet_ext.slides.labelling import (
 )
 
 # Intersection over union. A box may have been nudged since, and real neighbours hardly overlap at all.
-_SAME_BOX, _SAME_OBJECT = 0.8, 0.5
+_SAME_BOX, _SAME_OBJECT, _COPY_OF_A_DRAFT = 0.8, 0.5, 0.8
+# A box is among those that were traced from tiles if this share of its edge lies within so many pixels of theirs.
+_SHARE_OF_EDGE, _TRACING_ERROR = 0.1, 4
 # In level-0 pixels: how far an edge may move without anybody's doing, by rounding or by being traced from a tile.
 _DRIFT = 0.25
 
@@ -37,11 +39,13 @@ _DRIFT = 0.25
 class Round:
     """One file's part in a slide's labelling. `warnings` and `notes` say what became of it.
 
-    `drawn` is the file without its `boxes`, read as if nobody but the user had made it. Unless `all_drafts_are_found`,
-    an outline without a stamp may be a model's. `origin` is the level-0 pixel that messages count from, as QuPath does.
+    `drawn` is the file without its `boxes`, read as if nobody but the user had made it, and `undrafted` is the same
+    without the drafts, whose holes then cut nothing. Unless `all_drafts_are_found`, an outline without a stamp may be
+    a model's. `origin` is the level-0 pixel that messages count from, as QuPath does.
     """
 
     drawn: Labelling
+    undrafted: Labelling
     boxes: Sequence[BaseGeometry]
     earlier: Labelling | None
     is_complete: bool
@@ -56,7 +60,9 @@ class Round:
 
     def settled(self) -> Labelling:
         """The slide's labelling after this round."""
-        self.drawn = replace(self.drawn, marks=self._with_doubles_joined(self.drawn.marks))
+        own = self._with_doubles_joined(self.undrafted.marks, are_named=True)
+        marks = own if self.drawn is self.undrafted else self._with_doubles_joined(self.drawn.marks, are_named=False)
+        self.drawn, self.undrafted = replace(self.drawn, marks=marks), replace(self.undrafted, marks=own)
         reviews = list(self.earlier.reviews) if self.earlier else []
         self._name_changes_in_old_boxes(reviews)
         index = shapely.STRtree(geometries_of(self.drawn.marks))
@@ -65,7 +71,7 @@ class Round:
             base = replace(self.drawn, is_drafted=True)
             self.notes.append("complete, but drafted by a model, so it is not scored")
         elif self.has_drafts:
-            base = self._with_own_marks([*self.boxes, *(review.box for review in reviews)])
+            base = self._with_own_marks([review.box for review in reviews])
             self.notes.append(f"{len(self.new_boxes)} new {REVIEWED_NAME} boxes, which train and are not scored")
         elif self.earlier and self.earlier.is_drafted and not self.is_complete:
             base = self.earlier
@@ -81,81 +87,97 @@ class Round:
         reviews = self.earlier.reviews if self.earlier else []
         boxes, old = np.array(self.boxes, dtype=object), np.array([review.box for review in reviews], dtype=object)
         traced = shapely.union_all([review.box for review in reviews if review.is_traced])
-        is_old = shapely.area(shapely.intersection(boxes, traced)) >= _SAME_BOX * shapely.area(boxes)
+        shared_edges = shapely.intersection(
+            shapely.boundary(boxes), shapely.buffer(shapely.boundary(traced), _TRACING_ERROR)
+        )
+        is_old = shapely.length(shared_edges) >= _SHARE_OF_EDGE * shapely.length(boxes)
+        is_old &= shapely.area(shapely.intersection(boxes, traced)) >= _SHARE_OF_EDGE * shapely.area(boxes)
         is_old[alike(boxes, old, _SAME_BOX)[:, 0]] = True
         return list(boxes[~is_old])
 
-    def _with_doubles_joined(self, marks: Sequence[Mark]) -> list[Mark]:
+    def _with_doubles_joined(self, marks: Sequence[Mark], are_named: bool) -> list[Mark]:
         """Two outlines of one object would be learnt and scored as two, of which one is a thin crescent."""
-        positions = np.flatnonzero(
-            [0 < mark.label < self.drawn.ignore_label and mark.instance is None for mark in marks]
-        )
+        positions = np.flatnonzero([self._is_class(mark) and mark.instance is None for mark in marks])
         geometries = geometries_of(marks)[positions]
         pairs = positions[alike(geometries, geometries, _SAME_OBJECT)]
         agree = np.array([marks[first].label == marks[second].label for first, second in pairs], bool)
         for doubles, outcome in ((pairs[agree], "Each pair is one object"), (pairs[~agree], "Their classes differ")):
-            # Those of two runs of a model are no fault, and only the ones in boxes count.
-            own = [marks[second] for first, second in doubles if not (marks[first].draft or marks[second].draft)]
-            if own:
-                self.warnings.append(f"has {len(own)} outlines that double another, {self._places(own)}. {outcome}.")
+            if are_named and (named := [marks[second] for _, second in doubles]):
+                self.warnings.append(
+                    f"has {len(named)} outlines that double another, {self._places(named)}. {outcome}."
+                )
         return as_one_object(marks, pairs[agree])
 
     def _name_changes_in_old_boxes(self, reviews: Sequence[Review]) -> None:
+        """What the file adds there and, where it shows that the user has seen such a box, what it lacks."""
         if not reviews or not self.earlier:
             return
+        marks, checked = self.drawn.marks, self.earlier.visible_marks()
         old = shapely.union_all([review.box for review in reviews]).difference(shapely.union_all(self.new_boxes))
-        there = inside(self.drawn.marks, old, shapely.STRtree(geometries_of(self.drawn.marks)))
+        there = inside(marks, old, shapely.STRtree(geometries_of(marks)))
         # Marks that a box has covered may well still be in the file.
-        if unknown := _beyond(there, [*self.earlier.marks, *self.earlier.visible_marks()]):
-            self.warnings.append(
-                f"has {len(unknown)} outlines in the {REVIEWED_NAME} boxes of earlier rounds that were not there then, "
-                f"{self._places(unknown)}. Those boxes stay as they were checked. To change one, draw a smaller box "
-                "in it."
-            )
+        added = _beyond(there, [*self.earlier.marks, *checked])
+        says_it_all = self.is_complete or not (self.has_drafts or self.drawn.is_partial)
+        in_view = old if says_it_all else old.intersection(shapely.union_all(self.boxes))
+        outlines = [mark for mark in checked if self._is_class(mark)]
+        deleted = _beyond(inside(outlines, in_view, shapely.STRtree(geometries_of(outlines))), marks)
+        for changed, how in ((added, "has {} outlines that were not"), (deleted, "lacks {} outlines that are")):
+            if changed:
+                self.warnings.append(
+                    f"{how.format(len(changed))} in the {REVIEWED_NAME} boxes of earlier rounds, "
+                    f"{self._places(changed)}. Those boxes stay as they were checked. To change one, draw a smaller "
+                    "box in it, clear of its edges."
+                )
+
+    def _is_class(self, mark: Mark) -> bool:
+        return 0 < mark.label < self.drawn.ignore_label
 
     def _with_own_marks(self, boxes: Sequence[BaseGeometry]) -> Labelling:
-        """The earlier marks, and those of this file that a person drew away from all boxes."""
-        marks, base = self.drawn.marks, self.earlier or Labelling(self.drawn.ignore_label, is_partial=True)
-        covered = shapely.union_all(boxes)
+        """The earlier marks, and those of this file that a person drew away from all `boxes`."""
+        marks, base = self.undrafted.marks, self.earlier or Labelling(self.drawn.ignore_label, is_partial=True)
+        drafts = [mark for mark in self.drawn.marks if mark.draft]
+        covered = shapely.union_all([*boxes, *self.boxes])
         shapely.prepare(covered)
         geometries = geometries_of(mark.shape or mark for mark in marks)
-        in_a_box = shapely.intersects(covered, geometries) & ~shapely.touches(covered, geometries)
-        own, cut, doubtful = [], [], []
-        for mark, is_in_a_box, is_plain in zip(marks, in_a_box, is_rectangle(geometries), strict=True):
-            if mark.draft == "unchanged":
-                continue
-            if mark.draft or is_in_a_box:
+        is_cut = shapely.intersects(covered, geometries) & ~shapely.touches(covered, geometries)
+        # Growing or simplifying a draft makes a new object, with none of its vertices.
+        is_cut[alike(geometries, geometries_of(drafts), _COPY_OF_A_DRAFT)[:, 0]] = True
+        own, cut, doubtful = [], [mark for mark in drafts if mark.draft != "unchanged"], []
+        for mark, is_to_be_cut, is_plain in zip(marks, is_cut, is_rectangle(geometries), strict=True):
+            if is_to_be_cut:
                 cut.append(mark)
             elif self._is_surely_drawn(mark, is_plain):
                 own.append(mark)
             else:
                 doubtful.append(mark)
         self._name_what_is_left_out(_beyond(outside(cut, boxes), base.marks), _beyond(doubtful, base.marks))
-        kept = [*own, *cut, *doubtful]
-        if (lacking := _beyond(outside(base.marks, boxes), kept)) and own:
-            self.notes.append(f"{len(lacking)} earlier marks stay, though this file lacks all or part of them")
         added = _beyond(own, base.marks, whole=True)
-        joined = chained([base.marks, added])
+        has_earlier_marks = len(_beyond(marks, base.marks, whole=True)) < len(marks)
+        if has_earlier_marks and (lacking := _beyond(outside(base.marks, boxes), [*marks, *cut])):
+            self.warnings.append(
+                f"lacks all or part of {len(lacking)} earlier marks, {self._places(lacking)}, and they stay. To change "
+                "one, draw a box over it."
+            )
         doubles = alike(geometries_of(base.marks), geometries_of(added), _SAME_OBJECT)
         doubles[:, 1] += len(base.marks)
-        return replace(base, marks=as_one_object(joined, doubles), region=self._region_of(base, own))
+        region = self._region_of(base, [*drafts, *cut, *doubtful])
+        return replace(base, marks=as_one_object(chained([base.marks, added]), doubles), region=region)
 
     def _is_surely_drawn(self, mark: Mark, is_rectangular: bool) -> bool:
         """A model draws only its classes and holes, and no lines or rectangles. Release 0.2.0 numbered them."""
         assert mark.shape
         if mark.shape.is_stroke:
             return True
-        is_ours = 0 < mark.label < self.drawn.ignore_label or mark.shape.name == EXCLUSION_NAME
+        is_ours = self._is_class(mark) or mark.shape.name == EXCLUSION_NAME
         return not mark.shape.title.isdecimal() and (self.all_drafts_are_found or is_rectangular or not is_ours)
 
-    def _region_of(self, base: Labelling, own: Sequence[Mark]) -> BaseGeometry | None:
+    def _region_of(self, base: Labelling, left_out: Sequence[Mark]) -> BaseGeometry | None:
         """In a region of interest, an outline that is left out would be taught as background."""
-        if self.drawn.region is None or not base.is_partial:
+        if self.drawn.region is None or (base.region is None and not base.is_partial):
             return base.region
-        kept = set(map(id, own))
-        left_out = shapely.STRtree(geometries_of(mark for mark in self.drawn.marks if id(mark) not in kept))
+        index = shapely.STRtree(geometries_of(left_out))
         new = [part for part in shapely.get_parts(self.drawn.region) if not shapely.covers(base.region, part)]
-        usable = [part for part in new if not len(left_out.query(part, predicate="intersects"))]
+        usable = [part for part in new if not len(index.query(part, predicate="intersects"))]
         if len(usable) < len(new):
             self.warnings.append(
                 f"has {len(new) - len(usable)} regions of interest with a model's outlines in them, which are not "
