@@ -141,7 +141,8 @@ def write_ome_zarr(path, pixels, mpp=1.0, unit="micrometer", version="0.5", orde
     sizes, datasets = dict(zip("xy", np.broadcast_to(mpp, 2).tolist(), strict=True)), []
     for level, step in enumerate(steps):
         stored = np.einsum(f"tzyxc->{order}", pixels[None, None, ::step, ::step])
-        group.create_array(str(level), data=stored, chunks=[128 if axis in "xy" else 1 for axis in order])
+        chunks = [128 if axis in "xy" else 1 for axis in order]
+        group.create_array(str(level), shape=stored.shape, dtype=stored.dtype, chunks=chunks)[:] = stored
         scale = [sizes[axis] * step if axis in sizes else 1.0 for axis in order]
         datasets.append({"path": str(level), "coordinateTransformations": [{"type": "scale", "scale": scale}]})
     axes = [
