@@ -19,7 +19,12 @@ from nnunet_ext.trainers.loss_choice import build_loss
 from tests.networks.test_contract import build, every_network, recipe_of
 
 CUDA = torch.device("cuda", 0)
-pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="This build of torch has no CUDA")
+pytestmark = [
+    pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="This build of torch has no CUDA"),
+    pytest.mark.skipif(
+        not hasattr(torch._C, "_ensureCUDADeviceGuardSet"), reason="This release of torch needs a driver to fake a GPU"
+    ),
+]
 both_precisions = pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
