@@ -27,6 +27,8 @@ def is_faithful(difference: float) -> bool:
 def write_graph(network: nn.Module, card: ModelCard, path: Path) -> float:
     """Returns the greatest difference between the graph's logits and torch's, as a share of their range."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    # Which of its overloads is in the graph depends on the release of torch.
+    resize = torch.ops.aten._upsample_bicubic2d_aa
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             network,
@@ -35,7 +37,7 @@ def write_graph(network: nn.Module, card: ModelCard, path: Path) -> float:
             output_names=["logits"],
             dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
             dynamo=True,
-            custom_translation_table={torch.ops.aten._upsample_bicubic2d_aa.default: _antialiased_bicubic},
+            custom_translation_table=dict.fromkeys((resize.default, resize.vec), _antialiased_bicubic),
             verbose=False,
         )
     assert program is not None
