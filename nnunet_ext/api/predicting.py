@@ -10,10 +10,9 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models import model as stored
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.objects.cleanup import clean_mask
 from nnunet_ext.runtime.devices import pick_device
-from nnunet_ext.slides.geometry import Frame, Resolution
-from nnunet_ext.slides.tissue import tissue_in_image
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.tissue import glass_in_image
 
 _MOST_PIXELS = 2**26
 
@@ -48,11 +47,8 @@ class Predictor:
         chosen = card.cleanup_in_pixels(asked, resolution)
         blender = Blender(card, self._backend, card.prediction.mirror if mirror is None else mirror)
         logits = blender.image_logits(pixels, card.prediction.overlap, resolution)
-        labels: NDArray[np.uint8] = labels_of(logits, card, chosen)[0].cpu().numpy()
-        if resolution:
-            frame = Frame(pixels.shape[1], pixels.shape[0], 1, 1)
-            labels = labels * tissue_in_image(pixels, resolution).within(frame, frame.box, with_margin=True)
-        return clean_mask(labels, chosen, card.has_borders)
+        labels = labels_of(logits, card, chosen)[0].cpu().numpy()
+        return card.segmenter(chosen).mask(labels, glass_in_image(pixels, resolution) if resolution else None)
 
     def _refuse_unfit(self, pixels: NDArray[np.uint8], resolution: Resolution | None) -> None:
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:

@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, ValidationError
 
+from nnunet_ext.classification.nuclei import NucleiMasks
 from nnunet_ext.classification.patches import Layers, cut, patch_grid
 from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.models.model import Model
 from nnunet_ext.models.weights import load_weights
 from nnunet_ext.networks.danet.network import DANet
 from nnunet_ext.recipes.schema import ClassifierRecipe
@@ -29,10 +31,11 @@ Floats = NDArray[np.float64]
 class ClassifierCard(BaseModel):
     """`mpp` is that of the training images. `data` identifies them with their labels and folds.
 
-    `nuclei_digest` is empty for a network that sees only the whole image.
+    `nuclei_digest` is empty for a network that sees only the whole image. Version 1 learnt from nuclei that were not
+    cleaned up.
     """
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     classes: list[str]
     mpp: tuple[PositiveFloat, PositiveFloat]
     recipe: ClassifierRecipe
@@ -43,6 +46,10 @@ class ClassifierCard(BaseModel):
     @property
     def input_resolution(self) -> Resolution:
         return Resolution(*(each * self.recipe.patch_size / self.recipe.input_size for each in self.mpp))
+
+    def nuclei_masks(self, model: Model, device: torch.device) -> NucleiMasks:
+        """Of the kind that this classifier learns from."""
+        return NucleiMasks(model, self.nuclei_digest, device, from_raw_labels=self.format_version == 1)
 
     def new_network(self) -> DANet:
         return new_network(self.recipe, len(self.classes))

@@ -7,7 +7,6 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_ext.classification.classifier import NUCLEI_FOLDER, ImagePrediction, classify_image, load_network, read_card
-from nnunet_ext.classification.nuclei import NucleiMasks
 from nnunet_ext.classification.patches import layers_of
 from nnunet_ext.errors import FileError
 from nnunet_ext.models.model import load_model
@@ -42,7 +41,7 @@ class Classifier:
         self._networks = [load_network(folder, self.card, fold, chosen) for fold in self.card.folds]
         self._masks = None
         if self.card.recipe.network.needs_nuclei:
-            self._masks = NucleiMasks(load_model(folder / NUCLEI_FOLDER), self.card.nuclei_digest, chosen)
+            self._masks = self.card.nuclei_masks(load_model(folder / NUCLEI_FOLDER), chosen)
 
     def classify(self, slide: Slide, level0: Resolution) -> ImagePrediction:
         recipe = self.card.recipe

@@ -75,6 +75,10 @@ def train(
     report_folder = OutputFolder(output, REPORT_SIGNATURES)
     with _claimed(output, wanted) as card:
         write_json(output / SEEN_FILE, collection.as_seen().model_dump())
+        if masks:
+            # The copy is what `predict` uses. The original's clean-up may have been chosen anew since.
+            copy = output / NUCLEI_FOLDER
+            masks = card.nuclei_masks(load_model(copy) if copy.exists() else masks.model, chosen_device)
         run = _Run(output, card, collection, fold_of, resolutions, masks, chosen_device)
         for fold in sorted(set(folds or fold_of) - set(card.folds)):
             announce(f"Training fold {fold} of 0 to {max(fold_of)}.")
@@ -130,7 +134,7 @@ def _published(card: ClassifierCard) -> dict[str, object]:
 
 def _refuse_other_settings(output: Path, card: ClassifierCard, wanted: ClassifierCard) -> None:
     differences = changed_settings(_published(card), _published(wanted))
-    unused = {"folds", "recipe.description", *(() if wanted.nuclei_digest else ["nuclei_digest"])}
+    unused = {"format_version", "folds", "recipe.description", *(() if wanted.nuclei_digest else ["nuclei_digest"])}
     phrases = {
         "data": "the images, labels, patients or resolution changed",
         "nuclei_digest": "the nuclei model changed",

@@ -8,6 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import (
     DESCRIPTION_FILE,
@@ -22,7 +25,7 @@ from nnunet_ext.datasets.slide_records import SlideRecord, read_slide_records
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.imaging.classes import ClassMap
-from nnunet_ext.imaging.images import IMAGE_SUFFIXES
+from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, class_names
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import read_json, visible_files
@@ -193,6 +196,12 @@ class RawDataset:
 
     def in_split(self, split: str) -> list[Reference]:
         return [reference for reference in self.references if reference.split == split]
+
+
+def read_channels(images: Sequence[Path]) -> NDArray[np.uint8]:
+    """A case's RGB pixels, from one file or from a grey file a channel."""
+    channels = [read_rgb(path) for path in images]
+    return channels[0] if len(channels) == 1 else np.dstack([channel[..., 0] for channel in channels])
 
 
 def images_stamp(references: Sequence[Reference]) -> str:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from nnunet_ext.errors import FileError
 from nnunet_ext.slides.annotations.loading import AnnotationOptions, Unlabelled
 from nnunet_ext.slides.annotations.shapes import Origin
+from nnunet_ext.slides.glass_map import GlassMap
 from nnunet_ext.storage.files import read_json
 
 SLIDES_FILE = "slides.json"
@@ -53,6 +54,7 @@ class SlideRecord(BaseModel):
     """`annotation`, `pixels` and `content` are hashes. `picture` and `caption` are the slide's in the overview.
 
     `size` is in level-0 pixels, and `labelling` is a file's name. Version 1 lacks those, `content` and `rounds`.
+    Versions 1 and 2 lack `glass`.
     """
 
     annotation: str | None
@@ -67,6 +69,7 @@ class SlideRecord(BaseModel):
     has_drafts: bool
     can_be_scored: bool = True
     tissue: TissueUse
+    glass: GlassMap | None = None
     labelling: str | None = None
     rounds: list[RoundRecord] = []
     caption: str = ""
@@ -79,7 +82,7 @@ class SlideRecord(BaseModel):
 
 
 class SlideRecords(BaseModel):
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     slides: dict[str, SlideRecord] = {}
 
 

@@ -152,7 +152,7 @@ class CleanupChooser:
         for position in np.random.default_rng(0).permutation(len(cases)):
             case = cases[position]
             truth = self.rules.read_reference(case.labels)
-            if truth.any() or self.rules.read_prediction(predictions[case.name]).any():
+            if truth.any() or self.rules.read_prediction(case, predictions[case.name]).any():
                 jobs.setdefault(pixels // _PIXELS_A_JOB, []).append(case)
                 pixels += truth.size
             if pixels >= _MOST_PIXELS:
@@ -195,7 +195,7 @@ def _count_each(
         objects = _objects_in(case, truth, classes)
         rows = []
         for cleanup in cleanups:
-            mask = rules.read_prediction(replace(prediction, cleanup=cleanup.in_pixels(case.resolution)))
+            mask = rules.read_prediction(case, replace(prediction, cleanup=cleanup.in_pixels(case.resolution)))
             rows.append(_count(truth, objects, mask, classes) * [*[case.weight] * 5, 1])
         counts[case.name] = np.array(rows)
     return counts

@@ -9,13 +9,16 @@ import numpy as np
 
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError
+from nnunet_ext.evaluation.glass import CaseGlass
 from nnunet_ext.evaluation.groups import Group, group_of_cases, group_of_dataset
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME, class_names
 from nnunet_ext.imaging.mask_options import MaskReader
 from nnunet_ext.objects.borders import Mask, without_borders
 from nnunet_ext.objects.cleanup import Cleanup, clean_mask
+from nnunet_ext.objects.segmenter import Segmenter
 from nnunet_ext.objects.stored_logits import read_logits
+from nnunet_ext.slides.geometry import Resolution
 
 TOLERANCE_MICROMETRES = 5.0
 TOLERANCE_PIXELS = 2.0
@@ -26,6 +29,7 @@ class Prediction:
     """One case's `mask`, as nnU-Net would write it, and the `cleanup` in pixels that it gets before it is scored.
 
     `has_borders` is said of the model. For a model of another dataset, `relabel` gives the label of each class.
+    Glass is found at `resolution`. Without one it is left to the model.
     """
 
     mask: str
@@ -33,9 +37,11 @@ class Prediction:
     cleanup: Cleanup | None = None
     has_borders: bool = False
     relabel: tuple[int, ...] | None = None
+    resolution: Resolution | None = None
 
     def without_cleanup(self) -> "Prediction":
-        return replace(self, cleanup=self.cleanup and Cleanup.off(list(self.cleanup.classes)))
+        """nnU-Net's own mask, split at any borders."""
+        return replace(self, cleanup=self.cleanup and Cleanup.off(list(self.cleanup.classes)), resolution=None)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Rules:
     # Reference labels that are scored as ignored.
     unscored: tuple[int, ...] = ()
     group: Group = "image"
+    glass: CaseGlass | None = None
 
     @classmethod
     def for_cases(
@@ -69,7 +76,8 @@ class Rules:
 
     @classmethod
     def for_dataset(cls, dataset: RawDataset, cases: Sequence[Reference], tolerance: float | None = None) -> "Rules":
-        return cls.for_cases(dataset.labels, cases, tolerance, has_borders=dataset.has_borders, dataset=dataset)
+        rules = cls.for_cases(dataset.labels, cases, tolerance, has_borders=dataset.has_borders, dataset=dataset)
+        return replace(rules, glass=CaseGlass.for_dataset(dataset))
 
     @property
     def class_names(self) -> list[str]:
@@ -103,7 +111,7 @@ class Rules:
             labels = without_borders(labels, ignored - 1)
         return np.where(np.isin(labels, self.unscored), np.uint8(ignored), labels) if self.unscored else labels
 
-    def read_prediction(self, prediction: Prediction) -> Mask:
+    def read_prediction(self, case: Reference, prediction: Prediction) -> Mask:
         """In the real classes. A mask with no logits beside it keeps the threshold that it was made with."""
         cleanup, path = prediction.cleanup, Path(prediction.mask)
         mask = self.read(path)
@@ -111,11 +119,15 @@ class Rules:
             raise FileError(path, "predicts the ignore label, which is no class. Predict the case again.")
         if cleanup is None:
             return self._split(mask) if self.has_borders else mask
-        outputs = range(1 + len(cleanup.classes) * (1 + prediction.has_borders))
-        offsets = cleanup.offsets(outputs)
-        if prediction.logits and (offsets.any() or prediction.relabel):
-            mask = (read_logits(Path(prediction.logits), len(outputs)) - offsets).argmax(0).astype(np.uint8)
-        mask = clean_mask(mask, cleanup, prediction.has_borders)
+        segmenter = Segmenter(cleanup, prediction.has_borders)
+        if prediction.logits and (any(cleanup.offsets(segmenter.output_labels)) or prediction.relabel):
+            mask = segmenter.labels(read_logits(Path(prediction.logits), len(segmenter.output_labels)))[0]
+        glass = None
+        if self.glass and prediction.resolution and mask.any():
+            glass = self.glass.of(case, prediction.resolution, mask.shape)
+        if glass is not None and glass.shape != mask.shape:
+            raise FileError(path, f"is not of the size of {case.images[0]}. Predict that case again.")
+        mask = segmenter.mask(mask, glass)
         return np.array(prediction.relabel, np.uint8)[mask] if prediction.relabel else mask
 
     def _split(self, mask: Mask) -> Mask:

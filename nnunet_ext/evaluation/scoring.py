@@ -101,7 +101,7 @@ def pooled_counts(references: Sequence[Reference], predictions: Mapping[str, Pre
 
     def of_case(case: Reference) -> Floats:
         truth = rules.read_reference(case.labels)
-        mask = np.where(truth == classes, truth, rules.read_prediction(predictions[case.name]))
+        mask = np.where(truth == classes, truth, rules.read_prediction(case, predictions[case.name]))
         return case.weight * count_pixels(truth, mask, classes)
 
     return sum(in_order(of_case, references), np.zeros((classes, 3)))
@@ -151,7 +151,7 @@ class _Case:
 
     def score(self, prediction: Prediction, scores: Scores, row: int) -> None:
         """A clean-up often changes nothing, and the case is then scored once for both."""
-        predicted, name = self.rules.read_prediction(prediction), self.reference.name
+        predicted, name = self.rules.read_prediction(self.reference, prediction), self.reference.name
         earlier, source, source_row = self._scored.setdefault(prediction.mask, (predicted, scores, row))
         if source is scores or not np.array_equal(earlier, predicted):
             self._score(prediction, predicted, scores, row)

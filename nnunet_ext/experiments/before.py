@@ -1,15 +1,16 @@
 """Predicts a fine-tuned model's cases with the model that it started from, so that a report can compare the two."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from nnunet_ext.datasets.format import DESCRIPTION_FILE
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.rules import Prediction
 from nnunet_ext.inference.cases import CasePredictions
 from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT
-from nnunet_ext.models.chosen_cleanup import held_out_cleanup
+from nnunet_ext.models.chosen_cleanup import read_chosen_cleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.seen import read_seen
 from nnunet_ext.models.trained import TrainedModel
@@ -30,7 +31,8 @@ class Before:
             file = self._folder / f"fold_{fold.number}" / FINAL_CHECKPOINT
             if not file.is_file() or read_seen(tuned.folder, fold.number).started_from != digest_of([file]):
                 raise FileError(file, "has gone, or has been trained again since.")
-        if not has_same_outputs(read_json(self._folder / DESCRIPTION_FILE), dataset.description):
+        self._description = read_json(self._folder / DESCRIPTION_FILE)
+        if not has_same_outputs(self._description, dataset.description):
             raise FileError(self._folder, "has other classes.")
 
     def cross_validation(self) -> Predictions:
@@ -51,8 +53,13 @@ class Before:
         self, cases: Sequence[Reference], folds: Sequence[int], name: str, is_held_out: bool
     ) -> dict[str, Prediction]:
         model = load_model(self._folder, folds)
-        if is_held_out:
-            model.card.cleanup = held_out_cleanup(self._folder, folds[0], model.card.class_names)
         masks = CasePredictions(model, name, cases, resample=True, parent=self._tuned.folder / "before")
         masks.complete(pick_device(self._device))
-        return masks.predictions
+        predictions = masks.predictions
+        chosen = read_chosen_cleanup(self._folder, data_hash(self._description), model.card.class_names)
+        if is_held_out and chosen:
+            for case in cases:
+                own = predictions[case.name]
+                cleanup = chosen.for_scoring(folds[0], case.patient).in_pixels(own.resolution)
+                predictions[case.name] = replace(own, cleanup=cleanup)
+        return predictions

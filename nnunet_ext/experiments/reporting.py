@@ -148,8 +148,9 @@ def make_report(request: ReportRequest, announce: Announce = silently) -> Report
         validated = {model.name: validation_predictions(model, dataset, None) for model in with_borders}
         papers = paper_tables.tables_of_external_set(dataset, other, models, comparisons[0])
     unlearnt = cautions.about_unlearnt_classes(comparisons[0]) + cautions.about_unlearnt_borders(validated, dataset)
-    warnings = unlearnt + warnings
+    warnings = unlearnt + warnings + cautions.about_dropped_cleanups(models, chosen)
     for comparison in comparisons:
+        warnings += cautions.about_harmful_cleanups(comparison)
         groups = min(entry.summary["patients"] for entry in comparison.entries)
         warnings += cautions.about_intervals(comparison.title, groups, comparison.rules.group)
     commands = [

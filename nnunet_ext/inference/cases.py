@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_ext.datasets.raw import Reference, images_stamp
+from nnunet_ext.datasets.raw import Reference, images_stamp, read_channels
 from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.rules import Prediction, Rules
-from nnunet_ext.imaging.images import read_rgb, write_png
+from nnunet_ext.imaging.images import write_png
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import Blender, Canvas, labels_of, resized
 from nnunet_ext.models.model import Model
@@ -70,10 +70,10 @@ class CasePredictions:
         in_pixels = cache(card.shipped_cleanup.in_pixels)
         for case in self.cases:
             mask, logits = self._files(case)
-            resolution = (case.resolution if self.resample else None) or card.resolution
+            resolution = case.resolution or card.resolution
             cleanup = in_pixels(resolution)
             kept = str(logits) if logits.exists() else None
-            predictions[case.name] = Prediction(str(mask), kept, cleanup, card.has_borders, self._relabel)
+            predictions[case.name] = Prediction(str(mask), kept, cleanup, card.has_borders, self._relabel, resolution)
         return predictions
 
     @property
@@ -103,9 +103,10 @@ class CasePredictions:
     def write_cleaned(self, rules: Rules) -> None:
         """The masks as they are scored, for use elsewhere."""
         (self.folder / "cleaned").mkdir(exist_ok=True)
-        for case, prediction in self.predictions.items():
-            with atomic_path(self.folder / "cleaned" / f"{case}.png") as partial:
-                write_png(partial, rules.read_prediction(prediction))
+        predictions = self.predictions
+        for case in self.cases:
+            with atomic_path(self.folder / "cleaned" / f"{case.name}.png") as partial:
+                write_png(partial, rules.read_prediction(case, predictions[case.name]))
 
     def _start_afresh(self) -> None:
         outdated = [path for case in self.cases for path in self._files(case) if path.exists()]
@@ -117,8 +118,7 @@ class CasePredictions:
         write_json(self.folder / _RECORD, self._record)
 
     def _prepared(self, blender: Blender, case: Reference) -> tuple[_Sized, Canvas]:
-        channels = [read_rgb(path) for path in case.images]
-        pixels = channels[0] if len(channels) == 1 else np.dstack([channel[..., 0] for channel in channels])
+        pixels = read_channels(case.images)
         resolution = case.resolution if self.resample else None
         return (case, pixels.shape[:2]), blender.image_canvas(pixels, resolution, self.model.card.prediction.overlap)
 

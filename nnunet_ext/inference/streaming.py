@@ -121,7 +121,8 @@ class SlideStream:
         """Some threads read ahead, this one runs the network, and others keep what it has predicted."""
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
-        blocks = list(self.frame.box.tiles(self.side))[progress.blocks :] if self.tissue.mask.any() else []
+        is_all_glass = not (self.tissue.mask.any() or self.tissue.is_crop)
+        blocks = [] if is_all_glass else list(self.frame.box.tiles(self.side))[progress.blocks :]
         started = time.perf_counter() - progress.seconds
         # Closing waits for the reads that are under way, which must end before the slide is closed.
         with (
@@ -144,7 +145,8 @@ class SlideStream:
             windows = [window for window in windows if self.regions.meeting(self.frame, window)]
         if self.image:
             return block, windows, self.image.cut
-        windows = [window for window in windows if self.tissue.share_of(self.frame.extent(window)) > 0]
+        if not self.tissue.is_crop:
+            windows = [window for window in windows if self.tissue.share_of(self.frame.extent(window)) > 0]
         area = Box.around(windows).overlap(self.frame.box) if windows else Box(0, 0, 0, 0)
         pixels = self.slide.read(self.frame, area)
         return block, windows, lambda box: network_input(pixels[box.within(area)], self.blender.card)
@@ -206,7 +208,7 @@ class SlideStream:
         """Returns the highest probability of any class."""
         card, planes = self.blender.card, self.planes
         # Glass becomes as if no window had reached it, which is background.
-        masks = [] if self.keeps_glass else [self.tissue.within(self.frame, part, with_margin=True)]
+        masks = [] if self.keeps_glass else [~self.tissue.glass(self.frame, part)]
         masks += [self.regions.within(self.frame, part)] if self.regions else []
         for mask in (mask for mask in masks if not mask.all()):
             sums[-1] *= torch.from_numpy(mask).to(sums.device)

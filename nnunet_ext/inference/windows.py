@@ -19,7 +19,6 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.normalizing import Channels, WholeImage
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.geometry import LEVEL_TOLERANCE, Box, Frame, Resolution
@@ -214,27 +213,10 @@ def probabilities_of(logits: Tensor, card: ModelCard) -> Tensor:
 
 
 def labels_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None = None) -> tuple[Tensor, Tensor]:
-    """The label of each pixel under the thresholds of `cleanup`, and the plane of probabilities that decided it."""
-    if cleanup and (offsets := cleanup.offsets(card.output_labels)).any():
-        logits = logits - torch.from_numpy(offsets).to(logits.device, non_blocking=True)
-    if card.region_labels is None:
-        labels = _highest(logits)
-        return labels, without_borders(labels, len(card.class_names)) if card.has_borders else labels
-    labels = torch.zeros(logits.shape[1:], dtype=torch.uint8, device=logits.device)
-    outputs = torch.zeros_like(labels)
-    for output, label in enumerate(card.region_labels):
-        labels.masked_fill_(logits[output] > 0, label)
-        outputs.masked_fill_(logits[output] > 0, output)
-    return labels, outputs
-
-
-def _highest(logits: Tensor) -> Tensor:
-    """The first highest plane, in 8 bits. On a CPU, this is several times as fast as `argmax` over the planes."""
-    best, labels = logits[0], torch.zeros(logits.shape[1:], dtype=torch.uint8, device=logits.device)
-    for label, plane in enumerate(logits[1:], start=1):
-        # `sign` is vectorised, which comparisons are not.
-        is_higher = (plane - best).clamp_min_(0).sign_().to(torch.uint8)
-        labels = torch.maximum(labels, is_higher.mul_(label))
-        if label < len(logits) - 1:
-            best = torch.maximum(best, plane)
-    return labels
+    """`Segmenter.labels` for tensors, on the device where they lie."""
+    segmenter = card.segmenter(cleanup)
+    if not logits.is_cpu:
+        return segmenter.labels(logits, torch)
+    # numpy's comparisons are vectorised, which torch's are not.
+    labels, outputs = segmenter.labels(logits.numpy())
+    return torch.from_numpy(labels), torch.from_numpy(outputs)

@@ -10,6 +10,7 @@ from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders, median_res
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, BORDER_NAME, IGNORE_NAME, class_names
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
 from nnunet_ext.objects.overrides import CleanupOverrides
+from nnunet_ext.objects.segmenter import Segmenter
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.appearance import UsualAppearance
 from nnunet_ext.slides.geometry import Resolution
@@ -94,6 +95,11 @@ class ModelCard(BaseModel):
         by_label = {self.labels[name]: each for name, each in cleanup.in_pixels(resolution).classes.items()}
         labels = range(1, max(by_label) + 1)
         return Cleanup(classes={str(label): by_label.get(label, ClassCleanup()) for label in labels})
+
+    def segmenter(self, cleanup: Cleanup | None) -> Segmenter:
+        """`cleanup` is as `cleanup_in_pixels` gives it. Without one, the most probable label wins."""
+        cleanup = cleanup or self.cleanup_in_pixels(Cleanup.off(self.class_names), None)
+        return Segmenter(cleanup, self.has_borders, self.region_labels)
 
 
 def describe(

@@ -1,6 +1,7 @@
 """Reads nnU-Net's checkpoints as data, so that one from a stranger cannot run code."""
 
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from nnunet_ext.errors import FileError
+from nnunet_ext.storage.files import reuse_key
 
 FINAL_CHECKPOINT = "checkpoint_final.pth"
 LATEST_CHECKPOINT = "checkpoint_latest.pth"
@@ -16,6 +18,7 @@ BEST_CHECKPOINT = "checkpoint_best.pth"
 RECORD_FILE = "training.json"
 VALIDATION_FOLDER = "validation"
 LOGITS_FOLDER = "validation_logits"
+_DAMAGED = "is damaged or no checkpoint. Copy it again, or train the fold again."
 
 # nnU-Net's log holds numpy scalars. Checkpoints from before numpy 2 name another module for them.
 _SCALAR: Any = np.float64(0).__reduce__()[0]
@@ -34,10 +37,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except pickle.UnpicklingError as error:
         raise FileError(path, "holds more than weights and numbers, and could run code. It was not opened.") from error
     except (RuntimeError, EOFError) as error:
-        raise FileError(path, "is damaged or no checkpoint. Copy it again, or train the fold again.") from error
+        raise FileError(path, _DAMAGED) from error
     if not isinstance(checkpoint, dict) or "network_weights" not in checkpoint:
         raise FileError(path, "is not one of nnU-Net's checkpoints.")
     return checkpoint
+
+
+def checkpoint_stamp(path: Path) -> str:
+    """Changes with the weights and not with a copy. It reads only the checksums that the file lists for its tensors."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return reuse_key([entry.CRC for entry in archive.infolist() if "/data/" in entry.filename])
+    except zipfile.BadZipFile as error:
+        raise FileError(path, _DAMAGED) from error
 
 
 def final_checkpoints(model: Path) -> dict[str, Path]:

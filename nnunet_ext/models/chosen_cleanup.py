@@ -1,5 +1,6 @@
 """`cleanup.json`: the clean-up that cross-validation chose for the model in a results folder."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -7,36 +8,73 @@ from pydantic import BaseModel, ValidationError
 
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.errors import FileError
+from nnunet_ext.models.checkpoints import VALIDATION_FOLDER, checkpoint_stamp, final_checkpoints
 from nnunet_ext.objects.cleanup import Cleanup
-from nnunet_ext.storage.files import read_json
+from nnunet_ext.storage.files import digest_of, read_json, reuse_key
 
 CLEANUP_FILE = "cleanup.json"
+
+
+class PatientsCleanup(BaseModel):
+    """The choice that was made without these `patients`."""
+
+    patients: list[str]
+    cleanup: Cleanup
 
 
 class ChosenCleanup(BaseModel):
     """The model ships with `cleanup`. Each fold that it was chosen on is scored with the choice made `without_fold`.
 
-    `data` is the hash of the dataset, and `key` identifies the predictions.
+    If that was a single fold, its patients are scored with the choices made `without_patients`. `data` is the hash of
+    the dataset, `key` identifies the predictions, and `weights` those of each fold. Version 1 lacks `weights` and
+    `without_patients`.
     """
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     cleanup: Cleanup
     without_fold: dict[int, Cleanup]
+    without_patients: list[PatientsCleanup] = []
     data: str | None
     key: str
+    weights: dict[int, str] = {}
 
-    def for_scoring(self, fold: int) -> Cleanup:
+    def for_scoring(self, fold: int, patient: str | None) -> Cleanup:
+        """A choice that the `patient`, whom `fold` held out, took no part in. With None, none of its patients did."""
+        if self.without_patients and patient is not None:
+            return next((each.cleanup for each in self.without_patients if patient in each.patients), self.cleanup)
         return self.without_fold.get(fold, self.cleanup)
 
+    def is_for_the_folds_of(self, model: Path) -> bool:
+        """False once a fold that it was chosen on has been trained again, or none of them is left."""
+        stamps = weight_stamps(model, self.without_fold)
+        if not stamps:
+            return False
+        if self.format_version > 1:
+            return stamps.items() <= self.weights.items()
+        # Version 1 knows the folds only by their validation, which a copy of the model may lack.
+        return validation_key(model, self.without_fold) in (self.key, None)
 
-def held_out_cleanup(model: Path, fold: int, classes: list[str]) -> Cleanup | None:
-    """The choice that was made without `fold`, for the model in that results folder."""
+
+def weight_stamps(model: Path, folds: Iterable[int]) -> dict[int, str]:
+    """For those of the `folds` that are finished."""
+    files = final_checkpoints(model)
+    return {fold: checkpoint_stamp(files[str(fold)]) for fold in folds if str(fold) in files}
+
+
+def validation_key(model: Path, folds: Iterable[int]) -> str | None:
+    """Identifies what the `folds` predicted for their held-out cases. None if one is not validated."""
+    summaries = [model / f"fold_{fold}" / VALIDATION_FOLDER / "summary.json" for fold in sorted(folds)]
+    return reuse_key(digest_of(summaries)) if all(map(Path.exists, summaries)) else None
+
+
+def held_out_cleanup(model: Path, fold: int, classes: list[str], patient: str | None = None) -> Cleanup | None:
+    """As `ChosenCleanup.for_scoring`, for the model in that results folder."""
     chosen = read_chosen_cleanup(model, data_hash(read_json(model / DESCRIPTION_FILE)), classes)
-    return chosen.for_scoring(fold) if chosen else None
+    return chosen.for_scoring(fold, patient) if chosen else None
 
 
 def read_chosen_cleanup(model: Path, data: str | None, classes: list[str]) -> ChosenCleanup | None:
-    """None too where the folder has been trained again on other `data`."""
+    """None too where the folder has been trained again since, on the same `data` or on other."""
     file = model / CLEANUP_FILE
     if not file.exists():
         return None
@@ -44,4 +82,5 @@ def read_chosen_cleanup(model: Path, data: str | None, classes: list[str]) -> Ch
         chosen = ChosenCleanup.model_validate(read_json(file))
     except ValidationError as error:
         raise FileError(file, f"is damaged, or from a newer nnunet-ext. Delete it and `run` again. {error}") from error
-    return chosen if chosen.data == data and list(chosen.cleanup.classes) == classes else None
+    is_for_data = chosen.data == data and list(chosen.cleanup.classes) == classes
+    return chosen if is_for_data and chosen.is_for_the_folds_of(model) else None

@@ -1,4 +1,4 @@
-"""The one stage between logits and objects: a threshold, the split at borders, then specks and holes."""
+"""A clean-up's settings, and its steps from labels to objects: the split at borders, then specks and holes."""
 
 import math
 from collections.abc import Sequence
@@ -73,11 +73,10 @@ class Cleanup(BaseModel):
     def _times(self, factor: float) -> dict[str, ClassCleanup]:
         return {name: each.times(factor) for name, each in self.classes.items()}
 
-    def offsets(self, output_labels: Sequence[int]) -> NDArray[np.float32]:
+    def offsets(self, output_labels: Sequence[int]) -> list[float]:
         """What the thresholds take off each output's logit. A border has the threshold of its class."""
         by_class = [math.log(each.threshold / (1 - each.threshold)) for each in self.classes.values()]
-        offsets = [by_class[(label - 1) % len(by_class)] if label else 0 for label in output_labels]
-        return np.array(offsets, np.float32)[:, None, None]
+        return [by_class[(label - 1) % len(by_class)] if label else 0 for label in output_labels]
 
 
 def clean_plane(plane: AnyPlane, cleanup: Cleanup, has_borders: bool, each: Map = in_order) -> AnyPlane:

@@ -18,11 +18,13 @@ from nnunet_ext.evaluation.rules import Rules
 from nnunet_ext.evaluation.scoring import counts_with_borders
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME
+from nnunet_ext.models.chosen_cleanup import CLEANUP_FILE, ChosenCleanup
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.reports.comparison import Comparison, Predictions
 
 _FEW_PATIENTS = 10
 _LEAST_RECALL = 0.01
+_NOTABLE_DICE_LOSS = 0.005
 
 
 def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
@@ -41,6 +43,28 @@ def about_unlearnt_classes(comparison: Comparison) -> list[str]:
         for entry in comparison.entries
         for name, figures in list(entry.summary["classes"].items())[1:]
         if (found := figures["pooled"]["recall"]) is not None and found < _LEAST_RECALL
+    ]
+
+
+def about_harmful_cleanups(comparison: Comparison) -> list[str]:
+    """A choice that helped some patients can harm others, above all where a model is unsure of most pixels."""
+    warnings = []
+    for entry in comparison.entries:
+        cleaned, plain = (each["pooled"]["dice"] for each in (entry.summary, entry.summary["without_cleanup"]))
+        if cleaned is not None and plain is not None and cleaned < plain - _NOTABLE_DICE_LOSS:
+            warnings.append(
+                f"{entry.name}: the clean-up lowers the pooled Dice from {plain:.3f} to {cleaned:.3f} "
+                f"({comparison.title.lower()}). The model may need more training, or its settings suit other patients."
+            )
+    return warnings
+
+
+def about_dropped_cleanups(models: Sequence[TrainedModel], chosen: Mapping[str, ChosenCleanup | None]) -> list[str]:
+    return [
+        f"{model.name} was trained again after its clean-up was chosen, so it now has the default one. "
+        "`nnunet-ext run` chooses anew."
+        for model in models
+        if chosen[model.name] is None and (model.folder / CLEANUP_FILE).exists()
     ]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, some_of
@@ -69,7 +68,7 @@ def compare(
 
 
 def validation_predictions(model: TrainedModel, dataset: RawDataset, chosen: ChosenCleanup | None) -> Predictions:
-    """Each fold gets a clean-up that was not chosen on it. A case that several folds validated counts once."""
+    """Each case gets a clean-up that was not chosen on it. A case that several folds validated counts once."""
     known, ending = {case.name: case for case in dataset.in_split("train")}, dataset.description["file_ending"]
     default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
     by_case, fold_of = {}, {}
@@ -78,10 +77,12 @@ def validation_predictions(model: TrainedModel, dataset: RawDataset, chosen: Cho
             raise FileError(
                 fold.validation, f"holds {some_of(unknown)}, which {dataset.folder} lacks. Move this model away."
             )
-        in_pixels = cache((chosen.for_scoring(fold.number) if chosen else default).in_pixels)
         for case in known.keys() & fold.cases:
-            logits = f"{fold.logits}/{case}.png" if fold.logits else None
-            cleanup = in_pixels(known[case].resolution or dataset.resolution)
-            by_case[case] = Prediction(f"{fold.validation}/{case}{ending}", logits, cleanup, dataset.has_borders)
+            mask, logits = f"{fold.validation}/{case}{ending}", f"{fold.logits}/{case}.png" if fold.logits else None
+            resolution = known[case].resolution or dataset.resolution
+            cleanup = chosen.for_scoring(fold.number, known[case].patient) if chosen else default
+            by_case[case] = Prediction(
+                mask, logits, cleanup.in_pixels(resolution), dataset.has_borders, resolution=resolution
+            )
             fold_of[case] = fold.number
     return Predictions(by_case, fold_of)

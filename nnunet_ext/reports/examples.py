@@ -71,7 +71,7 @@ class Examples:
         rows = []
         for entry, counts in zip(self._comparison.entries, self._counts, strict=True):
             if case.name in counts:
-                predicted = rules.read_prediction(entry.predictions.by_case[case.name])
+                predicted = rules.read_prediction(case, entry.predictions.by_case[case.name])
                 errors = error_overlay(image, truth, predicted, len(rules.class_names), side)
                 dice = figure(number(overlap.foreground_dice(counts[case.name])))
                 own = [(entry.name, overlay(image, predicted, self.colours, side)), (f"Errors: Dice {dice}", errors)]

@@ -220,7 +220,7 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
         ),
         table(
             "With and without clean-up",
-            "Every other table is with it. No fold's clean-up was chosen on that fold, and none on a test set.",
+            "Every other table is with it. It takes off glass too, and is never chosen on the cases that it scores.",
             [
                 "Clean-up",
                 f"Dice by {unit}",

@@ -36,11 +36,12 @@ def naming_failures(path: Path) -> Iterator[None]:
 class Slide:
     """Can be shared between threads, not processes. After a failed read, open the slide again."""
 
-    def __init__(self, path: Path, scene: int = 0) -> None:
+    def __init__(self, path: Path, scene: int = 0, source: Source | None = None) -> None:
+        """With a `source` that is open already, `path` only names the slide in errors."""
         self.path = path
         self.scene = scene
         with naming_failures(path):
-            self._source = open_source(path, scene)
+            self._source = source or open_source(path, scene)
         self.box = Box(0, 0, *self._source.sizes[0])
         self.origin = self._source.origin
         self.centre_offset = self._source.centre_offset

@@ -2,6 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,7 @@ from scipy import ndimage
 
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
 from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.sources.formats import ArraySource
 
 _THUMBNAIL_MPP = 8.0
 # Wider than any glass at that resolution. A coarser thumbnail would average the walls of fat away.
@@ -24,6 +27,8 @@ _LUMEN = 2000
 _CUT_LUMEN = 200
 _REACH = 25
 _SPECK = 20
+# Of an image's rim. More of it is uneven where fat or pale stroma crosses it, and less where dust lies on glass.
+_UNEVEN_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,25 @@ class Tissue:
             part = ndimage.distance_transform_edt(~part) <= reach
         return part.take(rows - top, axis=0).take(columns - left, axis=1)
 
+    @cached_property
+    def is_crop(self) -> bool:
+        """Whether the image is a small cut through tissue, in which glass cannot be told from a lumen or from fat."""
+        area = self.mask.size * self.mpp**2
+        if area > _LUMEN**2:
+            return False
+        rims = (np.s_[0, :], np.s_[-1, :], np.s_[:, 0], np.s_[:, -1])
+        fits_in_a_lumen = area <= _CUT_LUMEN**2 and not self.mask.any()
+        if fits_in_a_lumen or any(self.mask[rim].any() for rim in rims):
+            return True
+        steps = np.concatenate([np.diff(self.thumbnail[..., 1][rim].astype(np.int16)) for rim in rims])
+        return bool((np.abs(steps) >= _LEAST_TINT).mean() > _UNEVEN_SHARE)
+
+    def glass(self, frame: Frame, box: Box) -> NDArray[np.bool_]:
+        """Which pixels of `box` are surely glass, and so background whatever a model says."""
+        if self.is_crop:
+            return np.zeros((box.height, box.width), bool)
+        return ~self.within(frame, box, with_margin=True)
+
     def digest(self) -> str:
         """Equal for copies of one slide."""
         return hashlib.sha256(np.ascontiguousarray(self.thumbnail).data).hexdigest()[:16]
@@ -72,12 +96,10 @@ def find_tissue(slide: Slide, level0: Resolution) -> Tissue:
     return Tissue(frame, thumbnail, tissue_mask(thumbnail, max(frame.resolution(level0))), level0)
 
 
-def tissue_in_image(pixels: NDArray[np.uint8], resolution: Resolution) -> Tissue:
-    """As `find_tissue`, for an image in memory."""
-    scale = max(_THUMBNAIL_MPP / max(resolution), 1)
-    frame = Frame.over(Box(0, 0, pixels.shape[1], pixels.shape[0]), scale, scale)
-    thumbnail = np.asarray(Image.fromarray(pixels).resize((frame.width, frame.height), Image.Resampling.BILINEAR))
-    return Tissue(frame, thumbnail, tissue_mask(thumbnail, max(frame.resolution(resolution))), resolution)
+def glass_in_image(pixels: NDArray[np.uint8], resolution: Resolution) -> NDArray[np.bool_]:
+    """What `segment` would take for glass in a file of these pixels."""
+    slide = Slide(Path("The image"), source=ArraySource(pixels))
+    return find_tissue(slide, resolution).glass(Frame.over(slide.box, 1, 1), slide.box)
 
 
 def tissue_mask(thumbnail: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:

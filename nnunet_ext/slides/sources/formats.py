@@ -108,6 +108,22 @@ def _open_tiff(path: Path, scene: int) -> Source:
     return OpenSlideSource(path)
 
 
+class ArraySource(Source):
+    """An image that is in memory already."""
+
+    def __init__(self, pixels: NDArray[np.uint8]) -> None:
+        self._pixels = pixels
+        self.sizes = [(pixels.shape[1], pixels.shape[0])]
+        self.downsamples = {0: 1.0}
+        self.resolution = None
+
+    def read(self, level: int, box: Box) -> NDArray[np.uint8]:
+        return self._pixels[box.top : box.bottom, box.left : box.right]
+
+    def close(self) -> None:
+        pass
+
+
 class ImageSource(Source):
     """An ordinary image, held in memory from its first read on."""
 
