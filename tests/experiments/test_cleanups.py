@@ -12,6 +12,7 @@ from PIL import Image
 import nnunet_ext
 from nnunet_ext.experiments.reporting import ReportRequest, make_report
 from nnunet_ext.inference.export import export_model
+from nnunet_ext.models.chosen_cleanup import held_out_cleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.objects.stored_logits import write_logits
 from tests.pyramids import TUMOUR, painted_slide, write_pyramid
@@ -38,14 +39,14 @@ def convert(workspace, small=None):
 
 
 def choose(workspace, logits_by_fold):
-    """Gives each fold's cases these log-odds, and reports as `run` does."""
+    """Gives each fold's cases these log-odds, or one of a list each, and reports as `run` does."""
     model = workspace.model("nnUNetTrainer", "nnUNetPlans")
     write_model(model, range(len(logits_by_fold)), description=workspace.description())
-    for number, odds in enumerate(logits_by_fold):
+    for number, given in enumerate(logits_by_fold):
         fold, cases = model / f"fold_{number}", workspace.folds()[number]["val"]
         for folder in ("validation", "validation_logits"):
             (fold / folder).mkdir()
-        for case in cases:
+        for case, odds in zip(cases, given if isinstance(given, list) else [given] * len(cases), strict=True):
             Image.fromarray((odds > 0).astype(np.uint8)).save(fold / "validation" / f"{case}.png")
             write_logits(fold / "validation_logits" / f"{case}.png", np.stack([0 * odds, odds]))
         listed = [{"prediction_file": f"{case}.png"} for case in cases]
@@ -88,12 +89,12 @@ def test_a_threshold_that_helps_few_patients_and_harms_the_rest_is_not_kept(work
     faint[faint > 0], usual[28, 8:28] = -0.2, -0.2
     _, chosen, _ = choose(workspace, [faint, faint, usual, usual, usual])
     assert in_pixels(chosen["cleanup"])[2] == 0.5
-    assert in_pixels(choose_again(workspace, [faint, faint, faint, usual, usual])["cleanup"])[2] == 0.4
+    assert in_pixels(choose_again(workspace, [faint, faint, faint, usual, usual])[1]["cleanup"])[2] == 0.4
 
 
 def choose_again(workspace, logits_by_fold):
     shutil.rmtree(workspace.root / "results")
-    return choose(workspace, logits_by_fold)[1]
+    return choose(workspace, logits_by_fold)
 
 
 def test_objects_as_large_as_annotated_ones_are_never_dropped(workspace):
@@ -111,6 +112,82 @@ def test_a_fold_is_scored_with_a_choice_that_has_not_seen_it(workspace):
     assert in_pixels(chosen["cleanup"])[0] == in_pixels(chosen["without_fold"]["1"])[0] == 40
     assert in_pixels(chosen["without_fold"]["0"])[0] == 10
     assert scores["pooled"]["dice"] == pytest.approx(2 * 4800 / (9600 + 36))
+
+
+def report_again(workspace):
+    workspace.ext("report", "-d", 1)
+    report = load(workspace.model("nnUNetTrainer", "nnUNetPlans").parent / "report" / "report.json")
+    (scores,) = report["sets"]["cross_validation"].values()
+    return scores["pooled"]["dice"], " ".join(report["warnings"])
+
+
+def hold_out(workspace, count):
+    """Makes one fold, which validates so many cases. Each is a patient."""
+    cases = [f"c{number}" for number in range(10)]
+    (workspace.raw() / "splits_final.json").write_text(json.dumps([{"train": cases[count:], "val": cases[:count]}]))
+
+
+def as_first_version(model):
+    keys = {
+        key: value for key, value in load(model / "cleanup.json").items() if key not in ("weights", "without_patients")
+    }
+    (model / "cleanup.json").write_text(json.dumps(keys | {"format_version": 1}))
+
+
+def test_a_single_fold_is_scored_with_thresholds_from_its_other_patients(workspace):
+    right = convert(workspace)
+    hold_out(workspace, 3)
+    rimmed = right.copy()
+    rimmed[28, 8:28] = 0.2
+    model, chosen, scores = choose(workspace, [rimmed])
+    assert in_pixels(chosen["cleanup"])[2] == 0.6 and scores["pooled"]["dice"] == 1
+    patient = workspace.manifest()[workspace.folds()[0]["val"][0]]["patient"]
+    assert held_out_cleanup(model, 0, ["tumor"], patient).classes["tumor"].threshold == 0.6
+    as_first_version(model)
+    assert report_again(workspace)[0] == 1
+
+    # Only the patient with the rim speaks for that threshold, so that patient is not scored with it.
+    _, chosen, scores = choose_again(workspace, [[rimmed, right, right]])
+    assert in_pixels(chosen["cleanup"])[2] == 0.6
+    assert scores["pooled"]["dice"] == pytest.approx(2 * 4800 / (9600 + 20))
+
+
+def test_a_single_patient_chooses_nothing_that_could_not_be_scored(workspace):
+    odds = convert(workspace)
+    hold_out(workspace, 1)
+    odds[28, 8:28] = 0.2
+    assert in_pixels(choose(workspace, [odds])[1]["cleanup"])[2] == 0.5
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_choice_goes_when_one_of_its_folds_is_trained_again(workspace, version):
+    odds = convert(workspace)
+    odds[28, 8:28] = 0.2
+    model, _, _ = choose(workspace, [odds] * 2)
+    if version == 1:
+        as_first_version(model)
+    # Neither a further fold nor a copy without the validation changes what it was chosen on.
+    write_model(model, [2], description=workspace.description())
+    copy = shutil.copytree(model, workspace.root / "copy", ignore=shutil.ignore_patterns("validation*"))
+    assert load_model(copy).card.shipped_cleanup.classes["tumor"].threshold == 0.6
+
+    write_model(model, [1], description=workspace.description(), everywhere=True)
+    if version == 1:
+        summary = model / "fold_1" / "validation" / "summary.json"
+        summary.write_text(json.dumps(load(summary) | {"mean": {}}))
+    assert load_model(model).card.shipped_cleanup.classes["tumor"].threshold == 0.5
+    dice, warnings = report_again(workspace)
+    assert dice == pytest.approx(3200 / 3220) and "trained again after its clean-up was chosen" in warnings
+
+
+def test_a_cleanup_that_harms_held_out_patients_is_named(workspace):
+    faint = convert(workspace)
+    rimmed = faint.copy()
+    # The first fold asks for a threshold of 0.6, under which the second loses one of its four lesions.
+    rimmed[28, 8:28], faint[8:28, 8:28] = 0.2, 0.2
+    choose(workspace, [rimmed, faint])
+    with_it, without = 2 * 2800 / (3200 + 2820), 2 * 3200 / (3200 + 3220)
+    assert f"lowers the pooled Dice from {without:.3f} to {with_it:.3f}" in report_again(workspace)[1]
 
 
 @pytest.mark.parametrize(

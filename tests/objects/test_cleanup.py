@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from nnunet_ext.inference.tile_store import TileStore
 from nnunet_ext.objects.borders import with_borders, without_borders
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup, clean_mask, clean_plane
+from nnunet_ext.objects.segmenter import Segmenter
 from nnunet_ext.objects.stored_logits import read_logits, write_logits
 from nnunet_ext.runtime.workers import in_processes
 from nnunet_ext.slides.geometry import Box, Resolution
@@ -64,6 +66,32 @@ def test_blocks_give_the_same_as_the_whole(tmp_path, has_borders):
         assert np.array_equal(cleaned, clean_plane(store, cleanup, has_borders, each).pixels(store.box))
     assert cleaned[100].sum() == 40 and not cleaned[210:220, 1018:1030].any() and not cleaned[305:310, 2040:].any()
     assert np.array_equal(store.pixels(store.box), mask)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cores_grow_through_long_borders_in_blocks_as_in_the_whole(tmp_path, seed):
+    """A maze of border lies where four blocks meet, so the few cores compete over hundreds of pixels."""
+    mask = np.zeros((1200, 1300), np.uint8)
+    mask[800:, 800:] = np.array([0, 3, 3, 4], np.uint8)[patchwork(seed, (400, 500), 4)]
+    for number, (top, left) in enumerate(np.random.default_rng(seed).integers(800, 1190, (5, 2))):
+        mask[top : top + 8, left : left + 8] = 1 + number % 2
+    store, cleanup = TileStore(tmp_path / "labels", Box(0, 0, 1300, 1200)), cleanup_of((0, 0), (0, 0))
+    store.write(store.box, mask)
+    assert np.array_equal(clean_plane(store, cleanup, True).pixels(store.box), clean_mask(mask, cleanup, True))
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_thresholds_are_the_same_in_numpy_and_in_torch(library):
+    probabilities = np.random.default_rng(0).dirichlet([1, 1, 1], (40, 30)).transpose(2, 0, 1)
+    logits = library.asarray(np.log(probabilities / probabilities[0]).astype(np.float32))
+    cleanup = Cleanup(classes={"a": ClassCleanup(threshold=0.75), "b": ClassCleanup(threshold=0.2)})
+    # The two thresholds are odds of 3 and of a quarter.
+    weighted = probabilities / np.array([1, 3, 0.25])[:, None, None]
+    labels = Segmenter(cleanup, False).labels(logits, library)[0]
+    assert labels.dtype == library.uint8 and np.array_equal(labels, weighted.argmax(0))
+    painted = Segmenter(cleanup, False, region_labels=[1, 2]).labels(logits[1:], library)[0]
+    expected = np.where(weighted[2] > weighted[0], 2, weighted[1] > weighted[0])
+    assert painted.dtype == library.uint8 and np.array_equal(painted, expected)
 
 
 @pytest.mark.parametrize("seed", range(5))
