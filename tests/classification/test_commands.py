@@ -164,9 +164,9 @@ def test_masks_are_made_at_the_models_resolution_and_cached_by_image_and_model(t
         with Slide(tmp_path / name) as slide:
             return NucleiMasks(loaded, loaded.digest(), torch.device("cpu")).of(slide, Resolution(1, 1))
 
-    coarse, same = write_model(tmp_path / "coarse", mpp=(2, 2)), write_model(tmp_path / "same")
+    coarse, same = write_model(tmp_path / "coarse", mpp=(1.5, 1.5)), write_model(tmp_path / "same")
     assert np.array_equal(mask(same) > 0, nuclei)
-    assert np.array_equal(mask(coarse) > 0, nuclei[::2, ::2])
+    assert np.array_equal(mask(coarse) > 0, nuclei[::6, ::6].repeat(4, 0).repeat(4, 1))
     shutil.copy(tmp_path / "a.png", tmp_path / "copy.png")
     assert np.array_equal(mask(same, "copy.png") > 0, nuclei) and len(predicted) == 2
     changed = write_image(tmp_path / "a.png", 0.4, 201)
