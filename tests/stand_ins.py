@@ -110,6 +110,16 @@ def write_model(
     return folder
 
 
+def write_gland_model(folder):
+    """A model with borders, which takes the second colour for them."""
+    description = {
+        "channel_names": dict(enumerate("RGB")),
+        "labels": {"background": 0, "gland": 1, "border": 2},
+        "nnunet_ext": {"mpp_x": 1, "mpp_y": 1, "settings": {"borders": True}},
+    }
+    return write_model(folder, names=("gland", "border"), description=description)
+
+
 def stand_in(workspace, dataset_id=1, folds=(0, 1)):
     """A model that marks what is dark, filed as if it had been trained and validated on the dataset."""
     folder = workspace.model("nnUNetTrainer", "nnUNetPlans", dataset_id)

@@ -16,7 +16,7 @@ from nnunet_ext.models.chosen_cleanup import held_out_cleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.objects.stored_logits import write_logits
 from tests.pyramids import TUMOUR, painted_slide, write_pyramid
-from tests.stand_ins import STROMA, write_model
+from tests.stand_ins import STROMA, write_gland_model, write_model
 from tests.workspace import load
 
 MPP = 0.5
@@ -238,12 +238,7 @@ def test_touching_objects_are_separate_outlines_of_their_class_across_blocks(wor
     for left, top in corners:
         image[top : top + 60, left : left + 60] = STROMA
         image[top + 5 : top + 55, left + 5 : left + 55] = TUMOUR
-    description = {
-        "channel_names": dict(enumerate("RGB")),
-        "labels": {"background": 0, "gland": 1, "border": 2},
-        "nnunet_ext": {"mpp_x": 1, "mpp_y": 1, "settings": {"borders": True}},
-    }
-    model = write_model(workspace.root / "model", names=("gland", "border"), description=description)
+    model = write_gland_model(workspace.root / "model")
     slide = write_pyramid(workspace.root / "s.tif", image, mpp=1)
     results = nnunet_ext.segment(slide, model, workspace.root / "out", exact=True, block_size=512).results
     outlines = results.outlines("s")

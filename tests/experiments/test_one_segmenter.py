@@ -22,7 +22,7 @@ from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import find_tissue
 from nnunet_ext.storage.tables import read_table
 from tests.pyramids import GLASS, NORMAL, TUMOUR, painted_slide, square, write_geojson, write_pyramid
-from tests.stand_ins import STROMA, stand_in, write_model
+from tests.stand_ins import STROMA, stand_in, write_gland_model, write_model
 from tests.workspace import load
 
 # The stand-in takes DUST for its first class, and FAINT for it with a probability of about 0.6.
@@ -157,12 +157,7 @@ def test_a_tile_has_the_glass_of_its_slide_and_keeps_a_lumen(workspace):
 def test_a_gland_with_a_thin_tail_is_one_object_on_a_slide_of_any_size(workspace, width):
     image = painted_slide([(100, 100, 40)], (width, 256), 0)
     image[118:122, 140 : width - 40] = STROMA
-    description = {
-        "channel_names": dict(enumerate("RGB")),
-        "labels": {"background": 0, "gland": 1, "border": 2},
-        "nnunet_ext": {"mpp_x": 1, "mpp_y": 1, "settings": {"borders": True}},
-    }
-    model = write_model(workspace.root / "model", names=("gland", "border"), description=description)
+    model = write_gland_model(workspace.root / "model")
     slide = write_pyramid(workspace.root / "s.tif", image, mpp=1)
     workspace.ext("segment", slide, "-m", model, "-o", workspace.root / "out", "--exact")
     mask = tifffile.imread(workspace.root / "out/s/mask.ome.tif")
