@@ -33,7 +33,7 @@ def segmenting(slide: Path) -> Callable[[], object]:
     import torch
     from torch.nn import functional
 
-    from nnunet_ext.experiments.segmenting import segment
+    from nnunet_ext import segment
     from nnunet_ext.inference.backend import Backend
 
     def engine(windows: torch.Tensor) -> torch.Tensor:

@@ -28,8 +28,9 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.windows import DEFAULT_OVERLAP
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.objects.cleanup import Cleanup
-from nnunet_ext.results.result_folders import MASK_FILE
-from nnunet_ext.results.slide_result import SlideSettings, SlideTask, segment_slide
+from nnunet_ext.segmentation.extraction import segment_slide
+from nnunet_ext.segmentation.result_folders import MASK_FILE
+from nnunet_ext.segmentation.tasks import Method, SlideTask
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
 
@@ -69,19 +70,12 @@ def race(
     def ours() -> None:
         output = Path(tempfile.mkdtemp(dir=folder)) / "result"
         mpp = Resolution(1, 1)
+        method = Method(card=model.card, digest="", mpp=mpp, cleanup=Cleanup.off(model.card.class_names))
         summary = segment_slide(
-            SlideTask(
-                SlideFile.at(slide),
-                mpp,
-                output,
-                model.card,
-                "",
-                mpp,
-                SlideSettings(cleanup=Cleanup.off(model.card.class_names)),
-            ),
+            SlideTask(SlideFile.at(slide), slide.name, mpp, output, method),
             lambda: backend,
         )
-        assert summary["timings"]["windows"] == windows
+        assert summary.timings.windows == windows
         masks[OURS] = lambda: tifffile.imread(output / MASK_FILE)
 
     def stock() -> None:

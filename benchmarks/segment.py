@@ -20,8 +20,9 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
     from nnunet_ext.inference.backend import Backend
     from nnunet_ext.inference.engines.torch_engine import TorchEngine
     from nnunet_ext.models.card import ModelCard
-    from nnunet_ext.results.slide_result import SlideSettings, SlideTask, segment_slide
     from nnunet_ext.runtime.devices import reuse_freed_memory
+    from nnunet_ext.segmentation.extraction import segment_slide
+    from nnunet_ext.segmentation.tasks import Method, SlideTask
     from nnunet_ext.slides.geometry import Resolution
     from nnunet_ext.slides.inputs import SlideFile
 
@@ -45,16 +46,9 @@ def segment_with_stand_in(slide: Path, output: Path, mpp: float, smoothing: int)
     )
     reuse_freed_memory(torch.device("cpu"))
     backend = Backend([TorchEngine(StandIn(), torch.device("cpu"))], torch.device("cpu"), batch_size=2)
+    method = Method(card=card, digest="", mpp=Resolution(mpp, mpp), cleanup=card.shipped_cleanup)
     segment_slide(
-        SlideTask(
-            SlideFile.at(slide),
-            Resolution(MPP, MPP),
-            output,
-            card,
-            "",
-            Resolution(mpp, mpp),
-            SlideSettings(cleanup=card.shipped_cleanup),
-        ),
+        SlideTask(SlideFile.at(slide), output.name, Resolution(MPP, MPP), output, method),
         lambda: backend,
     )
 

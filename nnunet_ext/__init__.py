@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from nnunet_ext.api.slides import segment
     from nnunet_ext.api.training import plan, report, run, tune
     from nnunet_ext.api.viewing import view
-    from nnunet_ext.results.reading import open_results
     from nnunet_ext.runtime.slurm import Slurm
+    from nnunet_ext.segmentation.reading import open_results
 
 _MODULES = {
     "Slurm": "runtime.slurm",
@@ -33,7 +33,7 @@ _MODULES = {
     "export": "api.exporting",
     "load_model": "api.predicting",
     "measure": "api.measuring",
-    "open_results": "results.reading",
+    "open_results": "segmentation.reading",
     "plan": "api.training",
     "report": "api.training",
     "run": "api.training",

@@ -22,9 +22,9 @@ from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.models.seen import Candidate
 from nnunet_ext.objects.borders import labels_with_borders
-from nnunet_ext.results.whereabouts import outline_files
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
+from nnunet_ext.segmentation.whereabouts import outline_files
 from nnunet_ext.slides.annotations.loading import label_sources
 from nnunet_ext.slides.appearance import evenly
 from nnunet_ext.slides.geometry import Resolution, checked_mpp

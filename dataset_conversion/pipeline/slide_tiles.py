@@ -33,10 +33,11 @@ from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.images import encode_png
 from nnunet_ext.imaging.overlays import data_url, labels_overlay, outline_onto
 from nnunet_ext.objects.borders import Mask
-from nnunet_ext.results.result_folders import MASK_FILE
+from nnunet_ext.segmentation.result_folders import MASK_FILE
 from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
+from nnunet_ext.slides.glass_map import GlassMap
 from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.reader import Slide
@@ -178,6 +179,7 @@ def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels
         size=(slide.box.width, slide.box.height),
         rounds=rounds,
         mpp=job.level0,
+        glass=GlassMap.of(tissue),
         reading=job.reading,
         is_complete=job.source.is_complete,
         is_exhaustive=annotated.exhaustive,

@@ -1,21 +1,23 @@
 """`nnunet_ext.segment`."""
 
 from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import ByClass, Folds, Mpp, Pairs, PathLike, Paths, Texts
 from nnunet_ext.errors import UserError
-from nnunet_ext.experiments import segmenting
-from nnunet_ext.inference.streaming import BLOCK_SIZE
-from nnunet_ext.results.scoring import ReferenceAnnotations
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm
+from nnunet_ext.segmentation import segmenting
+from nnunet_ext.segmentation.options import SegmentOptions
 from nnunet_ext.slides.annotations.loading import AnnotationOptions
 from nnunet_ext.slides.regions import RegionFiles
 
 
 def segment(
-    slides: Paths,
+    slides: Paths | None,
     model: PathLike,
     output: PathLike,
     *,
@@ -54,6 +56,8 @@ def segment(
     line_width: float | None = None,
     distinct_patients: bool = False,
     camelyon16: bool = False,
+    remove: Texts = None,
+    forget: Texts = None,
     device: str | None = None,
     batch_size: int | None = None,
     block_size: int | None = None,
@@ -79,40 +83,48 @@ def segment(
     )
     # These two say where outlines lie, and so apply to regions as well.
     for_regions = AnnotationOptions(confirmed=reading.confirmed, origin=reading.origin)
-    if annotations is None and reading != (AnnotationOptions() if regions is None else for_regions):
+    describes_annotations = distinct_patients or reading != (AnnotationOptions() if regions is None else for_regions)
+    if annotations is None and describes_annotations:
         raise UserError(
-            "--label, --negative and their like describe annotations. Add --annotations DIR, or leave them out."
+            "--label, --negative, --distinct-patients and their like describe annotations. "
+            "Add --annotations DIR, or leave them out."
         )
-    folder = arguments.as_optional_path(annotations)
-    options = segmenting.SegmentOptions(
-        folds=arguments.as_fold_names(folds),
-        model_mpp=arguments.as_optional_resolution(model_mpp, "--model-mpp"),
-        slide_mpp=arguments.as_optional_resolution(slide_mpp, "--slide-mpp"),
-        override_mpp=arguments.as_override(override_mpp),
-        at_model_mpp=at_model_mpp,
-        overlap=overlap,
-        cleanup=cleanup,
-        overrides=arguments.as_overrides(min_size, max_hole, threshold),
-        mirror=mirror,
-        exact=exact,
-        probabilities=probabilities,
-        disagreement=disagreement,
-        asap=asap,
-        editable=editable,
-        annotations=ReferenceAnnotations(folder, reading, distinct_patients) if folder else None,
-        camelyon16=camelyon16,
-        regions=None if regions is None else RegionFiles(arguments.as_path(regions), for_regions),
-        groups=arguments.as_groups(groups),
-        patient_pattern=patient_pattern,
-        tumour=arguments.as_texts(tumour),
-        stroma=arguments.as_texts(stroma),
-        lymph_nodes=lymph_nodes,
-        device=device,
-        batch_size=batch_size,
-        block_size=block_size or BLOCK_SIZE,
-        workers=workers,
-        slurm=slurm,
-    )
-    return segmenting.segment(
-        arguments.as_paths(slides), arguments.as_path(model), arguments.as_path(output), options, announce
-    )
+    folder = None if annotations is None else arguments.as_path(annotations).absolute()
+    table = arguments.as_groups(groups)
+    reference = {"folder": folder, "reading": reading, "distinct_patients": distinct_patients}
+    given = {
+        "resolution": {
+            "model_mpp": arguments.as_optional_resolution(model_mpp, "--model-mpp"),
+            "slide_mpp": arguments.as_optional_resolution(slide_mpp, "--slide-mpp"),
+            "override_mpp": arguments.as_override(override_mpp),
+            "at_model_mpp": at_model_mpp,
+        },
+        "prediction": {"folds": arguments.as_fold_names(folds), "overlap": overlap, "mirror": mirror, "exact": exact},
+        "cleanup": {"cleanup": cleanup, "overrides": arguments.as_overrides(min_size, max_hole, threshold)},
+        "outputs": {"probabilities": probabilities, "disagreement": disagreement, "asap": asap, "editable": editable},
+        "tables": {
+            "groups": table.absolute() if isinstance(table, Path) else table,
+            "patient_pattern": patient_pattern,
+            "regions": None if regions is None else RegionFiles(arguments.as_path(regions).absolute(), for_regions),
+            "annotations": reference if folder else None,
+            "tumour": arguments.as_texts(tumour),
+            "stroma": arguments.as_texts(stroma),
+            "lymph_nodes": lymph_nodes,
+            "camelyon16": camelyon16,
+        },
+        "cohort": {"remove": arguments.as_texts(remove), "forget": arguments.as_texts(forget)},
+        "run": {
+            "device": device,
+            "batch_size": batch_size,
+            "block_size": block_size,
+            "workers": workers,
+            "slurm": slurm,
+        },
+    }
+    try:
+        options = SegmentOptions.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"--{str(first['loc'][1]).replace('_', '-')} {first['input']}: {first['msg']}.") from error
+    paths = arguments.as_paths(slides or ())
+    return segmenting.segment(paths, arguments.as_path(model), arguments.as_path(output), options, announce)

@@ -2,7 +2,7 @@
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import PathLike, Paths
-from nnunet_ext.results.reading import open_results
+from nnunet_ext.segmentation.reading import open_results
 from nnunet_ext.viewer.cohort import Cohort
 from nnunet_ext.viewer.server import Viewer
 

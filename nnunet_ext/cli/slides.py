@@ -17,9 +17,11 @@ _HEADLINE_SCORES = ("pooled_dice", "dice_by_slide.mean", "camelyon16.froc", "cam
 
 def segment(
     context: typer.Context,
-    slides: Annotated[list[Path], typer.Argument(metavar="SLIDE...", help="Slides, images or folders of them.")],
     model: Annotated[Path, typer.Option("-m", "--model", help=options.MODEL)],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Gets a folder for each slide.")],
+    slides: Annotated[
+        list[Path] | None, typer.Argument(metavar="[SLIDE]...", help="Slides, images or folders of them to add.")
+    ] = None,
     folds: options.Folds = None,
     model_mpp: Annotated[
         str | None, typer.Option(metavar="MPP", help="The model's resolution, as 0.5 or 1.88x1.26.")
@@ -89,6 +91,16 @@ def segment(
     camelyon16: Annotated[
         bool, typer.Option("--camelyon16", help="Follow that challenge: its outline groups, FROC and detection files.")
     ] = False,
+    remove: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Take a slide out of the folder. Repeatable; takes *.")
+    ] = None,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Drop what the folder remembers: patients, regions, annotations, tumour or lymph-nodes.",
+        ),
+    ] = None,
     device: options.Device = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Windows at a time. The default suits the device.")
@@ -109,11 +121,15 @@ def segment(
     gpu_type: options.GpuType = None,
 ) -> None:
     """Segment whole slides into masks, QuPath outlines and tables. For research, not for diagnosis."""
+    # Only now, since `--help` needs no torch.
+    from nnunet_ext.runtime.devices import pick_device, reuse_freed_memory
+
+    reuse_freed_memory(pick_device("cpu"))
     segmented = nnunet_ext.segment(**options.with_slurm(context.params), announce=typer.echo)
     for key, value in flattened(segmented.scores).items():
         if key in _HEADLINE_SCORES and value is not None:
             typer.echo(f"{key}: {value:.3f}")
-    if segmented.summaries:
+    if segmented.index.exists():
         typer.echo(f"Index: {segmented.index}")
         typer.echo(f"To look at the slides: {shlex.join(['nnunet-ext', 'view', str(output)])}")
     refuse_all("These failed. Put them right and run again; finished slides are passed over:", segmented.failures)

@@ -1,8 +1,11 @@
-"""How well measured sizes agree with the reference's: Bland and Altman's limits, and the intraclass correlation."""
+"""How well figures agree with the reference's: Bland and Altman's limits, the intraclass correlation and kappa."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
+from sklearn.metrics import cohen_kappa_score
 
 from nnunet_ext.evaluation.overlap import Floats
 from nnunet_ext.evaluation.summary import Summary
@@ -15,14 +18,22 @@ def agreement(predicted: ArrayLike, reference: ArrayLike) -> Summary:
     """`bias` is the mean of predicted minus reference, and 95% of such differences lie within its `limits`."""
     pairs = np.column_stack([predicted, reference]).astype(float)
     differences = pairs[:, 0] - pairs[:, 1]
-    bias = float(differences.mean())
+    bias = float(differences.mean()) if len(pairs) else None
     reach = 1.96 * float(differences.std(ddof=1)) if len(pairs) > 1 else None
     return {
         "n": len(pairs),
         "bias": bias,
-        "limits": None if reach is None else [bias - reach, bias + reach],
+        "limits": None if bias is None or reach is None else [bias - reach, bias + reach],
         "icc": _intraclass_correlation(pairs),
     }
+
+
+def kappa(predicted: Sequence[int], reference: Sequence[int], ranks: int = 0) -> float | None:
+    """Cohen's, or with quadratic weights over that many `ranks`. None where all are of one category."""
+    if len({*predicted, *reference}) < 2:
+        return None
+    weighting = {"weights": "quadratic", "labels": list(range(ranks))} if ranks else {}
+    return float(cohen_kappa_score(predicted, reference, **weighting))
 
 
 def _intraclass_correlation(pairs: Floats) -> Summary:

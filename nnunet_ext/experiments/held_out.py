@@ -1,25 +1,34 @@
 """Segments slides with the folds of a model that never saw them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all, some_of
-from nnunet_ext.experiments.slide_jobs import SegmentJob, run_jobs, segment_one
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.chosen_cleanup import held_out_cleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.seen import Candidate, read_seen
-from nnunet_ext.results.interpreting import Interpretation
-from nnunet_ext.results.result_folders import result_names
-from nnunet_ext.results.slide_result import SlideSettings, SlideTask
 from nnunet_ext.runtime.progress import silently
+from nnunet_ext.segmentation.jobs import SegmentJob, run_jobs, segment_one
+from nnunet_ext.segmentation.tasks import Method, SlideTask
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile
-from nnunet_ext.storage.names import class_key
+from nnunet_ext.storage.names import class_key, safe_names
 
 _FOLDER = "held_out_slides"
+
+
+class HeldOutSlide(NamedTuple):
+    """A slide, and the `folds` that are to segment it."""
+
+    file: SlideFile
+    level0: Resolution
+    patient: str | None
+    folds: tuple[str, ...]
 
 
 class HeldOutModel:
@@ -32,29 +41,38 @@ class HeldOutModel:
             raise FileError(path, "is an exported model, which does not record whom it saw. Give its results folder.")
         if self.card.resolution is None:
             raise FileError(path, "does not record its resolution. Convert its dataset with --mpp, and train again.")
-        self._of_folds = cache(self._load)
+        self._loaded = cache(self._load)
 
-    def _load(self, folds: tuple[str, ...]) -> tuple[ModelCard, str, SlideSettings]:
-        """A single fold gets the clean-up that was chosen without it."""
+    def _load(self, folds: tuple[str, ...]) -> tuple[ModelCard, str]:
         model = load_model(self.folder, folds)
-        card = model.card
-        if len(folds) == 1 and folds[0].isdecimal():
-            card.cleanup = held_out_cleanup(self.folder, int(folds[0]), card.class_names)
-        settings = SlideSettings(
-            cleanup=card.shipped_cleanup, overlap=card.prediction.overlap, mirror=card.prediction.mirror
-        )
-        return card, model.digest(), settings
+        return model.card, model.digest()
 
-    def jobs(
-        self, slides: Mapping[SlideFile, tuple[Resolution, tuple[str, ...]]], device: str | None
-    ) -> list[SegmentJob]:
-        """`slides` have their resolution and the folds to use. Those of one fold come together, to load it once."""
-        assert self.card.resolution
-        names, jobs = result_names(list(slides), self.output, reserved=()), []
-        for file, (level0, folds) in sorted(slides.items(), key=lambda item: item[1][1]):
-            card, digest, settings = self._of_folds(folds)
-            task = SlideTask(file, level0, self.output / names[file], card, digest, self.card.resolution, settings)
-            jobs.append(SegmentJob(task, Interpretation(usual=card.appearance), self.folder, device))
+    def _method(self, slide: HeldOutSlide) -> Method:
+        """A single fold gets a clean-up that was chosen without the slide's patient."""
+        (card, digest), folds = self._loaded(slide.folds), slide.folds
+        if len(folds) == 1 and folds[0].isdecimal():
+            cleanup = held_out_cleanup(self.folder, int(folds[0]), card.class_names, slide.patient)
+            card = card.model_copy(update={"cleanup": cleanup})
+        assert card.resolution
+        windows = card.prediction
+        return Method(
+            card=card,
+            digest=digest,
+            mpp=card.resolution,
+            cleanup=card.shipped_cleanup,
+            overlap=windows.overlap,
+            mirror=windows.mirror,
+        )
+
+    def jobs(self, slides: Sequence[HeldOutSlide], device: str | None) -> list[SegmentJob]:
+        """Those of one fold come together, to load it once."""
+        names, jobs = safe_names(slide.file.name for slide in slides), []
+        for slide in sorted(slides, key=lambda slide: slide.folds):
+            file = slide.file
+            task = SlideTask(
+                file, content_hash(file), slide.level0, self.output / names[file.name], self._method(slide)
+            )
+            jobs.append(SegmentJob(task, self.folder, device))
         return jobs
 
     def results_to_mine(self, slides: Sequence[Candidate], classes: Sequence[str]) -> dict[SlideFile, Path]:
@@ -75,7 +93,8 @@ class HeldOutModel:
                 f"has trained on {some_of(known)} in every finished fold, and so makes no telling errors there. "
                 "Train its other folds first.",
             )
-        jobs = self.jobs({slide.file: (slide.level0, (folds[0],)) for slide, folds in unseen_by.items()}, None)
+        unseen = [HeldOutSlide(slide.file, slide.level0, slide.patient, (unseen_by[slide][0],)) for slide in slides]
+        jobs = self.jobs(unseen, None)
         outcomes = run_jobs(segment_one, jobs, None, None, silently)
         failures = [about_file(job.task.file.path, error) for job, error in outcomes if isinstance(error, UserError)]
         refuse_all("Nothing was converted, since these could not be segmented for --mine:", failures)

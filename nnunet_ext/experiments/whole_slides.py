@@ -12,18 +12,19 @@ from nnunet_ext.datasets.slide_records import Reading
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all, some_of
 from nnunet_ext.evaluation.lesion_counts import LesionCounts, count_lesions
 from nnunet_ext.evaluation.overlap import Counts
-from nnunet_ext.experiments.held_out import HeldOutModel
-from nnunet_ext.experiments.slide_jobs import SegmentJob, run_jobs, segment_one
+from nnunet_ext.experiments.held_out import HeldOutModel, HeldOutSlide
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.inference.tile_store import read_pyramid
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.reports.whole_slide_tables import SlideScore
-from nnunet_ext.results.result_folders import REFERENCE_FILE
-from nnunet_ext.results.scoring import score_slide
-from nnunet_ext.results.stored import StoredResult
-from nnunet_ext.results.whereabouts import outline_files
 from nnunet_ext.runtime.progress import Announce
 from nnunet_ext.runtime.slurm import Slurm
+from nnunet_ext.segmentation.cohort_scores import counts_of
+from nnunet_ext.segmentation.jobs import SegmentJob, run_jobs, segment_one
+from nnunet_ext.segmentation.result_folders import REFERENCE_FILE
+from nnunet_ext.segmentation.scoring import Scoring
+from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.whereabouts import outline_files
 from nnunet_ext.slides import camelyon16
 from nnunet_ext.slides.annotations.finding import find_annotations, find_cohort
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, LabelSource, label_sources
@@ -100,7 +101,7 @@ class WholeSlides:
         convention = camelyon16.mask_convention if self.dataset.settings["converter"] == "camelyon16" else None
         sources = []
         for (reading, is_complete), slides in by_reading.items():
-            options = reading.under(AnnotationOptions(confirmed=["*"], complete=["*"] if is_complete else []))
+            options = reading.under(AnnotationOptions(confirmed=("*",), complete=("*",) if is_complete else ()))
             sources += label_sources(slides, self.dataset.class_map(), options, _NOTHING_DONE, convention)[0]
         return {
             source.slide.file: replace(
@@ -126,7 +127,10 @@ class WholeSlides:
         for model in models:
             held_out = HeldOutModel(model.folder)
             name_of[held_out.folder] = model.name
-            slides = {file: (self._resolutions[file], folds) for file, folds in self._folds_of(model).items()}
+            slides = [
+                HeldOutSlide(file, self._resolutions[file], self._row_of[file.name]["patient"], folds)
+                for file, folds in self._folds_of(model).items()
+            ]
             for job in held_out.jobs(slides, device):
                 labelling = self.dataset.labelling_file(job.task.file.name)
                 jobs.append(replace(job, reference=self._sources[job.task.file], labelling=labelling))
@@ -137,7 +141,7 @@ class WholeSlides:
                 failures.append(about_file(file.path, outcome))
             else:
                 key = "test" if row["split"] == "test" else "cross_validation"
-                place = (key, name_of[job.model], file.name, row["patient"], " ".join(job.task.card.folds))
+                place = (key, name_of[job.model], file.name, row["patient"], " ".join(job.task.method.card.folds))
                 scores.append(SlideScore(*place, outcome.areas, outcome.lesions))
                 self.warnings += [each for each in outcome.warnings if each not in self.warnings]
                 announce(f"{name_of[job.model]}: scored {file.name}")
@@ -160,6 +164,6 @@ class WholeSlides:
 def _segment_and_score(job: SegmentJob) -> _Scored:
     assert job.reference
     result = StoredResult(job.task.folder, segment_one(job))
-    scored = score_slide(result, job.reference, read_labelling(job.labelling) if job.labelling else None)
+    scores = Scoring(job.reference).scores(result, read_labelling(job.labelling) if job.labelling else None)
     lesions = count_lesions(read_pyramid(result.folder / REFERENCE_FILE)[0], result.mask[0], len(result.labels))
-    return _Scored(scored.counts * result.frame.resolution(result.level0).pixel_mm2, lesions, scored.warnings)
+    return _Scored(counts_of(scores, job.task.method.card.class_names), lesions, scores.warnings)

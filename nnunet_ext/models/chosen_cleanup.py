@@ -67,7 +67,7 @@ def validation_key(model: Path, folds: Iterable[int]) -> str | None:
     return reuse_key(digest_of(summaries)) if all(map(Path.exists, summaries)) else None
 
 
-def held_out_cleanup(model: Path, fold: int, classes: list[str], patient: str | None = None) -> Cleanup | None:
+def held_out_cleanup(model: Path, fold: int, classes: list[str], patient: str | None) -> Cleanup | None:
     """As `ChosenCleanup.for_scoring`, for the model in that results folder."""
     chosen = read_chosen_cleanup(model, data_hash(read_json(model / DESCRIPTION_FILE)), classes)
     return chosen.for_scoring(fold, patient) if chosen else None

@@ -1,5 +1,6 @@
 """From one slide's labelling to its lesions, and to the labels of any region."""
 
+from collections import defaultdict
 from functools import cached_property
 
 import numpy as np
@@ -67,6 +68,16 @@ class SlideLabels:
             reached = [area for area in areas if region.intersects(area)]
             areas = [area if region.contains_properly(area) else area.intersection(region) for area in reached]
         return [part for area in areas for part in shapely.get_parts(area) if part.area > 0]
+
+    def objects_of(self, label: int, apart: bool) -> NDArray[np.object_]:
+        """A class's connected areas or, `apart`, its outlines one by one, where the annotations tell them apart."""
+        marks = [mark for mark in self._marks if mark.label == label and mark.geometry.area]
+        if not (apart and self.labelling.tells_objects_apart):
+            return np.asarray(shapely.get_parts(_joined([mark.geometry for mark in marks])))
+        pieces = defaultdict(list)
+        for position, mark in enumerate(marks):
+            pieces[("own", position) if mark.instance is None else mark.instance].append(mark.geometry)
+        return np.array([own[0] if len(own) == 1 else shapely.union_all(own) for own in pieces.values()], dtype=object)
 
     def _marks_in(self, frame: Frame, box: Box) -> dict[int, Mark]:
         hits = np.sort(self._index.query(shapely.box(*frame.extent(box))))

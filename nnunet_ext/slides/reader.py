@@ -44,6 +44,7 @@ class Slide:
             self._source = source or open_source(path, scene)
         self.box = Box(0, 0, *self._source.sizes[0])
         self.origin = self._source.origin
+        self.scanned = Box(*self.origin, *(self._source.scanned_size or self._source.sizes[0]))
         self.centre_offset = self._source.centre_offset
         self.is_plain_image = isinstance(self._source, ImageSource)
         # As the file has it, absurd or not. `decide_resolutions` says which to use.

@@ -83,7 +83,7 @@ class OutputFolder:
         file = self.path / name
         if name in ledger:
             return file.is_file() and digest_of([file]) in ledger[name]
-        signature = self._signatures[name]
+        signature = self._signatures.get(name)
         return signature is not None and begins_with(file, signature)
 
     def _ledger(self) -> dict[str, set[str]]:

@@ -9,11 +9,11 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.tile_store import StoredPlane, count_channels, read_pyramid
-from nnunet_ext.results.reading import Results
-from nnunet_ext.results.result_folders import PROBABILITIES_FILE, SUMMARY_FILE, SlideIdentity, read_summary
-from nnunet_ext.results.stored import StoredResult
+from nnunet_ext.segmentation.reading import Results
+from nnunet_ext.segmentation.result_folders import PROBABILITIES_FILE, SUMMARY_FILE
+from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.reader import Slide
 
@@ -23,7 +23,7 @@ _OPEN_AT_A_TIME = 4
 class ShownSlide:
     """`elsewhere` are slides among which to look if this one has moved."""
 
-    def __init__(self, results: Results, name: str, summary: Summary, elsewhere: Sequence[SlideIdentity]) -> None:
+    def __init__(self, results: Results, name: str, summary: SlideSummary, elsewhere: Sequence[SlideFile]) -> None:
         self.name, self.result = name, StoredResult(results.folder / name, summary)
         self._results, self._elsewhere = results, elsewhere
         self._lock = threading.Lock()
@@ -60,11 +60,10 @@ class ShownSlide:
 
     def _located(self) -> SlideFile:
         """Only the very slide that was segmented is shown, and never a label or a macro photograph in its file."""
-        record = self.result.summary["slide"]
-        path = Path(record["path"])
-        for identity in (*map(SlideIdentity, find_slides([path]).slides), *self._elsewhere):
-            if identity.is_unchanged_since(record) or identity.has_content_of(record):
-                return identity.file
+        facts = self.result.summary.slide
+        path = Path(facts.path)
+        if file := next(filter(facts.is_of, (*find_slides([path]).slides, *self._elsewhere)), None):
+            return file
         command = shlex.join(["nnunet-ext", "view", str(self._results.folder), "--slides", "FOLDER"])
         state = "has changed since it was segmented" if path.exists() else "is no longer there"
         raise FileError(path, f"{state}. Stop the viewer, and name the folder that now holds the slide: {command}")
@@ -76,7 +75,7 @@ class Cohort:
         for folder in slide_folders:
             if not folder.exists():
                 raise FileError(folder, "does not exist. Check --slides.")
-        self._elsewhere = list(map(SlideIdentity, find_slides(slide_folders, recursive=True).slides))
+        self._elsewhere = find_slides(slide_folders, recursive=True).slides
         self._lock, self._opened = threading.Lock(), lru_cache(_OPEN_AT_A_TIME)(self._open)
 
     def shown(self, name: str) -> ShownSlide:

@@ -17,8 +17,7 @@ from starlette.routing import Route
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR
-from nnunet_ext.results import result_folders as files
-from nnunet_ext.results.cohort_tables import warnings_of
+from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.slides.annotations.stamps import OBJECT_ID
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.viewer import tiles
@@ -58,8 +57,8 @@ def _as_table(frame: pd.DataFrame) -> dict[str, Any]:
 
 
 def _whole(shown: ShownSlide) -> Box:
-    record = shown.result.summary["slide"]
-    return Box(0, 0, record["width"], record["height"])
+    facts = shown.result.summary.slide
+    return Box(0, 0, facts.width, facts.height)
 
 
 def _layers(shown: ShownSlide) -> dict[str, _Layer]:
@@ -74,7 +73,7 @@ def _layers(shown: ShownSlide) -> dict[str, _Layer]:
         )
 
     layers = {"prediction": _Layer("Prediction", classes(files.MASK_FILE), {})}
-    if "scores" in result.summary and shown.has(files.REFERENCE_FILE):
+    if result.summary.scores and shown.has(files.REFERENCE_FILE):
         layers["reference"] = _Layer("Reference", classes(files.REFERENCE_FILE), {"not scored": IGNORED_COLOUR})
         layers["errors"] = _Layer("Errors", partial(tiles.error_tile, shown), ERROR_COLOURS)
     for channel, name in enumerate(shown.probability_classes):
@@ -114,7 +113,7 @@ def _description(shown: ShownSlide, _: Request) -> Response:
         ],
         "layers": [{"key": key, "title": each.title, "legend": each.legend} for key, each in _layers(shown).items()],
         "outlines": outlines,
-        "warnings": warnings_of(result.summary),
+        "warnings": result.summary.all_warnings,
         "problem": problem,
     }
     return JSONResponse(description)

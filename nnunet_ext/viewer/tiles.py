@@ -14,7 +14,7 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
 from nnunet_ext.imaging.overlays import error_kinds
 from nnunet_ext.objects.borders import without_borders
-from nnunet_ext.results.result_folders import MASK_FILE, REFERENCE_FILE
+from nnunet_ext.segmentation.result_folders import MASK_FILE, REFERENCE_FILE
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.viewer.cohort import ShownSlide
 

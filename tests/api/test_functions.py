@@ -1,5 +1,4 @@
 import inspect
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ from PIL import Image
 
 import nnunet_ext
 from nnunet_ext.cli.main import app
-from nnunet_ext.experiments.segmenting import SegmentOptions, segment
 from tests.one_slide import feature, label_counts, slide_folder, write_features
 from tests.pyramids import painted_slide, write_pyramid
 from tests.stand_ins import write_model
@@ -55,9 +53,9 @@ def test_segment_returns_tables_masks_and_outlines(workspace, capfd):
         results.mask("7")
 
 
-def test_segmenting_as_the_manual_of_0_1_0_shows_it(workspace):
+def test_segment_returns_each_slides_summary(workspace):
     slides, model = slide_folder(workspace), write_model(workspace.root / "m")
-    result = segment([slides], model, Path(workspace.root / "out"), SegmentOptions(mirror=True))
+    result = nnunet_ext.segment(slides, model, workspace.root / "out", mirror=True)
     assert result.summaries["a"]["classes"]["tumor"]["area_mm2"] == pytest.approx(0.01) and result.failures == []
 
 

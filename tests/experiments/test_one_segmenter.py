@@ -17,9 +17,7 @@ from nnunet_ext.models.model import load_model
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
 from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.slides.geometry import Resolution
-from nnunet_ext.slides.glass_map import GlassMap
 from nnunet_ext.slides.reader import Slide
-from nnunet_ext.slides.tissue import find_tissue
 from nnunet_ext.storage.tables import read_table
 from tests.pyramids import GLASS, NORMAL, TUMOUR, painted_slide, square, write_geojson, write_pyramid
 from tests.stand_ins import STROMA, stand_in, write_gland_model, write_model
@@ -139,11 +137,6 @@ def test_a_tile_has_the_glass_of_its_slide_and_keeps_a_lumen(workspace):
         write_geojson(slides / f"s{seed}.geojson", [("Tumor", square(300, 300, 80)), ("Tumor", square(1200, 1200, 20))])
     options = ("--label", "Tumor=1", "--mpp", 1, "--tile", 256, "--folds", 2, "--workers", 1)
     workspace.ext("convert", "slides", slides, "-d", 1, *options)
-    records = load(workspace.raw() / "slides.json")
-    for name, record in records["slides"].items():
-        with Slide(slides / f"{name}.tif") as slide:
-            record["glass"] = GlassMap.of(find_tissue(slide, Resolution(0.5, 0.5))).model_dump()
-    (workspace.raw() / "slides.json").write_text(json.dumps(records))
     model = stand_in(workspace)
     workspace.ext("report", "-d", 1)
     (scores,) = load(model.parent / "report/report.json")["sets"]["cross_validation"].values()

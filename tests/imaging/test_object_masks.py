@@ -114,7 +114,7 @@ def test_scoring_slides_checks_objects_but_regions_may_share_values(workspace):
     tifffile.imwrite(workspace.root / "drawn" / "a.tif", squares([1, 1, 2, 2]))
     scoring = segmenting(workspace, "--annotations", workspace.root / "drawn", "--instances")
     assert "several separate objects" in workspace.refusal(*scoring)
-    workspace.ext(*segmenting(workspace, "--regions", workspace.root / "drawn"))
+    workspace.ext(*segmenting(workspace, "--regions", workspace.root / "drawn", "--forget", "annotations"))
     assert len(load(workspace.root / "out" / "a" / "summary.json")["regions"]) == 4
 
 

@@ -86,7 +86,7 @@ def test_a_dino_model_exports_and_segments_with_no_connection(prepared, slide):
 import os, sys
 from pathlib import Path
 sys.addaudithook(lambda event, _: os._exit(9) if event in ("socket.connect", "socket.getaddrinfo", "os.fork") else None)
-from nnunet_ext.experiments.segmenting import segment
+from nnunet_ext import segment
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.models.model import load_model
 export_model(load_model(Path({trainer.output_folder!r})), Path({str(exported)!r}))

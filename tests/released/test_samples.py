@@ -1,6 +1,5 @@
 """What each release stored still opens, resumes and predicts as it did. `make_samples.py` made the archives."""
 
-import shutil
 import tarfile
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from PIL import Image
 
 from nnunet_ext.storage.files import flattened
 from nnunet_ext.storage.tables import read_table
+from tests.pyramids import write_pyramid
 from tests.released.make_samples import BUDGET
 from tests.workspace import checkpoint, load
 
@@ -75,7 +75,8 @@ def test_models_predict_as_they_did(released, model):
 def test_a_results_folder_takes_more_slides_and_keeps_its_own(released):
     slides, output = released.root / "slides", released.root / "segmented"
     before = read_table(output / "summary.csv")
-    shutil.copy(slides / "s0.tif", slides / "s3.tif")
+    # The same pixels in a file of other bytes, since a copy would count as s0.
+    write_pyramid(slides / "s3.tif", tifffile.imread(slides / "s0.tif"), mpp=1, tile=64)
     model = released.model(TRAINER, "mine")
     released.ext("segment", slides / "s3.tif", "-m", model, "-o", output, "--asap", "--exact")
     rows = read_table(output / "summary.csv")
@@ -123,3 +124,19 @@ def test_what_the_second_release_stored_reports_predicts_and_resumes(workspace, 
     )
     tuning = ("tune", "-d", 1, "--recipe", "mine.toml", "--trials", 2, "--set=epochs=2", *budget)
     assert "0 trials to run" in workspace.ext(*tuning)
+
+
+def test_results_of_the_second_release_grow_without_being_predicted_again(workspace, monkeypatch):
+    root = unpacked(workspace, "0.2.0").root
+    monkeypatch.chdir(root)
+    masks = {path: path.stat().st_mtime_ns for path in root.glob("segmented/*/mask.ome.tif")}
+    before = [row["Tumor_area_mm2"] for row in read_table(root / "segmented" / "summary.csv")]
+    write_pyramid(root / "slides" / "s3.tif", tifffile.imread("slides/s0.tif"), mpp=1, tile=64)
+    command = ("segment", "-m", workspace.model(TRAINER, "mine"), "-o", "segmented", "--exact")
+    workspace.ext(*command, "slides/s1.tif", "slides/s3.tif")
+    assert [row["Tumor_area_mm2"] for row in read_table(root / "segmented" / "summary.csv")] == [*before, before[0]]
+    assert len(masks) == 3 and masks == {path: path.stat().st_mtime_ns for path in masks}
+    # Other sizes need the slides, and two of them have yet to be found again.
+    assert "s2.tif: is no longer there" in workspace.refusal(*command, "--min-size", 5)
+    workspace.ext(*command, "slides", "--min-size", 5)
+    assert [row["slide"] for row in read_table(root / "segmented" / "summary.csv")] == ["s0", "s1", "s2", "s3"]

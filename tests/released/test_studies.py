@@ -143,6 +143,7 @@ def test_results_with_regions_patients_and_probabilities_are_written_again_in_th
         return [row for table in tables for row in table if row["class"] == "tumor"]
 
     before, probabilities = tumour_rows(), tifffile.imread("measured/tumor_001/probabilities.ome.tif")
+    assert "Give --regions once more" in released.refusal("segment", "cohort", "-m", "two-classes", "-o", "measured")
     released.ext(*MEASURED)
     after = tumour_rows()
     assert len(before) == 2 + 3 and all(then.items() <= now.items() for then, now in zip(before, after, strict=True))

@@ -9,7 +9,8 @@ from tests.pyramids import write_pyramid
 
 @pytest.fixture
 def slides(workspace):
-    return [write_pyramid(workspace.root / "slides" / f"{name}.tif", PIXELS, mpp=2) for name in ("S-01", "S-02")]
+    folder, tiles = workspace.root / "slides", {"S-01": 128, "S-02": 64}
+    return [write_pyramid(folder / f"{name}.tif", PIXELS, mpp=2, tile=tile) for name, tile in tiles.items()]
 
 
 def with_rows(workspace, rows):

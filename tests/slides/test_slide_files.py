@@ -47,8 +47,8 @@ def test_slides_of_every_kind_are_found_by_content(workspace, folder):
         folder / "first.ome.tif", ("Image0", PIXELS[::4, ::4], 4), ("20x", PIXELS, 1), ("tag", PIXELS[:64], None)
     )
     write_scenes(folder / "two.ome.tif", ("Scene 1", HEALTHY, 1), ("Scene 2", PIXELS, 1), ("macro image", PIXELS, 1))
-    for name in ("akoya.qptiff", "no_ending"):
-        write_pyramid(folder / name, PIXELS, mpp=1)
+    for name, tile in (("akoya.qptiff", 128), ("no_ending", 64)):
+        write_pyramid(folder / name, PIXELS, mpp=1, tile=tile)
     write_zeiss(folder / "zeiss.czi", [PIXELS, HEALTHY])
     write_ome_zarr(folder / "zarr.ome.zarr", PIXELS)
     write_dicom(folder / "dicom" / "study" / "series", PIXELS)

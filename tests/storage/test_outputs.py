@@ -8,13 +8,13 @@ import pytest
 from dataset_conversion.synthetic import write_synthetic_patches
 from nnunet_ext.cli import demo
 from nnunet_ext.errors import UserError
-from nnunet_ext.experiments import slide_jobs
 from nnunet_ext.runtime.workers import result_or_error
+from nnunet_ext.segmentation import jobs as slide_jobs
 from nnunet_ext.storage.files import reuse_key
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_table
-from tests.one_slide import PIXELS, areas, feature, segmenting, slide_folder, write_features
-from tests.pyramids import square, write_pyramid
+from tests.one_slide import LESION, PIXELS, areas, feature, segmenting, slide_folder, write_features
+from tests.pyramids import painted_slide, square, write_pyramid
 
 
 def table_of(workspace, column):
@@ -55,19 +55,20 @@ def test_an_edited_or_swapped_output_is_no_longer_ours(tmp_path):
     assert (tmp_path / "t.csv").read_text() == "ours 2, with a remark"
 
 
-def test_a_score_is_listed_only_while_its_annotation_stands(workspace):
+def test_a_score_follows_its_annotation_whichever_slides_a_run_names(workspace):
     folder = slide_folder(workspace)
-    for name in "bc":
-        shutil.copy(folder / "a.tif", folder / f"{name}.tif")
+    for seed, name in enumerate("bc", start=1):
+        write_pyramid(folder / f"{name}.tif", painted_slide([LESION], (384, 320), 32, seed), mpp=1)
     for name in "ab":
         write_features(folder / f"{name}.geojson", feature("Tumor"))
     workspace.ext(*segmenting(workspace, "--annotations", folder, "--negative", "c"))
-    workspace.ext(*segmenting(workspace, slides=folder / "b.tif"))
     assert table_of(workspace, "dice") == {"a": "1.0", "b": "1.0", "c": "0.0"}
-    for name in "ac":
-        write_features(folder / f"{name}.geojson", feature("Tumor", square(100, 100, 50)))
-    workspace.ext(*segmenting(workspace, "--annotations", folder, slides=folder / "b.tif"))
-    assert table_of(workspace, "dice") == {"a": "", "b": "1.0", "c": ""}
+    write_features(folder / "a.geojson", feature("Tumor", square(100, 100, 50)))
+    workspace.ext(*segmenting(workspace, slides=folder / "b.tif"))
+    assert table_of(workspace, "dice") == {"a": "0.4", "b": "1.0", "c": "0.0"}
+    write_features(folder / "c.geojson", feature("Tumor", square(100, 100, 50)))
+    assert "is declared --negative but has c.geojson" in workspace.refusal(*segmenting(workspace))
+    assert table_of(workspace, "dice") == {"a": "", "b": "", "c": ""}
     workspace.ext(*segmenting(workspace, "--annotations", folder))
     assert table_of(workspace, "dice") == {"a": "0.4", "b": "1.0", "c": "0.4"}
 
@@ -79,7 +80,7 @@ def test_a_copied_slide_is_the_same_slide_and_a_changed_one_is_not(workspace):
     written = mask.stat().st_mtime_ns
     elsewhere = shutil.copytree(folder, workspace.root / "elsewhere", copy_function=shutil.copyfile)
     workspace.ext(*segmenting(workspace, slides=elsewhere))
-    assert "as copies" in workspace.ext(*segmenting(workspace, elsewhere))
+    assert "is a copy of" in workspace.ext(*segmenting(workspace, elsewhere))
     assert list(table_of(workspace, "path")) == ["a"] and mask.stat().st_mtime_ns == written
     write_pyramid(folder / "a.tif", PIXELS[:150], mpp=1)
     workspace.ext(*segmenting(workspace))
@@ -97,7 +98,7 @@ def test_every_field_of_a_setting_changes_a_reuse_key():
 
 def test_an_unexpected_error_ends_only_its_slide(workspace, monkeypatch):
     folder = slide_folder(workspace)
-    shutil.copy(folder / "a.tif", folder / "b.tif")
+    write_pyramid(folder / "b.tif", painted_slide([LESION], (384, 320), 32, seed=1), mpp=1)
     work = slide_jobs.segment_slide
     monkeypatch.setattr(
         slide_jobs,

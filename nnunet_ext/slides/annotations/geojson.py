@@ -47,12 +47,12 @@ def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
     """
     root = json.loads(text)
     features = [each for each in _features(root if isinstance(root, list) else [root], 0) if _kind(each) != "root"]
-    present = set(map(_kind, features))
-    counted = set(kinds) or ({"annotation"} if "annotation" in present else present)
+    kind_of = list(map(_kind, features))
+    counted = set(kinds) or ({"annotation"} if "annotation" in kind_of else set(kind_of))
     annotations = Annotations(origin="bounds")
     parts: list[_Part] = []
     for number, (feature, name) in enumerate(zip(features, _class_names(features), strict=True)):
-        if _kind(feature) in counted or ("annotation" in counted and _is_ours(feature)):
+        if kind_of[number] in counted or ("annotation" in counted and _is_ours(feature)):
             parts += (replace(part, feature=number) for part in _parts(name, feature.get("geometry", feature), depth=0))
             annotations.note_colour(name, _class_colour(feature))
         else:
@@ -61,7 +61,15 @@ def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
         properties = _properties(features[part.feature])
         title = _as_name(properties.get("name"))
         draft = state_in_geojson(properties.get("measurements"), title, part.name, part.geometry)
-        annotations.add(part.name, part.geometry, title=title, feature=part.feature, draft=draft)
+        annotations.add(
+            part.name,
+            part.geometry,
+            title=title,
+            feature=part.feature,
+            draft=draft,
+            is_core=kind_of[part.feature] == "core",
+            is_missing=_is_missing(properties),
+        )
     return annotations
 
 
@@ -93,6 +101,15 @@ def _kind(feature: dict[str, Any]) -> str:
     properties = _properties(feature)
     stated = properties.get("objecttype") or properties.get("object_type") or feature.get("id")
     return _KIND_NAMES.get(str(stated).lower(), "annotation")
+
+
+def _is_missing(properties: dict[str, Any]) -> bool:
+    """QuPath writes true or false, which GIS tools may turn into text or a number."""
+    stated = properties.get("ismissing") or False
+    text = str(stated).lower()
+    if text not in ("true", "1", "1.0", "false", "0"):
+        raise ValueError(f"a core's isMissing is {stated!r}, and not true or false")
+    return text not in ("false", "0")
 
 
 def _is_ours(feature: dict[str, Any]) -> bool:

@@ -48,15 +48,15 @@ class AnnotationOptions:
     `unlabelled` is what tissue outside all outlines means, except on the slides that fit a pattern of `complete`.
     """
 
-    labels: Sequence[str] = ()
-    mask_labels: Sequence[str] = ()
-    negative: Sequence[str] = ()
-    confirmed: Sequence[str] = ()
+    labels: tuple[str, ...] = ()
+    mask_labels: tuple[str, ...] = ()
+    negative: tuple[str, ...] = ()
+    confirmed: tuple[str, ...] = ()
     origin: Origin | None = None
-    objects: Sequence[str] = ()
+    objects: tuple[str, ...] = ()
     instances: bool = False
     unlabelled: Unlabelled | None = None
-    complete: Sequence[str] = ()
+    complete: tuple[str, ...] = ()
     line_width: float | None = None
 
 
@@ -112,7 +112,7 @@ class LabelSource:
             labels = SlideLabels(this_round.settled(), tissue)
             warnings = [f"--negative {self.slide.file.name} {warning}" for warning in this_round.warnings]
             return LoadedLabels(Annotations(), labels, ["negative"], warnings)
-        annotations = self._read(path, slide)
+        annotations = self.read(path, slide)
         if self.line_width:
             _widen_lines(annotations, self.classes, self.line_width, tissue.level0)
         try:
@@ -136,7 +136,7 @@ class LabelSource:
         own = SlideLabels(this_round.drawn, tissue) if this_round.has_drafts or earlier else labels
         self._check_what_is_unused(path, own, loaded, bool(this_round.boxes))
         if own.lesions:
-            self._check_placement(path, slide, tissue, own, loaded)
+            self.check_placement(path, slide, tissue, own, loaded)
         return loaded
 
     def _round_of(self, annotations: Annotations, slide: Slide, earlier: Labelling | None) -> Round:
@@ -153,7 +153,8 @@ class LabelSource:
     def _is_review_box(self, shape: Shape) -> bool:
         return match_key(shape.name) == REVIEWED_NAME.lower() and self.classes.meaning_of(shape.name) == "roi"
 
-    def _read(self, path: Path, slide: Slide) -> Annotations:
+    def read(self, path: Path, slide: Slide) -> Annotations:
+        """The shapes of the file, in level-0 pixels."""
         if not is_mask(path):
             annotations = _read_named(path, self.objects, self.classes)
             place_on_slide(annotations, path, slide, self.origin)
@@ -206,9 +207,8 @@ class LabelSource:
         outcome = "adds nothing" if own.is_partial else "counts as negative"
         loaded.warnings.append(f"{path.name} outlines no foreground, so {self.slide.file.name} {outcome}.")
 
-    def _check_placement(
-        self, path: Path, slide: Slide, tissue: Tissue, own: SlideLabels, loaded: LoadedLabels
-    ) -> None:
+    def check_placement(self, path: Path, slide: Slide, tissue: Tissue, own: SlideLabels, loaded: LoadedLabels) -> None:
+        """Refuses outlines that mostly miss the slide or its tissue, and warns in `loaded` of those outside it."""
         lesions, whole = own.lesions, shapely.box(0, 0, slide.box.width, slide.box.height)
         inside = shapely.area(shapely.intersection(lesions, whole))
         outside = int((inside == 0).sum())

@@ -27,6 +27,7 @@ class Shape:
     `name` is its class and `title` its own name. The parts of one GeoJSON feature share its number, `feature`.
     `draft` is set on what `segment` wrote, and says whether a person may have changed it since.
     `layer` is the name of its layer, which need not be its class. A stroke is an open line that was widened.
+    A core is one of a tissue microarray, which QuPath marks as missing where it is lost or unfit.
     """
 
     name: str
@@ -37,6 +38,8 @@ class Shape:
     draft: Draft | None = None
     layer: str = ""
     is_stroke: bool = False
+    is_core: bool = False
+    is_missing: bool = False
 
 
 # What a file's coordinates count from: the image's corner, the scanned area's, or the glass's centre in nanometres.

@@ -39,6 +39,8 @@ class Source(ABC):
     background: tuple[int, ...] = (255, 255, 255)
     # Where the scanned area starts, in level-0 pixels. QuPath and HALO count from there.
     origin: tuple[int, int] = (0, 0)
+    # Its width and height, where it is not the whole image.
+    scanned_size: Size | None = None
     # How far the image's centre is from the glass's, in nanometres. Hamamatsu's viewer counts from the latter.
     centre_offset: tuple[float, float] | None = None
 

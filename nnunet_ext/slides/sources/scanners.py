@@ -28,6 +28,9 @@ class OpenSlideSource(Source):
         # OpenSlide 4.0.1 gives bounds to a TIFF with missing tiles, but QuPath and HALO count from its corner.
         if properties.get("openslide.vendor") != "generic-tiff":
             self.origin = (int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0)))
+            if "openslide.bounds-width" in properties:
+                width, height = (int(properties[f"openslide.bounds-{side}"]) for side in ("width", "height"))
+                self.scanned_size = (width, height)
         if "hamamatsu.XOffsetFromSlideCentre" in properties:
             offset_x, offset_y = (float(properties[f"hamamatsu.{axis}OffsetFromSlideCentre"]) for axis in "XY")
             self.centre_offset = (offset_x, offset_y)

@@ -9,6 +9,8 @@ const cohort = await ask("cohort");
 const first = ["slide", "patient", "flags"].filter((column) => cohort.columns.includes(column));
 const columns = [...new Set([...first, ...cohort.columns])].filter((each) => !["warning", "path", "notice"].includes(each));
 const linkTo = (row) => `#${encodeURIComponent(row.slide)}`;
+// Tables of earlier releases have no state.
+const isDone = (row) => (row.state ? row.state === "done" : !row.error);
 const collator = new Intl.Collator("en", { numeric: true });
 
 function sortBy(order) {
@@ -19,7 +21,7 @@ function sortBy(order) {
     return (typeof a === "number" ? a - b : collator.compare(a, b)) * (order.descending ? -1 : 1);
   });
   fillTable(byId("slides"), columns, cohort.rows, order, sortBy, (row) => {
-    if (!row.error) location.hash = linkTo(row);
+    if (isDone(row)) location.hash = linkTo(row);
   });
 }
 
@@ -30,7 +32,7 @@ function follow() {
   byId("slide-page").hidden = byId("neighbours").hidden = !name;
   byId("slide-name").textContent = name;
   document.title = name || cohort.title;
-  const finished = cohort.rows.filter((row) => !row.error);
+  const finished = cohort.rows.filter(isDone);
   const place = finished.findIndex((row) => row.slide === name);
   for (const [id, row] of [["previous", finished[place - 1]], ["next", finished[place + 1]]]) {
     if (row) byId(id).href = linkTo(row);

@@ -1,1 +1,0 @@
-"""A slide's outlines, measurements, preview and scores, and reading them back."""

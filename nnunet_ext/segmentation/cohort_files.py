@@ -1,0 +1,155 @@
+"""Writes the files beside a cohort's results: its tables, `scores.json` and `index.html`."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import quote
+
+import pandas as pd
+from PIL import Image
+
+from nnunet_ext.evaluation.summary import Summary
+from nnunet_ext.imaging.overlays import data_url
+from nnunet_ext.reports import plots
+from nnunet_ext.reports.charts import FIGURES_FOLDER, publish, svg_file
+from nnunet_ext.reports.pages import write_page
+from nnunet_ext.runtime.workers import usable_cores
+from nnunet_ext.segmentation import result_folders as names
+from nnunet_ext.segmentation.cohort_scores import CohortScores
+from nnunet_ext.segmentation.cohort_tables import CohortTables
+from nnunet_ext.segmentation.page_tables import patient_tables, score_tables, slide_tables
+from nnunet_ext.segmentation.record import Record
+from nnunet_ext.segmentation.scoring import read_detections
+from nnunet_ext.segmentation.tasks import Method
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
+from nnunet_ext.storage.files import write_json, write_text
+from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
+from nnunet_ext.storage.tables import write_table
+
+_AGREEMENT_PLOTS = {unit: svg_file(f"agreement_by_{unit}") for unit in ("slide", "patient")}
+_SCORING_FILES = (names.SCORES_FILE, names.AGREEMENT_FILE, *_AGREEMENT_PLOTS.values())
+_PATIENT_FILES = (names.BY_PATIENT_FILE, names.STUDY_FILE)
+_SIGNATURES: dict[str, str | None] = dict.fromkeys([names.BY_REGION_FILE, *_PATIENT_FILES, *_SCORING_FILES]) | {
+    names.INDEX_FILE: page_signature("<h1>Slides segmented by "),
+    names.TABLE_FILE: r"slide,tissue_area_mm2,[^\n]*,path,(error,)?notice\n",
+    names.SCORES_FILE: json_signature("slides", "dice_by_slide"),
+}
+# No slide's folder can have one of these.
+RESERVED_NAMES = (*_SIGNATURES, names.COHORT_FILE, names.CHALLENGE_FOLDER, FIGURES_FOLDER)
+_THUMBNAIL_SIDES = {names.PREVIEW_FILE: 560, names.COMPARISON_FILE: 1120}
+
+
+def claim_files(output: Path, record: Record) -> OutputFolder:
+    """Refuses at once if writing the cohort's files would replace somebody's."""
+    tables, slides = record.tables, [entry.name for entry in record.slides]
+    earlier = [*record.leaving, *(name for entry in record.slides for name in entry.earlier_names)]
+    of_challenge = list(map(_challenge_file, [*slides, *earlier]))
+    spared = of_challenge[len(slides) :] if tables.camelyon16 else list(of_challenge)
+    spared += [] if tables.annotations else _SCORING_FILES
+    spared += [] if tables.regions else [names.BY_REGION_FILE]
+    spared += [] if tables.names_patients else _PATIENT_FILES
+    return OutputFolder(output, _SIGNATURES | dict.fromkeys(of_challenge), spared)
+
+
+def write_cohort_files(
+    output: OutputFolder,
+    cohort: CohortTables,
+    method: Method,
+    warnings: Sequence[str],
+    notes: Sequence[str],
+    with_pictures: bool,
+) -> Summary:
+    """Returns the content of `scores.json`, or nothing. A file that no longer applies is removed."""
+    tables, compared, entries = cohort.record.tables, CohortScores(cohort), cohort.record.slides
+    has_patients = tables.names_patients and any(entry.patient for entry in entries)
+    scores = compared.figures() if compared.exist else {}
+    if scores:
+        with output.writing(names.SCORES_FILE) as file:
+            write_json(file, scores)
+    else:
+        output.remove(names.SCORES_FILE)
+    _write_table(output, names.AGREEMENT_FILE, compared.table if scores else None)
+    _write_table(output, names.STUDY_FILE, cohort.study if has_patients else None)
+    _write_table(output, names.BY_PATIENT_FILE, cohort.by_patient if has_patients else None)
+    _write_table(output, names.BY_REGION_FILE, cohort.by_region if tables.regions and entries else None)
+    _write_table(output, names.TABLE_FILE, cohort.by_slide if entries else None)
+    _write_challenge_files(output, cohort)
+
+    errors = [
+        f"{entry.name}: {entry.error if entry.state == 'done' else f'{entry.state}. {entry.error}'}"
+        for entry in entries
+        if entry.error
+    ]
+    if errors and tables.annotations:
+        errors.append("There are no pooled scores, since figures without those slides would mislead.")
+    page_tables = [*slide_tables(cohort), *(patient_tables(cohort) if has_patients else [])]
+    with output.writing(names.INDEX_FILE) as file:
+        write_page(
+            file,
+            "slides.html",
+            title=f"Slides segmented by {cohort.card.name}",
+            method=method,
+            in_regions=bool(tables.regions),
+            notice=RESEARCH_ONLY,
+            warnings=[
+                *warnings,
+                *errors,
+                *cohort.about_scores(),
+                *(f"{entry.name}: {' '.join(entry.warnings)}" for entry in entries if entry.warnings),
+            ],
+            notes=notes,
+            tables=[*page_tables, *(score_tables(scores) if scores else [])],
+            plots=_agreement_plots(output, compared if scores and with_pictures else None),
+            pictures=_pictures(output.path, cohort) if with_pictures else [],
+        )
+    return scores
+
+
+def _write_table(output: OutputFolder, name: str, table: pd.DataFrame | None) -> None:
+    if table is None:
+        output.remove(name)
+        return
+    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    with output.writing(name) as file:
+        write_table(file, list(table.columns), rows)
+
+
+def _challenge_file(slide: str) -> str:
+    return f"{names.CHALLENGE_FOLDER}/{slide}.csv"
+
+
+def _write_challenge_files(output: OutputFolder, cohort: CohortTables) -> None:
+    """A folder as Camelyon16's script reads it: probability, x and y, with no header."""
+    wanted = {_challenge_file(name): name for name in cohort.summaries} if cohort.record.tables.camelyon16 else {}
+    for file in (output.path / names.CHALLENGE_FOLDER).glob("*.csv"):
+        if _challenge_file(file.stem) not in wanted:
+            output.remove(_challenge_file(file.stem))
+    for file_name, name in wanted.items():
+        detections = read_detections(output.path / name).tolist()
+        with output.writing(file_name) as file:
+            write_text(file, "".join(f"{probability!r},{x:.0f},{y:.0f}\n" for probability, x, y in detections))
+
+
+def _agreement_plots(output: OutputFolder, compared: CohortScores | None) -> list[str]:
+    urls = []
+    for unit, name in _AGREEMENT_PLOTS.items():
+        pairs = compared.areas(unit) if compared else {}
+        if any(len(predicted) > 1 for predicted, _ in pairs.values()):
+            urls.append(publish(plots.agreement_plots(unit, pairs), output, name))
+        else:
+            output.remove(name)
+    return urls
+
+
+def _pictures(output: Path, cohort: CohortTables) -> list[dict[str, object]]:
+    def picture(name: str) -> dict[str, object]:
+        is_compared = bool(cohort.summaries[name].scores) and (output / name / names.COMPARISON_FILE).is_file()
+        file = names.COMPARISON_FILE if is_compared else names.PREVIEW_FILE
+        with Image.open(output / name / file) as image:
+            image.thumbnail((_THUMBNAIL_SIDES[file],) * 2)
+            shown = {"name": name, "link": quote(name), "file": file, "url": data_url(image), "is_wide": is_compared}
+        return shown | {"has_objects": (output / name / names.OBJECTS_FILE).is_file()}
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        shown = [name for name in sorted(cohort.summaries) if (output / name / names.PREVIEW_FILE).is_file()]
+        return list(pool.map(picture, shown))

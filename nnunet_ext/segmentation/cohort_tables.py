@@ -1,0 +1,270 @@
+"""A cohort's tables by slide, region and patient, all made from one long table of slides and classes.
+
+Which columns a table has depends on the options alone. A slide that is not done has a row, and no figures.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from pandas.api.typing import DataFrameGroupBy
+
+from nnunet_ext.errors import some_of
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.segmentation.interpreting import RATIOS, Interpretation, node_category, ratios_of
+from nnunet_ext.segmentation.record import Entry, Record
+from nnunet_ext.segmentation.summary import ClassMeasures, Scores, SlideSummary
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
+
+NOT_SCORED = "not scored"
+_IF_BY_CHANCE = "If names agree by chance, give --distinct-patients."
+_WHY_LEFT_OUT = {
+    "training slide": f"the model was trained on them. `report --slides` uses folds that were not. {_IF_BY_CHANCE}",
+    "training patient": f"the model was trained on their patients. {_IF_BY_CHANCE}",
+    "drafted": "they have no tissue that was labelled without a model's help.",
+}
+_MEASURES = ["area_mm2", "share_of_tissue", "objects", "longest_axis_mm"]
+_BED_AREAS = ["bed_area_mm2", "bed_tumour_mm2", "bed_stroma_mm2"]
+# Of what was scored, for slides whose scores may be pooled.
+SCORED_SUMS = ["predicted_area_mm2", "annotated_area_mm2", "both_mm2", "scored_tissue_mm2"]
+SCORED_SUMS += ["predicted_objects", "annotated_objects"]
+SCORED_LENGTHS = ["predicted_longest_mm", "annotated_longest_mm"]
+_NUMBERS = ["tissue_area_mm2", "area_mm2", "objects", "longest_axis_mm", "largest_long_axis_mm", "region_area_mm2"]
+_NUMBERS += [*_BED_AREAS, *SCORED_SUMS, *SCORED_LENGTHS]
+_TEXTS = ["slide", "patient", "state", "region", "region_class", "class", "bed_source", "flags"]
+_STUDY_DIGITS = 4
+
+
+@dataclass(frozen=True)
+class CohortTables:
+    """`summaries` are of those slides of the `record` that are done."""
+
+    record: Record
+    summaries: Mapping[str, SlideSummary]
+    card: ModelCard
+    interpretation: Interpretation
+    is_training_known: bool
+
+    @cached_property
+    def _long(self) -> pd.DataFrame:
+        """A row for each class of each slide, with no region, and for each class of each of its regions."""
+        rows = [row for entry in self.record.slides for row in self._rows_of(entry)]
+        rows = [dict.fromkeys(_TEXTS, "") | row for row in rows]
+        return pd.DataFrame(rows, columns=[*_TEXTS, *_NUMBERS]).astype(dict.fromkeys(_NUMBERS, float))
+
+    def _rows_of(self, entry: Entry) -> list[dict[str, object]]:
+        slide: dict[str, object] = {"slide": entry.name, "patient": entry.patient or "", "state": entry.state}
+        if (summary := self.summaries.get(entry.name)) is None:
+            return [slide | {"class": name} for name in self.card.class_names]
+        slide["flags"] = " ".join(summary.flags)
+        whole = slide | {"tissue_area_mm2": summary.tissue_area_mm2}
+        if bed := summary.tumour_bed:
+            whole |= dict(zip(_BED_AREAS, (bed.area_mm2, bed.tumour_mm2, bed.stroma_mm2), strict=True))
+            whole["bed_source"] = bed.source
+        rows = [
+            whole | _class_cells(name, measures) | _scored_cells(name, summary.scores)
+            for name, measures in summary.classes.items()
+        ]
+        for region_name, region in summary.regions.items():
+            place = slide | {"region": region_name, "region_class": region.kind, "region_area_mm2": region.area_mm2}
+            place["tissue_area_mm2"] = region.tissue_area_mm2
+            rows += [place | _class_cells(name, measures) for name, measures in region.classes.items()]
+        return rows
+
+    @cached_property
+    def of_slides(self) -> pd.DataFrame:
+        """A row for each class of each whole slide."""
+        return self._interpreted(self._long[self._long["region"] == ""], ["slide"])
+
+    def _interpreted(self, rows: pd.DataFrame, unit: list[str]) -> pd.DataFrame:
+        """With what follows from the areas of each slide, region or patient, whose columns `unit` names."""
+        meaning, tissue = self.interpretation, rows["tissue_area_mm2"].where(rows["tissue_area_mm2"] > 0)
+        rows = rows.assign(share_of_tissue=rows["area_mm2"] / tissue)
+        if meaning.has_ratios:
+            tumour, stroma = (over_classes(rows, unit, "area_mm2", role, "sum") for role in meaning.roles.values())
+            in_bed = ratios_of(rows["bed_tumour_mm2"], rows["bed_stroma_mm2"])
+            rows = rows.assign(**ratios_of(tumour, stroma), **{f"bed_{key}": each for key, each in in_bed.items()})
+        if meaning.lymph_nodes:
+            # A class without any area has no deposit. One with an area but no length is from release 0.1.0.
+            lengths = rows.assign(length=rows["longest_axis_mm"].mask(rows["area_mm2"] == 0, 0))
+            deposit = over_classes(lengths, unit, "length", meaning.tumour, "max").where(tissue.notna())
+            rows = rows.assign(largest_deposit_mm=deposit, node_category=deposit.map(node_category))
+        return rows
+
+    @property
+    def _ratio_columns(self) -> list[str]:
+        return list(RATIOS) if self.interpretation.has_ratios else []
+
+    @property
+    def _bed_columns(self) -> list[str]:
+        return ["bed_source", *_BED_AREAS, *(f"bed_{key}" for key in RATIOS)] if self.interpretation.has_ratios else []
+
+    @property
+    def _node_columns(self) -> list[str]:
+        return ["largest_deposit_mm", "node_category"] if self.interpretation.lymph_nodes else []
+
+    @property
+    def _patient_column(self) -> list[str]:
+        return ["patient"] if self.record.tables.names_patients else []
+
+    def _wide(self, rows: pd.DataFrame, unit: str, shared: list[str], by_class: Mapping[str, str]) -> pd.DataFrame:
+        """A row for each `unit`. `by_class` has the ending of each class's column for some of the columns of `rows`."""
+        table = rows.drop_duplicates(unit).set_index(unit)[shared]
+        columns: dict[str, pd.Series] = {}
+        for name in self.card.class_names:
+            own, prefix = rows[rows["class"] == name].set_index(unit), name.replace(".", "_")
+            # A class may be called tissue or bed, or as another one with something added.
+            while any(f"{prefix}_{ending}" in {*columns, *shared, *_BED_AREAS} for ending in by_class.values()):
+                prefix = f"class_{prefix}"
+            columns |= {f"{prefix}_{ending}": own[column] for column, ending in by_class.items()}
+        first = [column for column in shared if column in ("slides", "lacks", "tissue_area_mm2", "patient")]
+        return pd.concat([table[first], pd.DataFrame(columns), table.drop(columns=first)], axis=1).reset_index()
+
+    @cached_property
+    def by_slide(self) -> pd.DataFrame:
+        """`summary.csv`."""
+        shared = ["tissue_area_mm2", *self._patient_column, *self._ratio_columns, *self._bed_columns]
+        endings = {column: column for column in ("area_mm2", "share_of_tissue")} | {"objects": "lesions"}
+        endings |= {column: column for column in ("largest_long_axis_mm", "longest_axis_mm")}
+        rows = self.of_slides.astype({"objects": "Int64"})
+        table = self._wide(rows, "slide", [*shared, *self._node_columns], endings)
+        last = pd.DataFrame(list(map(self._last_cells, self.record.slides)), index=table.index, dtype=object)
+        return pd.concat([table, last], axis=1)
+
+    def _last_cells(self, entry: Entry) -> dict[str, object]:
+        summary, cells = self.summaries.get(entry.name), dict[str, object]()
+        if self.record.tables.annotations:
+            scores = summary and summary.scores
+            cells["dice"] = scores and _or_absent(scores.dice)
+            cells |= {f"dice_{name}": scores and class_dice(scores, name) for name in self.card.class_names}
+            cells["left_out"] = scores and scores.left_out
+        if len(self.card.folds) > 1:
+            cells["fold_disagreement"] = summary and summary.fold_disagreement
+        return cells | {
+            "state": entry.state,
+            "flags": " ".join(summary.flags) if summary else "",
+            "warning": " ".join(summary.all_warnings) if summary else "",
+            "path": str(entry.file.path.resolve()),
+            "error": entry.error,
+            "notice": RESEARCH_ONLY,
+        }
+
+    @cached_property
+    def by_region(self) -> pd.DataFrame:
+        """`by_region.csv`."""
+        rows = self._long[(self._long["region"] != "") | (self._long["state"] != "done")]
+        place = ["slide", "region", *self._patient_column, "region_class", "region_area_mm2", "tissue_area_mm2"]
+        columns = [*place, "class", *_MEASURES, *self._ratio_columns, *self._node_columns, "state", "flags"]
+        return self._interpreted(rows, ["slide", "region"])[columns].astype({"objects": "Int64"})
+
+    @cached_property
+    def by_patient(self) -> pd.DataFrame:
+        """`by_patient.csv`, from summed areas. A patient who lacks a slide has no figures."""
+        rows = self.of_slides[self.of_slides["patient"] != ""]
+        rows = rows.assign(length=rows["longest_axis_mm"].mask(rows["area_mm2"] == 0, 0))
+        groups = rows.groupby(["patient", "class"], sort=False)
+        sums = if_all_known(groups, ["tissue_area_mm2", "area_mm2", "objects", *_BED_AREAS], "sum")
+        sums["longest_axis_mm"] = if_all_known(groups, ["length"], "max")["length"].replace(0, np.nan)
+        sums["bed_source"] = groups["bed_source"].agg(
+            lambda sources: " and ".join(sorted(set(sources))) if all(sources) else ""
+        )
+        sums["slides"] = groups.size()
+        table = self._interpreted(sums.reset_index(), ["patient"]).astype({"objects": "Int64"})
+        columns = ["patient", "slides", "tissue_area_mm2", "class", *_MEASURES]
+        table = table[[*columns, *self._ratio_columns, *self._node_columns, *self._bed_columns]]
+        if self.record.tables.annotations:
+            table = table.join(self._patients_scores(), on=["patient", "class"])
+        entries = pd.Series(self.record.slides).groupby([entry.patient or "" for entry in self.record.slides])
+        return table.assign(
+            flagged_slides=table["patient"].map(entries.agg(self._count_flagged)),
+            lacks=table["patient"].map(entries.agg(self._lacking)),
+        ).sort_values("patient", kind="stable")
+
+    def _patients_scores(self) -> pd.DataFrame:
+        incomplete = [entry.patient for entry in self.record.slides if entry.error]
+        rows = self.of_slides[self.of_slides["both_mm2"].notna() & ~self.of_slides["patient"].isin(incomplete)]
+        groups = rows.groupby(["patient", "class"])
+        sums = groups[SCORED_SUMS].sum()
+        scores = {"scored_slides": groups.size().astype("Int64"), "annotated_area_mm2": sums["annotated_area_mm2"]}
+        return pd.DataFrame(scores | {"dice": dice_of(sums)})
+
+    def _count_flagged(self, entries: pd.Series) -> int:
+        return sum(bool(self.summaries[each.name].all_warnings) for each in entries if each.name in self.summaries)
+
+    def _lacking(self, entries: pd.Series) -> str:
+        """A slide that failed before its patient was known may be anybody's."""
+        own = [
+            f"the scores of {each.name}" if each.state == "done" else f"{each.name} ({each.state})"
+            for each in entries
+            if each.error
+        ]
+        return ", ".join([*own, *(f"perhaps {each.name}" for each in self.record.slides if each.patient is None)])
+
+    @cached_property
+    def study(self) -> pd.DataFrame:
+        """`study.csv`: a row for each patient, with four significant digits."""
+        shared = ["slides", "lacks", "tissue_area_mm2", *self._ratio_columns, *self._bed_columns, *self._node_columns]
+        table = self._wide(self.by_patient, "patient", [*shared, "flagged_slides"], {each: each for each in _MEASURES})
+        fractions = table.select_dtypes(float).columns
+        table[fractions] = table[fractions].map(lambda value: float(f"{value:.{_STUDY_DIGITS}g}"))
+        return table
+
+    def about_scores(self) -> list[str]:
+        """Warnings of what the pooled scores leave out, or could not check."""
+        scores = {name: summary.scores for name, summary in self.summaries.items() if summary.scores}
+        warnings = []
+        for kind, reason in _WHY_LEFT_OUT.items():
+            if names := sorted(name for name, own in scores.items() if own.left_out == kind):
+                warnings.append(
+                    f"{len(names)} slides are left out of every pooled score ({some_of(names)}), since {reason}"
+                )
+        if unscored := sorted({name for own in scores.values() for name in own.unscored}):
+            warnings.append(f"No file annotates {some_of(unscored)}, so that is not scored.")
+        if scores and not self.is_training_known:
+            warnings.append(
+                "The model does not record what it was trained on, so these scores may include training slides."
+            )
+        return warnings
+
+
+def _class_cells(name: str, measures: ClassMeasures) -> dict[str, object]:
+    return {"class": name, "objects": measures.lesions} | measures.model_dump(exclude={"lesions", "share_of_tissue"})
+
+
+def _scored_cells(name: str, scores: Scores | None) -> dict[str, object]:
+    if scores is None or scores.left_out or name not in scores.areas_mm2:
+        return {}
+    areas, objects = scores.areas_mm2[name], scores.objects.get(name)
+    values = [areas.predicted, areas.annotated, areas.both, scores.tissue_area_mm2]
+    if objects:
+        values += [objects.predicted, objects.annotated, objects.predicted_longest_mm, objects.annotated_longest_mm]
+    return dict(zip([*SCORED_SUMS, *SCORED_LENGTHS], values, strict=False))
+
+
+def if_all_known(groups: DataFrameGroupBy, columns: list[str], how: str) -> pd.DataFrame:
+    """The sum or max of each group's columns. It is unknown if one of the values is."""
+    return groups[columns].agg(how).where(groups[columns].count().eq(groups.size(), axis=0))
+
+
+def over_classes(rows: pd.DataFrame, unit: list[str], column: str, classes: Sequence[str], how: str) -> pd.Series:
+    """For each row, the sum or max of `column` over some classes of its unit. It is unknown if one of theirs is."""
+    values = rows[column].where(rows["class"].isin(classes), 0)
+    keys = [rows[each] for each in unit]
+    has_all = rows["class"].isin(classes).groupby(keys).transform("sum") == len(classes)
+    return values.groupby(keys).transform(how).where(has_all & values.notna().groupby(keys).transform("all"))
+
+
+def dice_of(sums: pd.DataFrame) -> pd.Series:
+    """Of each row of scored areas."""
+    dice = 2 * sums["both_mm2"] / (sums["predicted_area_mm2"] + sums["annotated_area_mm2"])
+    return dice.astype(object).where(dice.notna(), "absent")
+
+
+def class_dice(scores: Scores, name: str) -> float | str:
+    return NOT_SCORED if name in scores.unscored else _or_absent(scores.dice_by_class[name])
+
+
+def _or_absent(dice: float | None) -> float | str:
+    return "absent" if dice is None else dice

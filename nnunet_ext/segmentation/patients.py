@@ -1,0 +1,60 @@
+"""Gives each slide of a folder of results its patient, from this run's table or pattern and those of earlier runs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnunet_ext.datasets.patients import find_patients, in_one_spelling, patients_where_named
+from nnunet_ext.errors import UserError, some_of
+from nnunet_ext.segmentation.record import Entry, Record
+from nnunet_ext.storage.names import identifier_key
+
+
+def assign_patients(record: Record, usable: Sequence[Entry], anew: Sequence[Entry]) -> list[str]:
+    """Returns notes. The slides `anew` must be in the latest table or pattern, and others may keep their patient."""
+    groups, pattern = record.tables.groups, record.tables.patient_pattern
+    if groups is not None and pattern:
+        raise UserError("Give either --groups or --patient-pattern, not both.")
+    uses = Counter(entry.file.name for entry in usable)
+    if groups is not None and (namesakes := [name for name, count in uses.items() if count > 1]):
+        raise UserError(
+            f"Several slides are called {some_of(namesakes)}, so --groups cannot tell whose each is. Rename them."
+        )
+    for table in {entry.groups for entry in record.slides if entry.groups and entry.groups.exists()} - {groups}:
+        _look_up([entry for entry in record.slides if entry.groups == table], table, None)
+    for entry in anew:
+        entry.patient = None
+    is_gone = not anew and isinstance(groups, Path) and not groups.exists()
+    unlisted = [] if is_gone else _look_up(record.slides, groups, pattern)
+    if lacking := {entry.file.name: entry.file.names for entry in usable if entry.patient is None}:
+        # It refuses them, in its own words.
+        find_patients(lacking, groups, pattern)
+    spelt = in_one_spelling({entry.name: entry.patient for entry in record.slides if entry.patient})
+    for entry in record.slides:
+        entry.patient = spelt.get(entry.name)
+    if not is_gone:
+        _refuse_copies_of_other_patients(usable, groups, pattern)
+    kept = [entry.name for entry in unlisted if entry.patient] if anew else []
+    return [f"These slides are not among the patients given, and keep their own: {some_of(kept)}."] if kept else []
+
+
+def _look_up(entries: Sequence[Entry], groups: Path | dict[str, str] | None, pattern: str | None) -> list[Entry]:
+    """Sets the patients that the table or pattern names. Returns the entries that it does not."""
+    names = {entry.name: [entry.file.name] if pattern else entry.file.names for entry in entries}
+    listed, unlisted = patients_where_named(set().union(*names.values()), groups, pattern), []
+    for entry in entries:
+        if patient := next((listed[name] for name in names[entry.name] if name in listed), None):
+            entry.patient, entry.groups = patient, groups if isinstance(groups, Path) else None
+        else:
+            unlisted.append(entry)
+    return unlisted
+
+
+def _refuse_copies_of_other_patients(
+    entries: Sequence[Entry], groups: Path | dict[str, str] | None, pattern: str | None
+) -> None:
+    listed = patients_where_named([copy.name for entry in entries for copy in entry.copies], groups, pattern)
+    for entry in entries:
+        for copy in entry.copies:
+            if copy.name in listed and identifier_key(listed[copy.name]) != identifier_key(str(entry.patient)):
+                raise copy.failure(f"is a copy of {entry.file.path}, but of another patient. Move one of them away.")

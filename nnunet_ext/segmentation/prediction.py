@@ -1,0 +1,127 @@
+"""The first stage: runs the network over a slide, and keeps its raw labels so that it need not run again."""
+
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.dissent import disagreement
+from nnunet_ext.inference.streaming import Planes, SlideStream
+from nnunet_ext.inference.windows import Blender
+from nnunet_ext.segmentation.result_folders import PREDICTIONS
+from nnunet_ext.segmentation.summary import Timings
+from nnunet_ext.segmentation.tasks import SlideTask
+from nnunet_ext.slides.geometry import Frame
+from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.regions import Region, Regions, load_regions
+from nnunet_ext.slides.tissue import Tissue, find_tissue
+from nnunet_ext.storage.files import atomic_path
+
+# In micrometres: how far beyond its regions a slide is predicted, to see the whole of an object that their edge cuts.
+MARGIN = 200
+_RECORD_FILE = "prediction.json"
+_NO_TISSUE = "No tissue was found, so nothing was segmented. Check the preview and the resolution."
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What is known of a slide before it is predicted. `frame` has the model's resolution.
+
+    `where` is the area to predict, if that is not the whole slide, and `key` the prediction's.
+    """
+
+    frame: Frame
+    tissue: Tissue
+    regions: Regions | None
+    where: Regions | None
+    key: str
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, task: SlideTask, slide: Slide) -> "Survey":
+        frame, tissue = slide.frame_at(task.method.mpp, task.level0), find_tissue(slide, task.level0)
+        warnings = [] if tissue.mask.any() or tissue.is_crop else [_NO_TISSUE]
+        if task.regions is None:
+            return cls(frame, tissue, None, None, task.prediction_key(None), warnings)
+        regions, about_regions = load_regions(task.regions, slide, tissue)
+        area = regions.union.normalize().buffer(MARGIN / min(task.level0), quad_segs=2)
+        where = Regions([Region("", "", area)])
+        return cls(frame, tissue, regions, where, task.prediction_key(area.wkb_hex), warnings + about_regions)
+
+
+class Prediction(BaseModel):
+    """What is known of a prediction beside its planes. `sha256` is the slide's."""
+
+    format_version: int = 1
+    key: str
+    has_probabilities: bool
+    has_disagreement: bool
+    sha256: str
+    peak_probability: float
+    fold_disagreement: float | None
+    timings: Timings
+
+
+def prediction_file(output: Path, content: str | None) -> Path:
+    """Where a folder of results keeps the prediction of the slide with that hash."""
+    return output / PREDICTIONS / f"{content}.zip"
+
+
+def predict(
+    task: SlideTask, slide: Slide, survey: Survey, backend: Callable[[], Backend], work: Path
+) -> tuple[Planes, Prediction]:
+    """Puts the slide's planes into `work`: those that were kept, if they still hold, or else new ones."""
+    method, outputs, card = task.method, task.outputs, task.method.card
+    probability_planes = len(card.class_outputs) if outputs.probabilities else 0
+    planes = Planes.inside(work, survey.frame.box, probability_planes, outputs.disagreement)
+    file = prediction_file(task.folder.parent, task.content)
+    if kept := _unpacked(file, survey.key, task, work):
+        return planes, kept
+
+    blender = Blender(card, backend(), method.mirror, keeps_folds=outputs.disagreement)
+    thresholds = card.cleanup_in_pixels(method.cleanup, survey.frame.resolution(task.level0))
+    windows = (method.overlap, task.block_size, method.as_nnunet)
+    stream = SlideStream(slide, survey.frame, survey.tissue, blender, planes, work, *windows, thresholds, survey.where)
+    progress = stream.run(task.show_progress)
+    dissent = disagreement(progress.marked, progress.dissenting, progress.windows)
+    prediction = Prediction(
+        key=survey.key,
+        has_probabilities=outputs.probabilities,
+        has_disagreement=outputs.disagreement,
+        sha256=task.file.digest(),
+        peak_probability=progress.peak_probability,
+        fold_disagreement=dissent if len(card.folds) > 1 else None,
+        timings=Timings(
+            device=blender.backend.device.type,
+            engine=blender.backend.engines[0].name,
+            windows=progress.windows,
+            prediction_seconds=progress.seconds,
+        ),
+    )
+    _pack(file, prediction, planes, work)
+    return planes, prediction
+
+
+def _pack(file: Path, prediction: Prediction, planes: Planes, work: Path) -> None:
+    """One file a slide, since clusters limit their number. The tiles are compressed already."""
+    file.parent.mkdir(exist_ok=True)
+    with atomic_path(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+        archive.writestr(_RECORD_FILE, prediction.model_dump_json())
+        for store in filter(None, (planes.labels, planes.confidence, *planes.probabilities, planes.disagreement)):
+            for tile in filter(Path.is_file, store.folder.glob("*")):
+                archive.write(tile, tile.relative_to(work))
+
+
+def _unpacked(file: Path, key: str, task: SlideTask, work: Path) -> Prediction | None:
+    """None if it is missing, damaged or of other settings, or lacks a plane that the task needs."""
+    with suppress(FileNotFoundError, zipfile.BadZipFile, KeyError, ValidationError), zipfile.ZipFile(file) as archive:
+        kept, outputs = Prediction.model_validate_json(archive.read(_RECORD_FILE)), task.outputs
+        has_planes = kept.has_probabilities >= outputs.probabilities and kept.has_disagreement >= outputs.disagreement
+        if kept.key == key and has_planes and archive.testzip() is None:
+            archive.extractall(work)
+            return kept
+    return None

@@ -1,0 +1,105 @@
+"""A slide's overlays, with a legend and a scale bar."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.images import write_png
+from nnunet_ext.imaging.overlays import error_overlay, outline_onto, overlay
+from nnunet_ext.inference.tile_store import TiledPlane, read_pyramid
+from nnunet_ext.segmentation.result_folders import REFERENCE_FILE
+from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.regions import Regions
+from nnunet_ext.slides.tissue import Tissue
+from nnunet_ext.storage.files import atomic_path
+
+_SIDE = 1400
+_PANEL_SIDE = 480
+# Enlarging a small image further would take longer than segmenting it.
+_LEAST_SIDE = 512
+_LINE = 34
+_GUTTER = 8
+
+
+def write_preview(
+    path: Path,
+    slide: Slide,
+    tissue: Tissue,
+    pyramid: Sequence[TiledPlane],
+    labels: Mapping[str, int],
+    colours: Mapping[int, Colour],
+    level0: Resolution,
+    regions: Regions | None,
+) -> None:
+    level = pyramid[_level_for(pyramid, _SIDE)]
+    side = min(max(slide.box.width, slide.box.height, _LEAST_SIDE), _SIDE)
+    picture = overlay(_view(slide, tissue, level0, side), level.pixels(level.box), colours, side)
+    legend = {name: colours[label] for name, label in labels.items() if label}
+    if regions:
+        frame = slide.thumbnail_frame(side)
+        outline_onto(picture, regions.within(frame, frame.box), (0, 0, 0))
+    _write_sheet(path, picture, slide.box.width * level0.x / picture.width, legend)
+
+
+def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredResult) -> None:
+    """The slide, its reference, the prediction and its errors, side by side."""
+    level = _level_for(result.mask, _PANEL_SIDE)
+    box, ignored = result.mask[level].box, len(result.labels)
+    truth, predicted = read_pyramid(result.folder / REFERENCE_FILE)[level].pixels(box), result.classes_in(box, level)
+    view = _view(slide, tissue, result.level0, _PANEL_SIDE)
+    panels = {
+        "Slide": overlay(view, truth, {}, _PANEL_SIDE),
+        "Reference": overlay(view, truth, result.colours | {ignored: IGNORED_COLOUR}, _PANEL_SIDE),
+        "Prediction": overlay(view, predicted, result.colours, _PANEL_SIDE),
+        "Errors": error_overlay(view, truth, predicted, ignored, _PANEL_SIDE),
+    }
+    width, height = panels["Slide"].size
+    step = max(width, 100) + _GUTTER
+    row = Image.new("RGB", (len(panels) * step - _GUTTER, height + _LINE), "white")
+    for number, (title, panel) in enumerate(panels.items()):
+        row.paste(panel, (number * step, _LINE))
+        ImageDraw.Draw(row).text((number * step + 4, 8), title, "black", ImageFont.load_default(17))
+    legend = {name: result.colours[label] for name, label in result.labels.items() if label}
+    legend |= {"not scored": IGNORED_COLOUR} if (truth == ignored).any() else {}
+    legend |= {kind: colour for kind, colour in ERROR_COLOURS.items() if kind != "wrong class" or ignored > 2}
+    _write_sheet(path, row, slide.box.width * result.level0.x / width, legend)
+
+
+def _level_for(pyramid: Sequence[TiledPlane], side: int) -> int:
+    return next(level for level, each in enumerate(pyramid) if max(each.box.width, each.box.height) <= 2 * side)
+
+
+def _view(slide: Slide, tissue: Tissue, level0: Resolution, side: int) -> NDArray[np.uint8]:
+    """True to scale in both directions, also where pixels are not square."""
+    view = Image.fromarray(tissue.sharp_view(slide, side)[1])
+    return np.asarray(view.resize((view.width, max(1, round(view.height * level0.y / level0.x)))))
+
+
+def _write_sheet(path: Path, picture: Image.Image, micrometres_a_pixel: float, legend: Mapping[str, Colour]) -> None:
+    sheet = Image.new("RGB", (max(picture.width, 700), picture.height + _LINE * (2 + (len(legend) - 1) // 4)), "white")
+    sheet.paste(picture)
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(17)
+    length = _round_length(180 * micrometres_a_pixel)
+    end, top = 12 + length / micrometres_a_pixel, picture.height + 8
+    draw.rectangle((12, top + 7, end, top + 12), "black")
+    draw.text((end + 8, top), f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} um", "black", font)
+    draw.text((sheet.width - 12, top), RESEARCH_ONLY, "#58626c", font, anchor="ra")
+    for position, (name, colour) in enumerate(legend.items()):
+        left, line = 12 + position % 4 * sheet.width // 4, top + _LINE * (1 + position // 4) - 4
+        draw.rectangle((left, line + 2, left + 16, line + 18), colour, "black")
+        draw.text((left + 24, line), name, "black", font)
+    with atomic_path(path) as partial:
+        write_png(partial, np.asarray(sheet))
+
+
+def _round_length(most: float) -> float:
+    power = 10.0 ** math.floor(math.log10(most))
+    return max(step * power for step in (1, 2, 5) if step * power <= most)

@@ -1,0 +1,108 @@
+"""What is to be done for one slide, and the keys by which each stage knows that its work still holds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from nnunet_ext.inference.streaming import BLOCK_SIZE
+from nnunet_ext.inference.windows import DEFAULT_OVERLAP
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.objects.cleanup import Cleanup
+from nnunet_ext.segmentation.options import OutputOptions
+from nnunet_ext.segmentation.result_folders import UNFINISHED
+from nnunet_ext.segmentation.summary import Settings, SlideSummary
+from nnunet_ext.slides.annotations.loading import LabelSource
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.inputs import SlideFile
+from nnunet_ext.storage.files import digest_of, reuse_key
+from nnunet_ext.storage.work import locked
+
+# Raise a stage's number when it gives another result from the same input. A new release alone redoes nothing.
+_PREDICTION, _EXTRACTION = 1, 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """How all slides of a cohort are segmented. `digest` identifies the model, and `mpp` is its resolution.
+
+    `cleanup` is in square micrometres. `as_nnunet` leaves a plain image's glass to the model.
+    """
+
+    card: ModelCard
+    digest: str
+    mpp: Resolution
+    cleanup: Cleanup
+    overlap: float = DEFAULT_OVERLAP
+    mirror: bool = False
+    exact: bool = False
+    as_nnunet: bool = False
+
+
+@dataclass(frozen=True)
+class SlideTask:
+    """One slide, whose hash is `content` and whose resolution is `level0`. `folder` gets its result.
+
+    A result of release 0.1.0 is made anew only if the slide `is_named` in this run. A result `is_spoilt` if the
+    user has changed or deleted a file that is needed.
+    """
+
+    file: SlideFile
+    content: str | None
+    level0: Resolution
+    folder: Path
+    method: Method
+    outputs: OutputOptions = OutputOptions()
+    regions: LabelSource | None = None
+    is_named: bool = True
+    is_spoilt: bool = False
+    block_size: int = BLOCK_SIZE
+    show_progress: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        method = self.method
+        windows = {"overlap": method.overlap, "mirror": method.mirror, "exact": method.exact}
+        others = {"cleanup": method.cleanup.classes, "as_nnunet": method.as_nnunet, "model_mpp": method.mpp}
+        return Settings.model_validate(windows | others | self.outputs.model_dump())
+
+    def prediction_key(self, where: str | None) -> str:
+        """`where` is the area in which to look, if that is not the whole slide."""
+        method = self.method
+        thresholds = [each.threshold for each in method.cleanup.classes.values()]
+        windows = (method.mpp, method.overlap, method.mirror, method.exact, method.as_nnunet)
+        return reuse_key(_PREDICTION, self.content, self.level0, method.digest, windows, thresholds, where)
+
+    @cached_property
+    def extraction_key(self) -> str:
+        card, source = self.method.card, self.regions
+        drawn = source and source.slide.annotation
+        regions = source and drawn and (digest_of([drawn]), source.origin, source.objects)
+        looks = (card.has_borders, card.colours)
+        return reuse_key(_EXTRACTION, self.prediction_key(None), self.settings, looks, regions)
+
+    def is_done_by(self, summary: SlideSummary) -> bool:
+        """Whether that result is what extracting would give."""
+        if self.is_spoilt:
+            return False
+        if summary.made_by is None:
+            return summary.key == self.extraction_key
+        if summary.regions or self.regions or (summary.made_by == "0.1.0" and self.is_named):
+            return False
+        old, new = summary.settings, self.settings
+        lacks_a_file = any(is_wanted and not getattr(old, name) for name, is_wanted in self.outputs)
+        shared = {"overlap", "mirror", "exact", "model_mpp"} | ({"cleanup"} if old.cleanup else set())
+        return (
+            not lacks_a_file
+            and old.model_dump(include=shared) == new.model_dump(include=shared)
+            and (summary.model.digest, summary.slide.mpp) == (self.method.digest, self.level0)
+            and (not self.file.path.exists() or summary.slide.is_of(self.file))
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes from its result, such as a job on Slurm that outlived its command."""
+        busy = self.file.failure(f"is being segmented into {self.folder} by another process. Wait for it.")
+        with locked(self.folder.parent / UNFINISHED / f"{self.folder.name}.lock", busy):
+            yield
