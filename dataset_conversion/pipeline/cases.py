@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_ext.datasets.format import case_file
 from nnunet_ext.errors import UserError
 from nnunet_ext.imaging.images import image_digest, write_png
 
@@ -52,20 +53,13 @@ class Case:
         return {"case": self.name, **{column: getattr(self, column) for column in columns}, **self.extra}
 
 
-def split_folder(dataset: Path, kind: str, split: Split) -> Path:
-    return dataset / f"{kind}{'Tr' if split == 'train' else 'Ts'}"
-
-
 def case_files(dataset: Path, name: str, split: Split = "train") -> tuple[Path, Path]:
     """The image and the label file."""
-    return (
-        split_folder(dataset, "images", split) / f"{name}_0000.png",
-        split_folder(dataset, "labels", split) / f"{name}.png",
-    )
+    return case_file(dataset, "images", name, split), case_file(dataset, "labels", name, split)
 
 
 def instances_file(dataset: Path, name: str, split: Split = "train") -> Path:
-    return split_folder(dataset, "instances", split) / f"{name}.png"
+    return case_file(dataset, "instances", name, split)
 
 
 def write_instances(dataset: Path, name: str, instances: NDArray[Any]) -> None:

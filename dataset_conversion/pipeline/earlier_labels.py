@@ -59,11 +59,8 @@ class EarlierLabels:
 
     def grid(self, frame: Frame, side: int) -> dict[Box, float]:
         """The tiles that it was scored on, with their weights."""
-        grid = (tile for tile in self.slide.tiles if tile.role == "grid")
-        corners = {
-            (round(tile.corner[0] / frame.scale_x), round(tile.corner[1] / frame.scale_y)): tile for tile in grid
-        }
-        return {Box(*corner, side, side).overlap(frame.box): tile.weight for corner, tile in corners.items()}
+        grid, scale = (tile for tile in self.slide.tiles if tile.role == "grid"), (frame.scale_x, frame.scale_y)
+        return {Box.at_level0(tile.corner, scale, side, side).overlap(frame.box): tile.weight for tile in grid}
 
     def _level0(self, tissue: Tissue) -> Resolution:
         """The resolution that its tiles were placed by."""

@@ -25,7 +25,6 @@ from nnunet_ext.objects.borders import Mask
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.slides.geometry import Resolution
-from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.storage.files import digest_of
 from nnunet_ext.storage.names import matches_any
 
@@ -140,16 +139,15 @@ class Extension:
         problems = []
         for job in track(jobs, "Comparing slides"):
             file = job.source.slide.file
-            content = content_hash(file)
             with file.open() as slide:
                 if namesake := self._known.get(file.name):
-                    if namesake.is_in(slide, content, job.level0, under_its_name=True):
+                    if namesake.is_in(slide, job.content, job.level0, under_its_name=True):
                         continue
                     problems.append(f"{file.name} is another slide than the dataset's of that name. Rename it.")
                 problems += [
                     f"{file.name} is the dataset's {known.name}. Give it that name to add to it."
                     for known in self._known.values()
-                    if known is not namesake and known.is_in(slide, content, job.level0, under_its_name=False)
+                    if known is not namesake and known.is_in(slide, job.content, job.level0, under_its_name=False)
                 ]
         refuse_all("Nothing was converted:", problems)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -153,9 +154,11 @@ def _jobs(
     cohort.warnings += [*warnings, *resolutions.notes]
     names = safe_names([*records, *(entry.file.name for entry in entries)])
     has_objects = bool(earlier and (earlier.folder / "instancesTr").is_dir())
+    content_of = cache(content_hash)
     jobs = [
         SlideJob(
-            replace(source, outline_files=outline_files(content_hash(entry.file))),
+            replace(source, outline_files=outline_files(content_of(entry.file))),
+            content_of(entry.file),
             level0,
             entry.split,
             names[entry.file.name],

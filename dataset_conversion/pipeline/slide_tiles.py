@@ -38,7 +38,6 @@ from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
 from nnunet_ext.slides.glass_map import GlassMap
-from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue, find_tissue
@@ -56,10 +55,11 @@ class SlideJob:
 
     `predicted` is the folder of a model's result for the slide, whose errors get sampled tiles. `earlier` is what the
     slide has from earlier rounds. `round_name` is the dataset that is being made, which keeps the slide's labelling
-    if it is `extendable`.
+    if it is `extendable`. `content` is the slide's hash.
     """
 
     source: LabelSource
+    content: str
     level0: Resolution
     split: Split
     safe_name: str
@@ -175,7 +175,7 @@ def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels
     return SlideRecord(
         annotation=rounds[-1].annotation,
         pixels=tissue.digest() if tissue.mask.any() else "",
-        content=content_hash(annotated.file),
+        content=job.content,
         size=(slide.box.width, slide.box.height),
         rounds=rounds,
         mpp=job.level0,

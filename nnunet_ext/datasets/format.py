@@ -13,6 +13,12 @@ SPLITS_FILE = "splits_final.json"
 MANIFEST_FILE = "manifest.csv"
 
 
+def case_file(dataset: Path, kind: str, name: str, split: str) -> Path:
+    """Where our converters keep a case's file. `kind` is images, labels or instances."""
+    folder = dataset / f"{kind}{'Tr' if split == 'train' else 'Ts'}"
+    return folder / f"{name}{'_0000' if kind == 'images' else ''}.png"
+
+
 def our_section(content: dict[str, Any], source: Path | str, version: int = FORMAT_VERSION) -> dict[str, Any]:
     """Our part of one of nnU-Net's JSON files; empty where other tools wrote the file."""
     section: dict[str, Any] = content.get(SECTION, {})

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnunet_ext.datasets.format import case_file
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import SlideRecord
 from nnunet_ext.errors import FileError
@@ -42,9 +43,7 @@ class StoredTile:
         return cls(dataset, row["case"], row["split"], row["role"], corner, resolution, weight)
 
     def file(self, kind: str) -> Path:
-        """`kind` is images, labels or instances."""
-        folder = self.dataset / f"{kind}{'Tr' if self.split == 'train' else 'Ts'}"
-        return folder / f"{self.name}{'_0000' if kind == 'images' else ''}.png"
+        return case_file(self.dataset, kind, self.name, self.split)
 
     def existing_file(self, kind: str) -> Path:
         if not self.file(kind).is_file():
@@ -59,8 +58,7 @@ class StoredTile:
     def placed(self, slide: Box, level0: Resolution, shape: tuple[int, ...]) -> tuple[Frame, Box]:
         """Where it lies on a slide of that size and resolution. `shape` is that of its pixels."""
         frame = Frame.over(slide, self.resolution.x / level0.x, self.resolution.y / level0.y)
-        left, top = round(self.corner[0] / frame.scale_x), round(self.corner[1] / frame.scale_y)
-        return frame, Box(left, top, shape[1], shape[0])
+        return frame, Box.at_level0(self.corner, (frame.scale_x, frame.scale_y), shape[1], shape[0])
 
 
 @dataclass(frozen=True)

@@ -87,15 +87,22 @@ def cross_validation(members: Sequence[Member], seed: int, unit: str, count: int
 
 
 def about_lacking_classes(
-    folds: Sequence[Fold], classes: Mapping[str, int], holds: Callable[[str, int], bool]
+    folds: Sequence[Fold], classes: Mapping[str, int], holds: Callable[[str, int], bool], are_scored: bool = True
 ) -> list[str]:
-    """A warning for each class that some folds cannot learn or score. `holds` says whether a case has a label."""
+    """A warning for each class that some folds cannot learn or, if their own cases `are_scored`, cannot score.
+
+    `holds` says whether a case has a label.
+    """
     warnings = []
     for name, label in classes.items():
         unlearnt = [
             number for number, fold in enumerate(folds) if not any(holds(case, label) for case in fold["train"])
         ]
-        unscored = [number for number, fold in enumerate(folds) if not any(holds(case, label) for case in fold["val"])]
+        unscored = [
+            number
+            for number, fold in enumerate(folds)
+            if are_scored and not any(holds(case, label) for case in fold["val"])
+        ]
         if unlearnt:
             warnings.append(f"{_named(unlearnt)} cannot learn {name}: no training case has any.")
         if unscored:

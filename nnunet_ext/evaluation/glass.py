@@ -24,9 +24,9 @@ class _Tile:
     corner: tuple[int, int]
 
     def glass(self, resolution: Resolution, shape: tuple[int, ...]) -> NDArray[np.bool_]:
-        scale_x, scale_y = resolution.x / self.level0.x, resolution.y / self.level0.y
-        box = Box(round(self.corner[0] / scale_x), round(self.corner[1] / scale_y), shape[1], shape[0])
-        return self.on_slide.glass(Frame(box.right, box.bottom, scale_x, scale_y), box)
+        scale = resolution.x / self.level0.x, resolution.y / self.level0.y
+        box = Box.at_level0(self.corner, scale, shape[1], shape[0])
+        return self.on_slide.glass(Frame(box.right, box.bottom, *scale), box)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class WholeSlides:
         if missing := sorted(self._row_of.keys() - {file.name for file in files}):
             self.warnings.append(f"{len(missing)} slides are not in {folder}, so not scored whole: {some_of(missing)}.")
         self._resolutions = self._resolutions_of(files)
+        self._contents = {file: content_hash(file) for file in files}
         self._refuse_other_slides()
         self._sources = self._sources_of(files, annotation_folder)
 
@@ -75,7 +76,7 @@ class WholeSlides:
         known, problems = known_slides(self.dataset), []
         for file, level0 in self._resolutions.items():
             with file.open() as slide:
-                if not known[file.name].is_in(slide, content_hash(file), level0, under_its_name=True):
+                if not known[file.name].is_in(slide, self._contents[file], level0, under_its_name=True):
                     problems.append(file.failure("is another slide than the dataset's of that name. Move it away."))
         refuse_all(_NOTHING_DONE, problems)
 
@@ -106,7 +107,7 @@ class WholeSlides:
         return {
             source.slide.file: replace(
                 source,
-                outline_files=outline_files(content_hash(source.slide.file)),
+                outline_files=outline_files(self._contents[source.slide.file]),
                 is_read=source.slide.annotation in edited,
             )
             for source in sources

@@ -94,8 +94,7 @@ def about_classes_of_folds(dataset: RawDataset, are_scored: bool = True) -> list
         return set(np.unique(decode(file)[0]).tolist()) if file.exists() else set()
 
     classes = {name: label for name, label in dataset.labels.items() if label and name != IGNORE_NAME}
-    warnings = about_lacking_classes(dataset.folds, classes, lambda case, label: label in labels_in(case))
-    return [warning for warning in warnings if are_scored or " cannot learn " in warning]
+    return about_lacking_classes(dataset.folds, classes, lambda case, label: label in labels_in(case), are_scored)
 
 
 def about_copies(dataset: RawDataset) -> list[str]:

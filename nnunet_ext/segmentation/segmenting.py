@@ -118,7 +118,9 @@ class _Run:
         self._options, self._announce = options.run, announce
         self._extracted: dict[str, SlideSummary] = {}
         self._done: dict[str, SlideSummary] = {}
-        self._training = TrainingTissue.of(model, plan.record)
+        # For a model without `seen.json` this hashes its training images, which only patients and scores need.
+        tables = plan.record.tables
+        self._training = TrainingTissue.of(model, plan.record) if tables.annotations or tables.names_patients else None
 
     def finish(self) -> Segmented:
         plan, output = self._plan, self._files.path
@@ -229,7 +231,7 @@ class _Run:
     def _save(self, with_tables: bool, with_pictures: bool) -> tuple[CohortTables, Summary]:
         """Writes each slide's state into the record and, if asked, the tables. Returns those, and the scores."""
         plan, output = self._plan, self._files.path
-        summaries = self._training.marked(self._done, plan.record.slides)
+        summaries = self._training.marked(self._done, plan.record.slides) if self._training else self._done
         for entry in plan.record.slides:
             problem, summary = plan.problems.get(entry.name), summaries.get(entry.name)
             entry.state = "done" if summary else self._state_of(entry)
@@ -240,7 +242,8 @@ class _Run:
             if summary and summary != self._done[entry.name]:
                 summary.save(output / entry.name)
         plan.record.save(output)
-        cohort = CohortTables(plan.record, summaries, self._method.card, plan.interpretation, self._training.is_known)
+        is_training_known = not self._training or self._training.is_known
+        cohort = CohortTables(plan.record, summaries, self._method.card, plan.interpretation, is_training_known)
         if not with_tables:
             return cohort, {}
         remarks = ([*map(str, plan.strays)], plan.notes)

@@ -79,6 +79,11 @@ class Box:
     height: int
 
     @classmethod
+    def at_level0(cls, corner: tuple[int, int], scale: tuple[float, float], width: int, height: int) -> "Box":
+        """A stored tile's place in a frame of that `scale`. Its `corner` is in level-0 pixels."""
+        return cls(round(corner[0] / scale[0]), round(corner[1] / scale[1]), width, height)
+
+    @classmethod
     def around(cls, boxes: Sequence["Box"]) -> "Box":
         left, top = min(box.left for box in boxes), min(box.top for box in boxes)
         return cls(left, top, max(box.right for box in boxes) - left, max(box.bottom for box in boxes) - top)

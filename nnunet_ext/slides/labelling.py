@@ -99,6 +99,10 @@ class Labelling:
     def has_drafts(self) -> bool:
         return self.is_drafted or bool(self.reviews)
 
+    def is_of_a_class(self, mark: Mark) -> bool:
+        """False for background and for what is ignored."""
+        return 0 < mark.label < self.ignore_label
+
     def as_reference(self) -> "Labelling":
         """What may be scored: it ignores all that a model had a hand in."""
         if self.is_drafted:

@@ -31,9 +31,6 @@ class SlideLabels:
         self._marks = labelling.visible_marks()
         self._index = shapely.STRtree(geometries_of(self._marks))
 
-    def _is_class(self, label: int) -> bool:
-        return 0 < label < self.ignore_label
-
     @cached_property
     def reference(self) -> "SlideLabels":
         """The labels that may be scored."""
@@ -42,11 +39,12 @@ class SlideLabels:
     @property
     def can_be_scored(self) -> bool:
         """Whether a person labelled any of its tissue without a model's help."""
-        reference = self.reference
-        if self.labelling.is_drafted or not self.is_partial:
-            return not self.labelling.is_drafted
+        if self.labelling.is_drafted:
+            return False
+        if not self.is_partial:
+            return True
         has_region = self.region is not None and not self.reviewed.covers(self.region)
-        return has_region or bool(reference.lesions or reference.drawn_background)
+        return has_region or bool(self.reference.lesions or self.reference.drawn_background)
 
     @property
     def drawn_background(self) -> list[BaseGeometry]:
@@ -102,7 +100,7 @@ class SlideLabels:
         numbers: dict[object, int] = {}
         painted = []
         for hit, mark in self._marks_in(frame, box).items():
-            if self._is_class(mark.label):
+            if self.labelling.is_of_a_class(mark):
                 for index, part in enumerate(_apart(mark.geometry)):
                     identity = (hit, index) if mark.instance is None else mark.instance
                     painted.append((part, numbers.setdefault(identity, len(numbers) + 1)))

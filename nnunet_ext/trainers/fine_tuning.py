@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, case_file, has_borders
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import about_gains
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
@@ -110,7 +110,7 @@ def _count_new(dataset: RawDataset, earlier: RawDataset, fold: int) -> int:
     known = set(earlier.folds[fold]["train"]) if fold < len(earlier.folds) else set()
     count = 0
     for case in dataset.folds[fold]["train"]:
-        now, then = (each.folder / "labelsTr" / f"{case}.png" for each in (dataset, earlier))
+        now, then = (case_file(each.folder, "labels", case, "train") for each in (dataset, earlier))
         is_same = case in known and (
             now.read_bytes() == then.read_bytes() or np.array_equal(decode(now)[0], decode(then)[0])
         )

@@ -97,7 +97,7 @@ class Round:
 
     def _with_doubles_joined(self, marks: Sequence[Mark], are_named: bool) -> list[Mark]:
         """Two outlines of one object would be learnt and scored as two, of which one is a thin crescent."""
-        positions = np.flatnonzero([self._is_class(mark) and mark.instance is None for mark in marks])
+        positions = np.flatnonzero([self.drawn.is_of_a_class(mark) and mark.instance is None for mark in marks])
         geometries = geometries_of(marks)[positions]
         pairs = positions[alike(geometries, geometries, _SAME_OBJECT)]
         agree = np.array([marks[first].label == marks[second].label for first, second in pairs], bool)
@@ -119,7 +119,7 @@ class Round:
         added = _beyond(there, [*self.earlier.marks, *checked])
         says_it_all = self.is_complete or not (self.has_drafts or self.drawn.is_partial)
         in_view = old if says_it_all else old.intersection(shapely.union_all(self.boxes))
-        outlines = [mark for mark in checked if self._is_class(mark)]
+        outlines = [mark for mark in checked if self.drawn.is_of_a_class(mark)]
         deleted = _beyond(inside(outlines, in_view, shapely.STRtree(geometries_of(outlines))), marks)
         for changed, how in ((added, "has {} outlines that were not"), (deleted, "lacks {} outlines that are")):
             if changed:
@@ -128,9 +128,6 @@ class Round:
                     f"{self._places(changed)}. Those boxes stay as they were checked. To change one, draw a smaller "
                     "box in it, clear of its edges."
                 )
-
-    def _is_class(self, mark: Mark) -> bool:
-        return 0 < mark.label < self.drawn.ignore_label
 
     def _with_own_marks(self, boxes: Sequence[BaseGeometry]) -> Labelling:
         """The earlier marks, and those of this file that a person drew away from all `boxes`."""
@@ -168,7 +165,7 @@ class Round:
         assert mark.shape
         if mark.shape.is_stroke:
             return True
-        is_ours = self._is_class(mark) or mark.shape.name == EXCLUSION_NAME
+        is_ours = self.drawn.is_of_a_class(mark) or mark.shape.name == EXCLUSION_NAME
         return not mark.shape.title.isdecimal() and (self.all_drafts_are_found or is_rectangular or not is_ours)
 
     def _region_of(self, base: Labelling, left_out: Sequence[Mark]) -> BaseGeometry | None:
