@@ -20,7 +20,7 @@ from mosaics import GLAS_MPP, write_slide
 from PIL import Image
 
 LIMIT_SECONDS = 450
-LEAST_AGREEMENT = 0.995
+MIN_AGREEMENT = 0.995
 Figures = dict[str, Any]
 
 
@@ -134,7 +134,7 @@ def main() -> None:
     name = f"{options.stage}-{options.recipe}" if options.stage in ("train", "segment") else options.stage
     (work / f"{name}.json").write_text(json.dumps(figures, indent=2))
     print(json.dumps(figures))
-    if figures.get("agreement_with_cpu", 1) < LEAST_AGREEMENT:
+    if figures.get("agreement_with_cpu", 1) < MIN_AGREEMENT:
         raise SystemExit("Its masks differ from the CPU's.")
 
 

@@ -23,7 +23,7 @@ from dataset_conversion.patches import PatchOptions, convert_patches
 from dataset_conversion.pipeline.writer import Destination
 from dataset_conversion.synthetic import write_synthetic_patches
 from nnunet_ext.datasets import folders
-from nnunet_ext.trainers.planning import plan
+from nnunet_ext.training.plan import plan
 
 PROFILED = ("htnet", "dino-unet", "dino-nestedunet", "wnet", "unetplusplus", "deeplabv3plus", "histology")
 BATCHES = 60

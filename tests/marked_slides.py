@@ -44,3 +44,6 @@ def stitched(workspace, slide, role="grid", dataset_id=1):
 def held_out(workspace, dataset_id=1):
     manifest = workspace.manifest(dataset_id)
     return [{manifest[case]["slide"] for case in fold["val"]} for fold in workspace.folds(dataset_id)]
+
+
+CONVERTING = (*SMALL, "--label", "Tumor=1")

@@ -19,7 +19,7 @@ _IMPORTED_ONCE = [
     "nnunetv2.run.run_training",
     "nnunetv2.experiment_planning.plan_and_preprocess_entrypoints",
     "nnunet_ext.trainers.catalogue",
-    "nnunet_ext.segmentation.segmenting",
+    "nnunet_ext.segmentation.segment",
     "tests.workspace",
 ]
 multiprocessing.set_forkserver_preload(_IMPORTED_ONCE)

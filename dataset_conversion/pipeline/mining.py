@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import read_summary
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.labels import SlideLabels

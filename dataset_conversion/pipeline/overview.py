@@ -11,7 +11,7 @@ from dataset_conversion.pipeline.cohort import Cohort
 from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.imaging.images import decode, read_rgb
 from nnunet_ext.imaging.overlays import data_url, labels_overlay
-from nnunet_ext.reports.pages import write_page
+from nnunet_ext.pages.rendering import write_page
 
 _SAMPLE_COUNT = 12
 

@@ -25,7 +25,7 @@ from nnunet_ext.models.seen import Candidate
 from nnunet_ext.objects.borders import labels_with_borders
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import run_each, usable_cores
-from nnunet_ext.segmentation.whereabouts import outline_files
+from nnunet_ext.segmentation.outline_index import outline_files
 from nnunet_ext.slides.annotations.loading import label_sources
 from nnunet_ext.slides.appearance import evenly
 from nnunet_ext.slides.geometry import Resolution, checked_mpp
@@ -40,7 +40,7 @@ _SURVEYED_SLIDES = 8
 _NOTHING_DONE = "Nothing was converted:"
 # Measured on H&E tiles: compressed float32 pixels, and up to 10,000 coordinates of 32 bytes for each class.
 _PREPROCESSED_BYTES_PER_PIXEL = 5.0
-_LOCATION_BYTES, _LEAST_LOCATIONS = 32, 10_000
+_LOCATION_BYTES, _MIN_LOCATIONS = 32, 10_000
 
 
 @dataclass(frozen=True)
@@ -326,6 +326,6 @@ def _disk_needed(results: Sequence[SlideResult]) -> tuple[float, float]:
             counts = case.content.pixel_counts
             raw += sum(counts) * result.png_bytes
             if case.split == "train":
-                locations = sum(max(min(count, _LEAST_LOCATIONS), count // 100) for count in counts[1:])
+                locations = sum(max(min(count, _MIN_LOCATIONS), count // 100) for count in counts[1:])
                 preprocessed += sum(counts) * _PREPROCESSED_BYTES_PER_PIXEL + locations * _LOCATION_BYTES
     return raw, preprocessed

@@ -9,8 +9,8 @@ from nnunet_ext.classification.report import ClassifierReport
 from nnunet_ext.classification.sources import names_patients, read_collection
 from nnunet_ext.classification.study_report import StudyReport
 from nnunet_ext.errors import UserError
+from nnunet_ext.pages.published import published_table
 from nnunet_ext.recipes.loading import load_classifier_recipe
-from nnunet_ext.reports.published import published_table
 from nnunet_ext.runtime.progress import Announce, silently
 
 

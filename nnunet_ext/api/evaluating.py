@@ -6,8 +6,8 @@ import pandas as pd
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import Pairs, PathLike
+from nnunet_ext.comparison.evaluate import evaluate_folders
 from nnunet_ext.errors import some_of
-from nnunet_ext.evaluation.mask_folders import evaluate_folders
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.mask_options import MaskOptions
 from nnunet_ext.storage.files import write_json

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import Folds, Mpp, Pairs, PathLike, Paths
-from nnunet_ext.experiments import distilling
-from nnunet_ext.experiments.quantising import Int8Trial, export_with_int8
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.models.model import load_model
 from nnunet_ext.runtime.progress import Announce, silently
+from nnunet_ext.training.distillation import distill as distilling
+from nnunet_ext.training.distillation.quantisation import Int8Trial, export_with_int8
 
 
 @dataclass(frozen=True)

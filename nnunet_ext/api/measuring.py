@@ -2,7 +2,7 @@
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import Pairs, PathLike, Texts
-from nnunet_ext.experiments import measuring
+from nnunet_ext.training import measure as measuring
 
 
 def measure(

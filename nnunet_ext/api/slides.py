@@ -10,7 +10,7 @@ from nnunet_ext.api.arguments import ByClass, Folds, Mpp, Pairs, PathLike, Paths
 from nnunet_ext.errors import UserError
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm
-from nnunet_ext.segmentation import segmenting
+from nnunet_ext.segmentation import segment as segmenting
 from nnunet_ext.segmentation.options import SegmentOptions
 from nnunet_ext.slides.annotations.loading import AnnotationOptions
 from nnunet_ext.slides.regions import RegionFiles

@@ -2,12 +2,12 @@
 
 from nnunet_ext.api import arguments
 from nnunet_ext.api.arguments import Folds, Pairs, PathLike, Texts
-from nnunet_ext.experiments import running
-from nnunet_ext.experiments.reporting import Report, ReportRequest, make_report
-from nnunet_ext.experiments.tuning import tuning
+from nnunet_ext.comparison.report import Report, ReportRequest, make_report
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm
-from nnunet_ext.trainers import planning
+from nnunet_ext.training import plan as planning
+from nnunet_ext.training import run as running
+from nnunet_ext.training.tuning import tune as tuning
 
 
 def plan(

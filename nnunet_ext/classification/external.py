@@ -10,10 +10,10 @@ from nnunet_ext.classification.checking import resolutions_of
 from nnunet_ext.classification.prediction import Classifier
 from nnunet_ext.classification.scores import CHART_FILES, Scored, ScoredReport, page_values, summarise
 from nnunet_ext.classification.sources import Collection
+from nnunet_ext.comparison.cautions import about_intervals
 from nnunet_ext.errors import UserError, some_of
 from nnunet_ext.models.seen import SEEN_FILE, Seen
-from nnunet_ext.reports.cautions import about_intervals
-from nnunet_ext.reports.pages import write_page
+from nnunet_ext.pages.rendering import write_page
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.reader import Slide

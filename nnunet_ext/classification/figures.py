@@ -12,8 +12,8 @@ from nnunet_ext.classification.metrics import Decisions
 from nnunet_ext.classification.patches import Layers, cut, patch_grid
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.networks.danet.network import MAIN, decompose
+from nnunet_ext.pages.charts import chart, draw_confusion, line_style
 from nnunet_ext.recipes.schema import ClassifierRecipe
-from nnunet_ext.reports.charts import chart, draw_confusion, line_style
 
 _PICTURE_SIDE = 300
 

@@ -24,11 +24,11 @@ from nnunet_ext.slides.tissue import find_tissue
 from nnunet_ext.storage.cache import cache_entry
 from nnunet_ext.storage.files import atomic_path, digest_of, reuse_key
 
-_MOST_PIXELS = 2**29
+_MAX_PIXELS = 2**29
 
 
 def refuse_if_too_large(slide: Slide, frame: Frame) -> None:
-    if frame.width * frame.height > _MOST_PIXELS:
+    if frame.width * frame.height > _MAX_PIXELS:
         raise FileError(slide.path, "is too large to classify as one image. Cut out regions, or correct --mpp.")
 
 

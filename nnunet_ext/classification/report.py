@@ -13,13 +13,13 @@ from nnunet_ext.classification.classifier import ClassifierCard, ImagePrediction
 from nnunet_ext.classification.patches import Layers
 from nnunet_ext.classification.scores import CHART_FILES, Scored, ScoredReport, of_images, page_values, summarise
 from nnunet_ext.classification.sources import Collection, LabelledImage
+from nnunet_ext.comparison.cautions import about_intervals
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import some_of
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.reports.cautions import about_intervals
-from nnunet_ext.reports.charts import publish, svg_file
-from nnunet_ext.reports.figure_tables import Table, figure
-from nnunet_ext.reports.pages import write_page
+from nnunet_ext.pages.charts import publish, svg_file
+from nnunet_ext.pages.rendering import write_page
+from nnunet_ext.pages.tables import Table, figure
 from nnunet_ext.storage.files import flattened, read_json, write_json
 from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
 from nnunet_ext.storage.tables import read_frame, write_table

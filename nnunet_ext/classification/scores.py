@@ -12,8 +12,8 @@ from nnunet_ext.classification.classifier import ImagePrediction
 from nnunet_ext.classification.metrics import BY_CLASS, Decisions
 from nnunet_ext.classification.sources import LabelledImage
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.reports.charts import publish, svg_file
-from nnunet_ext.reports.figure_tables import Table, figure
+from nnunet_ext.pages.charts import publish, svg_file
+from nnunet_ext.pages.tables import Table, figure
 from nnunet_ext.storage.outputs import OutputFolder
 
 CHART_FILES = (svg_file("confusion"), svg_file("roc"))

@@ -11,9 +11,9 @@ from nnunet_ext.classification.sources import Collection
 from nnunet_ext.classification.study_report import STUDY_FILES, Contestant, StudyReport, write_study
 from nnunet_ext.classification.training import nuclei_masks, train
 from nnunet_ext.errors import UserError, refuse_all
+from nnunet_ext.pages.published import PublishedTable
 from nnunet_ext.recipes.loading import load_classifier_recipe, recipe_path
 from nnunet_ext.recipes.schema import ClassifierRecipe
-from nnunet_ext.reports.published import PublishedTable
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.slides.geometry import Resolution

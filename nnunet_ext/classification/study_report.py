@@ -12,11 +12,11 @@ from nnunet_ext.classification.scores import HEADINGS, ScoredReport, of_images
 from nnunet_ext.evaluation.bootstrap import bootstrap
 from nnunet_ext.evaluation.overlap import Floats
 from nnunet_ext.evaluation.summary import Summary, number, spread
+from nnunet_ext.pages.published import Ours, PublishedTable, changed_keys
+from nnunet_ext.pages.rendering import write_page
+from nnunet_ext.pages.tables import Table, with_deviation, with_interval, write_markdown_and_latex
 from nnunet_ext.recipes.loading import load_classifier_recipe
 from nnunet_ext.recipes.schema import ClassifierRecipe
-from nnunet_ext.reports.figure_tables import Table, with_deviation, with_interval, write_markdown_and_latex
-from nnunet_ext.reports.pages import write_page
-from nnunet_ext.reports.published import Ours, PublishedTable, changed_keys
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_frame, write_table

@@ -8,7 +8,7 @@ import typer
 from rich.filesize import decimal
 
 import nnunet_ext
-from nnunet_ext.api.cohorts import COHORTS
+from dataset_conversion.options import COHORTS
 from nnunet_ext.cli import options
 from nnunet_ext.cli.options import DatasetId, Instances, Labels, MaskLabels, print_warnings
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nnunet_ext.api.cohorts import SLIDE_COHORTS, CohortKind
+from dataset_conversion.options import SLIDE_COHORTS, CohortKind
 from nnunet_ext.cli import options
 from nnunet_ext.cli.convert import (
     Borders,

@@ -10,7 +10,7 @@ from nnunet_ext.cli import options
 from nnunet_ext.errors import refuse_all
 
 if TYPE_CHECKING:
-    from nnunet_ext.experiments.reporting import Report
+    from nnunet_ext.comparison.report import Report
 
 
 def _print_report(report: "Report") -> None:
@@ -114,7 +114,7 @@ def evaluate(
     tolerance: options.Tolerance = None,
 ) -> None:
     """Metrics for two folders of masks."""
-    from nnunet_ext.reports.figure_tables import summary_tables
+    from nnunet_ext.pages.tables import summary_tables
 
     evaluation = nnunet_ext.evaluate(**context.params)
     options.print_warnings(evaluation.warnings)

@@ -35,7 +35,7 @@ def list_recipes() -> None:
 
 def doctor() -> None:
     """Check the installation."""
-    from nnunet_ext.experiments.checkup import Severity, check_installation
+    from nnunet_ext.cli.doctor import Severity, check_installation
 
     findings = check_installation()
     styles = {Severity.OK: "green", Severity.WARNING: "yellow", Severity.FAULT: "red"}

@@ -11,7 +11,7 @@ import typer
 from nnunet_ext.errors import UserError
 
 if TYPE_CHECKING:
-    from nnunet_ext.reports.figure_tables import Table
+    from nnunet_ext.pages.tables import Table
 
 
 class AnnotationFrame(StrEnum):

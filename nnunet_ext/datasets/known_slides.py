@@ -21,7 +21,7 @@ from nnunet_ext.slides.reader import Slide
 _COMPARED_TILES = 16
 _PROBED_TILES, _PROBE_SIDE = 4, 96
 # In grey levels. Glass varies less, and looks alike on any slide.
-_LEAST_CONTRAST = 4
+_MIN_CONTRAST = 4
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class KnownSlide:
             image = tile.image()
             whole = Box(0, 0, image.shape[1], image.shape[0])
             pieces += [(tile, box, image[box.within(whole)]) for box in evenly(list(whole.tiles(_PROBE_SIDE)), 16)]
-        stained = [piece for piece in pieces if np.std(piece[2], axis=(0, 1)).max() >= _LEAST_CONTRAST]
+        stained = [piece for piece in pieces if np.std(piece[2], axis=(0, 1)).max() >= _MIN_CONTRAST]
         if not stained:
             return None
         tile, box, pixels = max(stained, key=lambda piece: texture_of(piece[2]))

@@ -10,8 +10,8 @@ from sklearn.metrics import cohen_kappa_score
 from nnunet_ext.evaluation.overlap import Floats
 from nnunet_ext.evaluation.summary import Summary
 
-_LEAST_FOR_CORRELATION = 3
-_LEAST_FOR_INTERVAL = 5
+_MIN_FOR_CORRELATION = 3
+_MIN_FOR_INTERVAL = 5
 
 
 def agreement(predicted: ArrayLike, reference: ArrayLike) -> Summary:
@@ -39,12 +39,12 @@ def kappa(predicted: Sequence[int], reference: Sequence[int], ranks: int = 0) ->
 def _intraclass_correlation(pairs: Floats) -> Summary:
     """McGraw and Wong's ICC(A,1), of absolute agreement, with their 95% interval."""
     count, sums, differences = len(pairs), pairs.sum(axis=1), pairs[:, 0] - pairs[:, 1]
-    if count < _LEAST_FOR_CORRELATION or not np.ptp(sums):
+    if count < _MIN_FOR_CORRELATION or not np.ptp(sums):
         return {"value": None, "low": None, "high": None}
     # With two raters, the mean squares of subjects, raters and error follow from sums and differences.
     subjects, raters, error = sums.var(ddof=1) / 2, count * differences.mean() ** 2 / 2, differences.var(ddof=1) / 2
     value = float((subjects - error) / (subjects + error + 2 * (raters - error) / count))
-    if count < _LEAST_FOR_INTERVAL or value >= 1:
+    if count < _MIN_FOR_INTERVAL or value >= 1:
         return {"value": value, "low": None, "high": None}
     # Satterthwaite's degrees of freedom for the mix of the raters' and the error's mean square.
     of_raters, of_error = 2 * value * raters, (count * (1 + value) - 2 * value) * error

@@ -27,11 +27,11 @@ from nnunet_ext.slides.geometry import Resolution
 _THRESHOLDS = (0.4, 0.6, 0.3, 0.7)
 _SIZES = np.round(SPECK_PIXELS * 2 ** np.arange(0.5, 15, 0.5))
 _HOLES = SPECK_PIXELS * 4 ** np.arange(1, 8)
-_LEAST_GAIN = 0.002
+_MIN_GAIN = 0.002
 _FEWEST_OBJECTS = 5
 # Annotated objects of so few pixels are slips of the pen.
 _STRAY_PIXELS = 4
-_MOST_PIXELS = 2**26
+_MAX_PIXELS = 2**26
 _PIXELS_A_JOB = 2**22
 
 
@@ -94,14 +94,14 @@ class CleanupChooser:
         helps_most = (changes > 0).sum(0) > (changes < 0).sum(0)
         pixel_gains = dice(counts[:, :3]) - dice(counts[0, :3])
         f1 = ratio(2 * counts[:, 3], counts[:, 4])
-        chosen, best = {}, dict.fromkeys(ClassCleanup.model_fields, _LEAST_GAIN)
+        chosen, best = {}, dict.fromkeys(ClassCleanup.model_fields, _MIN_GAIN)
         for number, trial in enumerate(self.trials, start=1):
             if index + 1 not in trial.labels or (trial.key == "min_size" and trial.value > limit):
                 continue
             if trial.key == "threshold" and not helps_most[number]:
                 continue
             gain = pixel_gains[number] + (0 if trial.key == "threshold" else f1[number] - f1[0])
-            if gain > best[trial.key] and pixel_gains[number] > -_LEAST_GAIN:
+            if gain > best[trial.key] and pixel_gains[number] > -_MIN_GAIN:
                 chosen[trial.key], best[trial.key] = trial.value, gain
         return chosen
 
@@ -155,7 +155,7 @@ class CleanupChooser:
             if truth.any() or self.rules.read_prediction(case, predictions[case.name]).any():
                 jobs.setdefault(pixels // _PIXELS_A_JOB, []).append(case)
                 pixels += truth.size
-            if pixels >= _MOST_PIXELS:
+            if pixels >= _MAX_PIXELS:
                 break
         return list(jobs.values())
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nnunet_ext.errors import UserError, some_of
-from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MOST_CLASSES
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MAX_CLASSES
 from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME, NOT_CLASSES, classes_in_order, parse_labels
 from nnunet_ext.imaging.mask_values import parse_value, spell_value
 from nnunet_ext.storage.names import class_key, match_key
@@ -56,8 +56,8 @@ class ClassMap:
         replaced = set(map(match_key, stated))
         named = {name: meaning for name, meaning in (preset or {}).items() if match_key(name) not in replaced} | stated
         numbers = sorted({meaning for meaning in named.values() if isinstance(meaning, int)} - {0})
-        if len(numbers) > MOST_CLASSES:
-            raise UserError(f"--label names {len(numbers)} classes, and a dataset can have {MOST_CLASSES}. Merge some.")
+        if len(numbers) > MAX_CLASSES:
+            raise UserError(f"--label names {len(numbers)} classes, and a dataset can have {MAX_CLASSES}. Merge some.")
         if numbers != list(range(1, len(numbers) + 1)):
             raise UserError(
                 f"--label uses the numbers {some_of(numbers)}. nnU-Net needs 1, 2, 3 and so on, without gaps."

@@ -6,7 +6,7 @@ BACKGROUND_NAME = "background"
 IGNORE_NAME = "ignore"
 BORDER_NAME = "border"
 # With background and the ignore label, as many as nnU-Net keeps in a signed byte.
-MOST_CLASSES = 126
+MAX_CLASSES = 126
 
 
 def class_names(labels: Mapping[str, int], has_borders: bool) -> list[str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.images import Pixels
-from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MOST_CLASSES
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MAX_CLASSES
 from nnunet_ext.imaging.mask_backgrounds import doubt_about_background
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import COLOUR, SMEARED_FROM, is_colour, parse_value, shown_values, spell_value
@@ -203,9 +203,9 @@ def classes_in_order(named: Mapping[int, str]) -> list[str]:
 def number_classes(named: Mapping[int, str], others: str | None = None) -> dict[str, int]:
     """nnU-Net's `labels`, with the ignore label last."""
     classes = [others] if others else classes_in_order(named)
-    if not 1 <= len(classes) <= MOST_CLASSES:
+    if not 1 <= len(classes) <= MAX_CLASSES:
         raise UserError(
-            f"--labels names {len(classes)} classes besides background and ignore. Name 1 to {MOST_CLASSES}."
+            f"--labels names {len(classes)} classes besides background and ignore. Name 1 to {MAX_CLASSES}."
         )
     names = [BACKGROUND_NAME, *classes, *([IGNORE_NAME] if IGNORE_NAME in named.values() else [])]
     return {name: number for number, name in enumerate(names)}

@@ -8,7 +8,7 @@ from nnunet_ext.recipes.schema import PredictionSettings
 _LARGEST_SIDE, _STEP = 1024, 64
 # Of the training patch: how far neighbouring windows overlap.
 _OVERLAP = 1 / 6
-_PROBE_SIDE, _MOST_CHANGE = 1024, 1e-4
+_PROBE_SIDE, _MAX_CHANGE = 1024, 1e-4
 
 
 def with_large_windows(model: Model, case_side: int) -> Model:
@@ -27,4 +27,4 @@ def _is_local(model: Model) -> bool:
     window = torch.rand(1, 3, 2 * _STEP, _PROBE_SIDE, generator=torch.Generator().manual_seed(0))
     before = network(window)
     window[..., -_PROBE_SIDE // 4 :] = 0
-    return bool((network(window) - before)[..., :_STEP].abs().max() <= _MOST_CHANGE * before.abs().max())
+    return bool((network(window) - before)[..., :_STEP].abs().max() <= _MAX_CHANGE * before.abs().max())

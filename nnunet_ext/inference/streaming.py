@@ -17,9 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnunet_ext.inference.dissent import class_of, marked_and_dissenting, sample_of
+from nnunet_ext.inference.disagreement import class_of, marked_and_dissenting, sample_of
 from nnunet_ext.inference.normalizing import WholeImage, network_input
-from nnunet_ext.inference.tile_store import LOG_ODDS_STEP, TILE, TileStore
 from nnunet_ext.inference.windows import Blender, Canvas, Cut, WindowGrid, labels_of, mean_of_folds, probabilities_of
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.runtime.progress import track
@@ -27,13 +26,14 @@ from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.regions import Regions
+from nnunet_ext.slides.tile_store import LOG_ODDS_STEP, TILE, TileStore
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.files import read_json, write_json
 
 BLOCK_SIZE = 2048
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
-_MOST_KEEPERS = 4
+_MAX_KEEPERS = 4
 
 
 @dataclass
@@ -127,7 +127,7 @@ class SlideStream:
         # Closing waits for the reads that are under way, which must end before the slide is closed.
         with (
             closing(in_order(self._prepare, blocks)) as prepared,
-            closing(in_order(self._finish, self._predicted(prepared), _MOST_KEEPERS)) as finished,
+            closing(in_order(self._finish, self._predicted(prepared), _MAX_KEEPERS)) as finished,
         ):
             for block, gained in track(finished, self.slide.path.name, len(blocks)) if show_progress else finished:
                 progress.blocks += 1
@@ -162,7 +162,7 @@ class SlideStream:
 
     def _predicted(self, prepared: Iterable[tuple[Box, list[Box], Cut]]) -> Iterator[_Predicted]:
         # No more blocks than these can still be in the hands of the keepers.
-        recent: deque[Event] = deque(maxlen=_MOST_KEEPERS + 1)
+        recent: deque[Event] = deque(maxlen=_MAX_KEEPERS + 1)
         has_folds = len(self.blender.card.folds) > 1
         for block, windows, cut in prepared:
             predicted = _Predicted(block, Box.around([block, *windows]).overlap(self.frame.box), windows, list(recent))

@@ -16,10 +16,10 @@ from nnunet_ext.slides.geometry import Box
 from nnunet_ext.storage.files import read_json, write_json
 
 APPEARANCE_FILE = "appearance.json"
-_MOST_SAMPLES = 100
+_MAX_SAMPLES = 100
 _PATCHES_A_SAMPLE = 6
 # With fewer slides, their tiles say more about the spread than they do.
-_LEAST_SLIDES = 10
+_MIN_SLIDES = 10
 
 
 def describe_training_images(fold: Path, dataset: RawDataset, cases: Sequence[str]) -> None:
@@ -29,7 +29,7 @@ def describe_training_images(fold: Path, dataset: RawDataset, cases: Sequence[st
     ending = dataset.description["file_ending"]
     if not any(samples) or ending.lower() not in IMAGE_SUFFIXES or any(dataset.folder.glob(f"imagesTr/*_0001{ending}")):
         return
-    found = [appearance_of(_patches(sample)) for sample in evenly(samples, _MOST_SAMPLES)]
+    found = [appearance_of(_patches(sample)) for sample in evenly(samples, _MAX_SAMPLES)]
     write_json(fold / APPEARANCE_FILE, UsualAppearance.of(list(filter(None, found))).model_dump())
 
 
@@ -38,7 +38,7 @@ def _samples(dataset: RawDataset, cases: Sequence[str]) -> list[list[str]]:
     by_slide = defaultdict(list)
     for case in sorted(cases):
         by_slide[dataset.manifest[case]["slide"] if dataset.is_tiled else case].append(case)
-    return list(by_slide.values()) if len(by_slide) >= _LEAST_SLIDES else [[case] for case in sorted(cases)]
+    return list(by_slide.values()) if len(by_slide) >= _MIN_SLIDES else [[case] for case in sorted(cases)]
 
 
 def _patches(files: Sequence[Path]) -> Iterator[NDArray[np.uint8]]:

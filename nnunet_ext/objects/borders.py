@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from nnunet_ext.errors import UserError
-from nnunet_ext.imaging.label_names import BORDER_NAME, MOST_CLASSES, class_names
+from nnunet_ext.imaging.label_names import BORDER_NAME, MAX_CLASSES, class_names
 
 Mask = NDArray[np.uint8]
 # A numpy array or a torch tensor.
@@ -25,8 +25,8 @@ def labels_with_borders(labels: Mapping[str, int]) -> dict[str, int]:
     borders = [BORDER_NAME] if len(classes) == 1 else [f"{name} {BORDER_NAME}" for name in classes]
     if taken := sorted(set(borders) & set(classes)):
         raise UserError(f"--borders needs the name '{taken[0]}' for a label of its own. Rename that class.")
-    if 2 * len(classes) > MOST_CLASSES:
-        raise UserError(f"--borders takes at most {MOST_CLASSES // 2} classes. Merge some, or leave it out.")
+    if 2 * len(classes) > MAX_CLASSES:
+        raise UserError(f"--borders takes at most {MAX_CLASSES // 2} classes. Merge some, or leave it out.")
     names = list(labels)
     names[len(classes) + 1 : len(classes) + 1] = borders
     return {name: label for label, name in enumerate(names)}

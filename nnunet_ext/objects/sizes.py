@@ -11,12 +11,12 @@ from scipy import ndimage
 
 Item = TypeVar("Item")
 Areas = NDArray[np.int64]
-_MOST_SURVEYED = 2000
+_MAX_SURVEYED = 2000
 
 
 def surveyed(cases: Sequence[Item]) -> Sequence[Item]:
     """All of them, or an even spread of a large dataset's."""
-    return cases[:: max(1, math.ceil(len(cases) / _MOST_SURVEYED))]
+    return cases[:: max(1, math.ceil(len(cases) / _MAX_SURVEYED))]
 
 
 def connected_areas(labels: NDArray[Any]) -> NDArray[np.int32]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-MOST_OVERLAP = 0.9
+MAX_OVERLAP = 0.9
 _Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Count = Annotated[int, Field(gt=0, strict=True)]
 Side = Annotated[int, Field(ge=32, strict=True)]
@@ -89,7 +89,7 @@ class SegmentationAugmentation(Augmentation):
 
 
 class PredictionSettings(_Section):
-    overlap: Annotated[float, Field(ge=0, le=MOST_OVERLAP)] = 0.25
+    overlap: Annotated[float, Field(ge=0, le=MAX_OVERLAP)] = 0.25
     mirror: bool = False
 
 

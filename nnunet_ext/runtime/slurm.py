@@ -19,7 +19,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.runtime.workers import Job, Result, result_or_error
 
 _POLL_SECONDS = 3
-_MOST_REQUEUES = 1000
+_MAX_REQUEUES = 1000
 _WARNING_SECONDS = 90
 _USUAL_ARRAY_SIZE = 1001
 
@@ -98,7 +98,7 @@ def submit(
         return []
     if shutil.which("sbatch") is None:
         raise UserError("--slurm needs sbatch, which is not on this machine. Run it on the cluster's login node.")
-    executor = submitit.SlurmExecutor(logs.absolute(), max_num_timeout=_MOST_REQUEUES)
+    executor = submitit.SlurmExecutor(logs.absolute(), max_num_timeout=_MAX_REQUEUES)
     executor.update_parameters(
         job_name="nnunet-ext",
         time=slurm.minutes,

@@ -23,7 +23,7 @@ from nnunet_ext.runtime import progress
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-_MOST_PROCESSES = 12
+_MAX_PROCESSES = 12
 # So that processes stay busy while the caller deals with a slow result.
 _JOBS_AHEAD_A_PROCESS = 3
 
@@ -60,7 +60,7 @@ def in_order(
 @contextmanager
 def in_processes(modules: Sequence[str]) -> Iterator[Map]:
     """For work that holds the interpreter's lock. The processes start at once, and import `modules` while they wait."""
-    count = min(usable_cores(), _MOST_PROCESSES)
+    count = min(usable_cores(), _MAX_PROCESSES)
     if count == 1:
         yield in_order
         return

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_ext.inference.tile_store import TiledPlane
+from nnunet_ext.objects.census import ObjectCensus
 from nnunet_ext.objects.sizes import runs_of
-from nnunet_ext.segmentation.objects import ObjectCensus
 from nnunet_ext.segmentation.summary import ClassMeasures, RegionMeasures
 from nnunet_ext.slides.geometry import Box, Frame, Resolution
 from nnunet_ext.slides.raster import pixels_inside
 from nnunet_ext.slides.regions import Regions
+from nnunet_ext.slides.tile_store import TiledPlane
 from nnunet_ext.slides.tissue import Tissue
 
 _BLOCK = 1024

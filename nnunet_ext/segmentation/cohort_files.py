@@ -10,9 +10,8 @@ from PIL import Image
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.overlays import data_url
-from nnunet_ext.reports import plots
-from nnunet_ext.reports.charts import FIGURES_FOLDER, publish, svg_file
-from nnunet_ext.reports.pages import write_page
+from nnunet_ext.pages.charts import FIGURES_FOLDER, agreement_plots, publish, svg_file
+from nnunet_ext.pages.rendering import write_page
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.segmentation import result_folders as names
 from nnunet_ext.segmentation.cohort_scores import CohortScores
@@ -135,7 +134,7 @@ def _agreement_plots(output: OutputFolder, compared: CohortScores | None) -> lis
     for unit, name in _AGREEMENT_PLOTS.items():
         pairs = compared.areas(unit) if compared else {}
         if any(len(predicted) > 1 for predicted, _ in pairs.values()):
-            urls.append(publish(plots.agreement_plots(unit, pairs), output, name))
+            urls.append(publish(agreement_plots(unit, pairs), output, name))
         else:
             output.remove(name)
     return urls

@@ -19,7 +19,7 @@ from nnunet_ext.segmentation.cohort_tables import (
     if_all_known,
     over_classes,
 )
-from nnunet_ext.segmentation.interpreting import NODE_CATEGORIES, STROMA_SHARE, node_category, ratios_of
+from nnunet_ext.segmentation.interpretation import NODE_CATEGORIES, STROMA_SHARE, node_category, ratios_of
 from nnunet_ext.segmentation.summary import Scores
 
 SIDES = ("predicted", "annotated")

@@ -13,7 +13,7 @@ from pandas.api.typing import DataFrameGroupBy
 
 from nnunet_ext.errors import some_of
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.segmentation.interpreting import RATIOS, Interpretation, node_category, ratios_of
+from nnunet_ext.segmentation.interpretation import RATIOS, Interpretation, node_category, ratios_of
 from nnunet_ext.segmentation.record import Entry, Record
 from nnunet_ext.segmentation.summary import ClassMeasures, Scores, SlideSummary
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY

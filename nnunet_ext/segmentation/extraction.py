@@ -12,15 +12,14 @@ import numpy as np
 from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import Planes
-from nnunet_ext.inference.tile_store import TileStore, write_ome_tiff
+from nnunet_ext.objects import outline_files
+from nnunet_ext.objects.census import ObjectCensus
 from nnunet_ext.objects.cleanup import clean_plane
+from nnunet_ext.objects.region_membership import RegionPlaces
+from nnunet_ext.objects.tracing import find_lesions
 from nnunet_ext.runtime.workers import Map, in_order, in_processes
-from nnunet_ext.segmentation import outline_files
 from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.areas import measure_areas
-from nnunet_ext.segmentation.lesions import find_lesions
-from nnunet_ext.segmentation.objects import ObjectCensus
-from nnunet_ext.segmentation.placing import RegionPlaces
 from nnunet_ext.segmentation.prediction import Prediction, Survey, predict
 from nnunet_ext.segmentation.preview import write_preview
 from nnunet_ext.segmentation.summary import (
@@ -36,6 +35,7 @@ from nnunet_ext.segmentation.tasks import SlideTask
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY, RUN_DIGITS
 from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patches_of
 from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.tile_store import TileStore, write_ome_tiff
 from nnunet_ext.storage.files import reuse_key
 from nnunet_ext.storage.work import dated_folder, work_folder
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from nnunet_ext.objects.overrides import CleanupOverrides
-from nnunet_ext.recipes.schema import MOST_OVERLAP
+from nnunet_ext.recipes.schema import MAX_OVERLAP
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.slides.annotations.loading import AnnotationOptions
 from nnunet_ext.slides.geometry import Resolution
@@ -34,7 +34,7 @@ class PredictionOptions(Options):
     """How the network is run. No `folds` means all, and `overlap` and `mirror` are the model's own unless given."""
 
     folds: tuple[str, ...] = ()
-    overlap: Annotated[float, Field(ge=0, le=MOST_OVERLAP)] | None = None
+    overlap: Annotated[float, Field(ge=0, le=MAX_OVERLAP)] | None = None
     mirror: bool | None = None
     exact: bool = False
 

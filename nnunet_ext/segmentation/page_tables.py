@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.reports.figure_tables import Table, figure, with_interval
+from nnunet_ext.pages.tables import Table, figure, with_interval
 from nnunet_ext.segmentation.cohort_tables import NOT_SCORED, CohortTables, class_dice
-from nnunet_ext.segmentation.interpreting import STROMA_SHARE
+from nnunet_ext.segmentation.interpretation import STROMA_SHARE
 from nnunet_ext.segmentation.summary import ClassMeasures, Scores, SlideSummary
 from nnunet_ext.segmentation.tumour_bed import BED_RADIUS
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.inference.streaming import BLOCK_SIZE
 from nnunet_ext.segmentation.cohort_files import RESERVED_NAMES
-from nnunet_ext.segmentation.interpreting import Interpretation
+from nnunet_ext.segmentation.interpretation import Interpretation
 from nnunet_ext.segmentation.options import ReferenceOptions, ResolutionOptions, SegmentOptions
 from nnunet_ext.segmentation.patients import assign_patients
 from nnunet_ext.segmentation.record import Entry, Record

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.dissent import disagreement
+from nnunet_ext.inference.disagreement import disagreement
 from nnunet_ext.inference.streaming import Planes, SlideStream
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.segmentation.result_folders import PREDICTIONS

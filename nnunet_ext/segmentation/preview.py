@@ -11,20 +11,20 @@ from PIL import Image, ImageDraw, ImageFont
 from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
 from nnunet_ext.imaging.images import write_png
 from nnunet_ext.imaging.overlays import error_overlay, outline_onto, overlay
-from nnunet_ext.inference.tile_store import TiledPlane, read_pyramid
 from nnunet_ext.segmentation.result_folders import REFERENCE_FILE
-from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.regions import Regions
+from nnunet_ext.slides.tile_store import TiledPlane, read_pyramid
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.files import atomic_path
 
 _SIDE = 1400
 _PANEL_SIDE = 480
 # Enlarging a small image further would take longer than segmenting it.
-_LEAST_SIDE = 512
+_MIN_SIDE = 512
 _LINE = 34
 _GUTTER = 8
 
@@ -40,7 +40,7 @@ def write_preview(
     regions: Regions | None,
 ) -> None:
     level = pyramid[_level_for(pyramid, _SIDE)]
-    side = min(max(slide.box.width, slide.box.height, _LEAST_SIDE), _SIDE)
+    side = min(max(slide.box.width, slide.box.height, _MIN_SIDE), _SIDE)
     picture = overlay(_view(slide, tissue, level0, side), level.pixels(level.box), colours, side)
     legend = {name: colours[label] for name, label in labels.items() if label}
     if regions:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from nnunet_ext.evaluation import camelyon16 as challenge
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import number
-from nnunet_ext.inference.tile_store import TILE, TiledPlane, TileStore, read_pyramid, write_ome_tiff
-from nnunet_ext.segmentation.measuring import long_axes
+from nnunet_ext.objects.measurements import long_axes
 from nnunet_ext.segmentation.preview import write_comparison
 from nnunet_ext.segmentation.result_folders import (
     COMPARISON_FILE,
@@ -22,12 +21,13 @@ from nnunet_ext.segmentation.result_folders import (
     REFERENCE_FILE,
     UNFINISHED,
 )
-from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import ClassAreas, ClassObjects, Scores
 from nnunet_ext.slides.annotations.loading import LabelSource
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.slides.labelling import Labelling
 from nnunet_ext.slides.labels import SlideLabels
+from nnunet_ext.slides.tile_store import TILE, TiledPlane, TileStore, read_pyramid, write_ome_tiff
 from nnunet_ext.slides.tissue import Tissue, find_tissue
 from nnunet_ext.storage.files import atomic_path, digest_of, reuse_key
 from nnunet_ext.storage.tables import read_frame, read_table

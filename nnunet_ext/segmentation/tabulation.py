@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from nnunet_ext.segmentation.interpreting import Interpretation
+from nnunet_ext.segmentation.interpretation import Interpretation
 from nnunet_ext.segmentation.scoring import Scoring
-from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import SlideSummary, stamp_of
 from nnunet_ext.segmentation.tasks import SlideTask
 from nnunet_ext.segmentation.tumour_bed import measure_bed, remove_bed_file

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from shapely.geometry.base import BaseGeometry
 
-from nnunet_ext.segmentation.interpreting import plain_ratios
-from nnunet_ext.segmentation.outline_files import write_regions
+from nnunet_ext.objects.outline_files import write_regions
+from nnunet_ext.segmentation.interpretation import plain_ratios
 from nnunet_ext.segmentation.result_folders import BED_FILE, REPLACED
-from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import Bed
 from nnunet_ext.slides.geometry import Frame
 from nnunet_ext.slides.raster import pixels_inside, trace
@@ -24,7 +24,7 @@ from nnunet_ext.storage.work import dated_folder
 # In micrometres. The bed is all that a disc of this radius cannot reach from outside without touching tumour.
 BED_RADIUS = 250
 _CELL = 8
-_MOST_CELLS = 2048
+_MAX_CELLS = 2048
 
 
 def measure_bed(result: StoredResult, classes: Mapping[str, list[str]]) -> Bed:
@@ -64,7 +64,7 @@ def remove_bed_file(folder: Path, bed: Bed | None) -> None:
 def _derived_bed(result: StoredResult, tumour: Sequence[int]) -> BaseGeometry:
     """In level-0 pixels. It is worked out on cells of whole pixels, so that it holds every pixel of tumour."""
     frame, resolution = result.frame, result.frame.resolution(result.level0)
-    step = max(round(_CELL / max(resolution)), math.ceil(max(frame.width, frame.height) / _MOST_CELLS))
+    step = max(round(_CELL / max(resolution)), math.ceil(max(frame.width, frame.height) / _MAX_CELLS))
     cells = Frame(
         math.ceil(frame.width / step), math.ceil(frame.height / step), step * frame.scale_x, step * frame.scale_y
     )

@@ -16,10 +16,10 @@ Item = TypeVar("Item")
 Appearance = dict[str, float]
 PATCH = 256
 _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
-_LEAST_STAINED_SHARE = 0.2
+_MIN_STAINED_SHARE = 0.2
 # As rare as three standard deviations.
 _CONFIDENCE = 0.99865
-_LEAST_SAMPLES = 5
+_MIN_SAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _traits_of(pixels: NDArray[np.uint8]) -> NDArray[np.float64] | None:
     channels = np.ascontiguousarray(np.moveaxis(pixels, 2, 0))
     brightest, darkest = channels.max(axis=0), channels.min(axis=0)
     stained = (brightest - darkest >= 8) & (darkest < 235) & (brightest > 35)
-    if stained.mean() < _LEAST_STAINED_SHARE:
+    if stained.mean() < _MIN_STAINED_SHARE:
         return None
     red, green, blue = (float(_DENSITY[channel[stained]].mean()) + 1e-3 for channel in channels)
     grey = channels.mean(axis=0, dtype=np.float32)
@@ -82,7 +82,7 @@ class UsualAppearance(BaseModel):
     @classmethod
     def of(cls, samples: Sequence[Appearance]) -> Self:
         """Student's prediction interval. Too few samples give no range."""
-        if (count := len(samples)) < _LEAST_SAMPLES:
+        if (count := len(samples)) < _MIN_SAMPLES:
             return cls(ranges={})
         deviations = stats.t.ppf(_CONFIDENCE, count - 1) * math.sqrt(1 + 1 / count)
         ranges = {}

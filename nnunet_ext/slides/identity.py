@@ -10,8 +10,8 @@ from nnunet_ext.slides.inputs import SlideFile
 Pixels = NDArray[np.uint8]
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 # Decoders and resampling differ by far less than neighbouring pixels of tissue do, and hardly at all over a block.
-_MOST_SHARE_OF_TEXTURE = 0.6
-_BLOCK, _MOST_LEVELS_IN_A_BLOCK = 8, 16
+_MAX_SHARE_OF_TEXTURE = 0.6
+_BLOCK, _MAX_LEVELS_IN_A_BLOCK = 8, 16
 
 
 def content_hash(file: SlideFile) -> str:
@@ -38,8 +38,8 @@ def texture_of(pixels: Pixels) -> float:
 def look_alike(first: Pixels, second: Pixels) -> bool:
     """Whether two images of one size show the same place of the same scan."""
     difference = first.astype(np.int16) - second
-    if np.median(np.abs(difference).sum(axis=2)) > _MOST_SHARE_OF_TEXTURE * texture_of(first):
+    if np.median(np.abs(difference).sum(axis=2)) > _MAX_SHARE_OF_TEXTURE * texture_of(first):
         return False
     rows, columns = (side // _BLOCK for side in first.shape[:2])
     blocks = difference[: rows * _BLOCK, : columns * _BLOCK].reshape(rows, _BLOCK, columns, _BLOCK, 3)
-    return bool(np.abs(blocks.mean(axis=(1, 3))).max(initial=0) <= _MOST_LEVELS_IN_A_BLOCK)
+    return bool(np.abs(blocks.mean(axis=(1, 3))).max(initial=0) <= _MAX_LEVELS_IN_A_BLOCK)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 Size = tuple[int, int]
 # Writers pad a level to a multiple of a power of two between these.
-_LEAST_PADDING, _MOST_PADDING = 16, 1024
+_MIN_PADDING, _MAX_PADDING = 16, 1024
 
 
 def true_downsamples(sizes: Sequence[Size], tile: int) -> dict[int, float]:
@@ -44,8 +44,8 @@ def possible_downsamples(full: Size, size: Size, tile: int) -> list[float]:
     exact = _whole_downsamples(full, size, padding=1)
     if exact:
         return _whole_downsamples(full, size, tile) if fills_whole_tiles else exact
-    padding = max(math.gcd(*size, _MOST_PADDING), tile if fills_whole_tiles else 1)
-    if padding >= _LEAST_PADDING:
+    padding = max(math.gcd(*size, _MAX_PADDING), tile if fills_whole_tiles else 1)
+    if padding >= _MIN_PADDING:
         return _whole_downsamples(full, size, padding)
     return [by_size] if is_rounded_from(full, size, by_size) else []
 

@@ -17,7 +17,7 @@ from nnunet_ext.slides.geometry import Box, Frame
 # Whole-number outlines often run exactly through pixel centres. This gives each such pixel to one side.
 _NUDGE = 1e-4
 # GDAL goes through all of a polygon's edges for each row, so an intricate one is painted in strips.
-_MOST_VERTICES, _FEWEST_ROWS = 10_000, 32
+_MAX_VERTICES, _FEWEST_ROWS = 10_000, 32
 # rasterio and shapely's `is_valid` change the warning filters, which all threads share.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -42,7 +42,7 @@ def _burn(canvas: NDArray[Any], geometries: NDArray[np.object_], values: NDArray
     parts, values = parts[has_area], values[owners[has_area]]
     if not len(parts):
         return
-    if box.height > _FEWEST_ROWS and shapely.get_num_coordinates(parts).max() > _MOST_VERTICES:
+    if box.height > _FEWEST_ROWS and shapely.get_num_coordinates(parts).max() > _MAX_VERTICES:
         upper = Box(box.left, box.top, box.width, box.height // 2)
         for half in (upper, Box(box.left, upper.bottom, box.width, box.height - upper.height)):
             _burn(canvas[half.within(box)], parts, values, frame, half)

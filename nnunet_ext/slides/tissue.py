@@ -18,7 +18,7 @@ _THUMBNAIL_MPP = 8.0
 # Wider than any glass at that resolution. A coarser thumbnail would average the walls of fat away.
 _THUMBNAIL_SIDE = 12_000
 # In grey levels. Fat, averaged over a thumbnail's pixel, differs from glass by little more.
-_LEAST_TINT = 6
+_MIN_TINT = 6
 _BLACK = 35
 # In micrometres: a gap that is closed, the side of a lumen that is filled, of one that the slide's edge cuts, and of a
 # speck that is dropped; and how far from tissue a class may lie.
@@ -72,7 +72,7 @@ class Tissue:
         if fits_in_a_lumen or any(self.mask[rim].any() for rim in rims):
             return True
         steps = np.concatenate([np.diff(self.thumbnail[..., 1][rim].astype(np.int16)) for rim in rims])
-        return bool((np.abs(steps) >= _LEAST_TINT).mean() > _UNEVEN_SHARE)
+        return bool((np.abs(steps) >= _MIN_TINT).mean() > _UNEVEN_SHARE)
 
     def glass(self, frame: Frame, box: Box) -> NDArray[np.bool_]:
         """Which pixels of `box` are surely glass, and so background whatever a model says."""
@@ -125,9 +125,9 @@ def stained(pixels: NDArray[np.uint8], glass: NDArray[np.int16]) -> NDArray[np.b
     red, green, blue = red - glass[0], green - glass[1], blue - glass[2]
     tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     # Pure white and black margins differ from tinted glass too, but have no colour of their own.
-    coloured = (np.minimum(tint, brightest - darkest) >= _LEAST_TINT) & (brightest > _BLACK)
+    coloured = (np.minimum(tint, brightest - darkest) >= _MIN_TINT) & (brightest > _BLACK)
     # Tissue without colour is dark and uneven. The edge of a margin is that too, but only as a thin line.
-    uneven = ndimage.maximum_filter(green, 3) - ndimage.minimum_filter(green, 3) >= _LEAST_TINT
+    uneven = ndimage.maximum_filter(green, 3) - ndimage.minimum_filter(green, 3) >= _MIN_TINT
     return coloured | ndimage.binary_opening((green < -25) & (brightest > _BLACK) & uneven, np.ones((5, 5)))
 
 
@@ -135,7 +135,7 @@ def _glass_colour(pixels: NDArray[np.int16]) -> NDArray[np.int16]:
     """Glass may be tinted, but not magenta as H&E is. Pure white is where the scanner did not look."""
     darkest, spread = pixels.min(axis=1), np.ptp(pixels, axis=1)
     magenta = (pixels[:, 0] + pixels[:, 2]) // 2 - pixels[:, 1]
-    candidates = pixels[(darkest > 180) & (darkest < 254) & (spread <= 20) & (magenta < _LEAST_TINT)]
+    candidates = pixels[(darkest > 180) & (darkest < 254) & (spread <= 20) & (magenta < _MIN_TINT)]
     return np.median(candidates, axis=0).astype(np.int16) if len(candidates) else np.full(3, 255, np.int16)
 
 

@@ -25,7 +25,7 @@ _TYPICAL_DEVIATION = 0.12
 _JPEG_QUALITIES = (30, 91)
 _BLUR_PIXELS = (0.5, 1.5)
 # As a share of a typical image's deviation.
-_MOST_NOISE = 0.25
+_MAX_NOISE = 0.25
 
 
 class Reorient(BasicTransform):
@@ -150,7 +150,7 @@ def _blur_and_noise(settings: SegmentationAugmentation, deviation: float) -> lis
     """nnU-Net's own, alike in all channels. One that is off is left out, so that it draws no random number."""
     blur = GaussianBlurTransform(_BLUR_PIXELS, synchronize_channels=True, synchronize_axes=True)
     # Despite its name, this is the noise's deviation.
-    noise = GaussianNoiseTransform(noise_variance=(0, _MOST_NOISE * deviation), synchronize_channels=True)
+    noise = GaussianNoiseTransform(noise_variance=(0, _MAX_NOISE * deviation), synchronize_channels=True)
     chances = ((blur, settings.blur_probability), (noise, settings.noise_probability))
     return [RandomTransform(transform, chance) for transform, chance in chances if chance]
 

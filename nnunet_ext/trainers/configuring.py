@@ -20,7 +20,7 @@ from nnunet_ext.trainers.plans import Json, plans_section
 _WORKING_DIAMETER = 100
 _LARGEST_SCALE = 4
 _SMALLEST_WORKING_SIDE = 128
-_MOST_BATCH_GROWTH = 4
+_MAX_BATCH_GROWTH = 4
 _PATCH_STEP = 16
 _PAPERS_WEIGHT = 5.0
 
@@ -85,7 +85,7 @@ def configured(recipe: Recipe, findings: Findings) -> Recipe:
         side = changes["patch_size"] = patch_side(findings.labels, recipe.working_patch_size, scale)
         if recipe.batch_size != "planned":
             # Small cases get smaller patches, and more of them for the same work.
-            more = min((recipe.working_patch_size * scale / side) ** 2, _MOST_BATCH_GROWTH)
+            more = min((recipe.working_patch_size * scale / side) ** 2, _MAX_BATCH_GROWTH)
             changes["batch_size"] = max(recipe.batch_size, int(recipe.batch_size * more))
     loss = recipe.loss
     if loss.foreground_weight == "auto":

@@ -9,13 +9,13 @@ from pathlib import Path
 import pandas as pd
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.inference.tile_store import StoredPlane, count_channels, read_pyramid
-from nnunet_ext.segmentation.reading import Results
 from nnunet_ext.segmentation.result_folders import PROBABILITIES_FILE, SUMMARY_FILE
-from nnunet_ext.segmentation.stored import StoredResult
+from nnunet_ext.segmentation.results import Results
+from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.tile_store import StoredPlane, count_channels, read_pyramid
 
 _OPEN_AT_A_TIME = 4
 

@@ -10,7 +10,7 @@ from nnunet_ext.classification.sources import read_collection
 from nnunet_ext.evaluation.ranking import areas_under_curve
 from nnunet_ext.recipes.loading import load_classifier_recipe
 from nnunet_ext.storage.tables import read_table
-from tests.classification.test_commands import TINY, write_image
+from tests.classification.graded_images import TINY, write_image
 from tests.stand_ins import write_model
 from tests.workspace import Workspace, load
 

@@ -13,7 +13,7 @@ from nnunet_ext.models.model import load_model
 from nnunet_ext.storage.cache import cache_entry
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.plans import Task
-from tests.networks.test_contract import build, recipe_of
+from tests.networks.contestants import build, recipe_of
 from tests.pyramids import painted_slide, write_pyramid
 from tests.stand_ins import write_model
 from tests.workspace import load

@@ -63,8 +63,8 @@ def test_a_scan_in_parts_gives_the_same_values_and_gradients(monkeypatch):
     torch.manual_seed(0)
     scan, cells, found = FourWayScan(4, 1, 2), torch.randn(3, 3, 4, 4), []
     for limit in (2**26, 1):
-        monkeypatch.setattr(block, "_MOST_STATES_AT_ONCE", limit)
-        monkeypatch.setattr(block, "_MOST_KEPT_STATES", limit)
+        monkeypatch.setattr(block, "_MAX_STATES_AT_ONCE", limit)
+        monkeypatch.setattr(block, "_MAX_KEPT_STATES", limit)
         output = scan(cells)
         found.append([output, *torch.autograd.grad(output.square().sum(), list(scan.parameters()))])
     assert all(torch.allclose(whole, parted, atol=1e-4) for whole, parted in zip(*found, strict=True))

@@ -11,7 +11,7 @@ from nnunet_ext.runtime.devices import mixed_precision
 from nnunet_ext.trainers.loss_choice import build_loss
 from nnunet_ext.trainers.optimization import build_optimizer
 from nnunet_ext.trainers.stepping import Stepper
-from tests.networks.test_contract import build, every_network, recipe_of
+from tests.networks.contestants import build, every_network, recipe_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA GPU")
 CUDA = torch.device("cuda")

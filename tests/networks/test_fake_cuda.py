@@ -16,7 +16,7 @@ from nnunet_ext.losses.dcca import danet_loss
 from nnunet_ext.networks.danet.network import DANet
 from nnunet_ext.runtime.devices import mixed_precision
 from nnunet_ext.trainers.loss_choice import build_loss
-from tests.networks.test_contract import build, every_network, recipe_of
+from tests.networks.contestants import build, every_network, recipe_of
 
 CUDA = torch.device("cuda", 0)
 pytestmark = [

@@ -5,13 +5,13 @@ import pytest
 import torch
 from scipy import ndimage
 
-from nnunet_ext.inference.tile_store import TileStore
 from nnunet_ext.objects.borders import with_borders, without_borders
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup, clean_mask, clean_plane
 from nnunet_ext.objects.segmenter import Segmenter
 from nnunet_ext.objects.stored_logits import read_logits, write_logits
 from nnunet_ext.runtime.workers import in_processes
 from nnunet_ext.slides.geometry import Box, Resolution
+from nnunet_ext.slides.tile_store import TileStore
 
 EIGHT = np.ones((3, 3))
 

@@ -1,8 +1,5 @@
 """What each release stored still opens, resumes and predicts as it did. `make_samples.py` made the archives."""
 
-import tarfile
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tifffile
@@ -11,16 +8,11 @@ from PIL import Image
 from nnunet_ext.storage.files import flattened
 from nnunet_ext.storage.tables import read_table
 from tests.pyramids import write_pyramid
+from tests.released.archives import unpacked
 from tests.released.make_samples import BUDGET
 from tests.workspace import checkpoint, load
 
 TRAINER = "nnUNetTrainerHistology"
-
-
-def unpacked(workspace, release):
-    with tarfile.open(Path(__file__).with_name(f"{release}.tar.xz")) as archive:
-        archive.extractall(workspace.root, filter="data")
-    return workspace
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from nnunet_ext.storage.tables import read_table
 from tests.marked_slides import held_out
 from tests.one_slide import feature, write_features
 from tests.pyramids import square
+from tests.released.archives import unpacked
 from tests.released.make_samples import (
     CHALLENGE,
     COMPARING,
@@ -21,7 +22,6 @@ from tests.released.make_samples import (
     TRAINER,
     write_loop_slide,
 )
-from tests.released.test_samples import unpacked
 from tests.workspace import load
 
 BRIEFLY = ("--folds", 0, "--set=epochs=1", "--set=iterations_per_epoch=2")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from nnunet_ext.cli.doctor import Severity, check_gpus
 from nnunet_ext.errors import UserError
-from nnunet_ext.experiments.checkup import Severity, check_gpus
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.workers import usable_cores
 

@@ -6,11 +6,11 @@ import shapely
 from scipy import ndimage
 from skimage import measure as skimage_measure
 
-from nnunet_ext.inference.tile_store import TileStore
-from nnunet_ext.segmentation.lesions import find_lesions
-from nnunet_ext.segmentation.measuring import measure
-from nnunet_ext.segmentation.simplifying import with_corners
+from nnunet_ext.objects.measurements import measure
+from nnunet_ext.objects.simplification import with_corners
+from nnunet_ext.objects.tracing import find_lesions
 from nnunet_ext.slides.geometry import Box, Resolution
+from nnunet_ext.slides.tile_store import TileStore
 
 
 def traced(folder, mask):

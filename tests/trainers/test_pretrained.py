@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import nnunet_ext
-from nnunet_ext.experiments.following import standing_in
 from nnunet_ext.recipes.loading import load_recipe, shipped_recipes
 from nnunet_ext.recipes.schema import Augmentation
 from nnunet_ext.trainers.configuring import LabelSurvey, foreground_weight, patch_side, working_scale
+from nnunet_ext.training.progress import standing_in
 from tests.encoders import tiny_convnext
 from tests.workspace import TINY, checkpoint, load
 

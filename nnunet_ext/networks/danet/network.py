@@ -11,7 +11,7 @@ from nnunet_ext.networks.danet.backbone import Backbone
 from nnunet_ext.networks.danet.selection import BranchSelection, Method
 
 # The input values, of all backbones together, whose activations fit on a GPU of 11 GB.
-_MOST_KEPT = 2**24
+_MAX_KEPT = 2**24
 MAIN = "image"
 AUXILIARY = ("nuclei", "non-nuclei")
 
@@ -68,7 +68,7 @@ class DANet(nn.Module):
     def forward(self, image: Tensor, mask: Tensor) -> Output:
         parts = decompose(image, mask)
         maps = {
-            part: self.projections[part](recomputed(backbone, parts[part], above=_MOST_KEPT // len(self.backbones)))
+            part: self.projections[part](recomputed(backbone, parts[part], above=_MAX_KEPT // len(self.backbones)))
             for part, backbone in self.backbones.items()
         }
         for part, fuse in self.fusions.items():

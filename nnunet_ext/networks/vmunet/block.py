@@ -13,7 +13,7 @@ from nnunet_ext.networks.vmunet.scan import selective_scan
 _SHORTEST_STEP, _LONGEST_STEP = 1e-3, 1e-1
 _WAYS = 4
 # A scan holds a few values for each value of its states. Larger ones run in parts, and again in the backward pass.
-_MOST_KEPT_STATES, _MOST_STATES_AT_ONCE = 2**24, 2**26
+_MAX_KEPT_STATES, _MAX_STATES_AT_ONCE = 2**24, 2**26
 
 
 def _weights(inputs: int, outputs: int) -> nn.Parameter:
@@ -56,11 +56,11 @@ class FourWayScan(nn.Module):
         batch, states = sequences.shape[0], self.sizes[1]
         inputs = [sequences, steps, writes, reads]
         # An exported graph has a symbol for its batch, and so is not cut.
-        size = max(1, _MOST_STATES_AT_ONCE // (states * sequences.shape[1:].numel()))
+        size = max(1, _MAX_STATES_AT_ONCE // (states * sequences.shape[1:].numel()))
         parts = zip(*(each.split(size) for each in inputs), strict=True) if isinstance(batch, int) else [inputs]
         scanned = [
             recomputed(
-                selective_scan, values, own_steps, rates, own_writes, own_reads, above=_MOST_KEPT_STATES // states
+                selective_scan, values, own_steps, rates, own_writes, own_reads, above=_MAX_KEPT_STATES // states
             )
             for values, own_steps, own_writes, own_reads in parts
         ]

@@ -21,8 +21,8 @@ Geometries = NDArray[np.object_]
 # In level-0 pixels: as far as rounding to whole pixels moves a vertex.
 _ROUNDING = 0.51
 # People meet one or two of a good model's edges by chance.
-_FEWEST_EDGES, _LEAST_SHARE = 5, 1 / 3
-_LEAST_SHARE_OF_A_PIECE = 0.1
+_FEWEST_EDGES, _MIN_SHARE = 5, 1 / 3
+_MIN_SHARE_OF_A_PIECE = 0.1
 _OUTLINES_AT_A_TIME = 50_000
 
 
@@ -127,7 +127,7 @@ def _likeness(shapes: Geometries, outlines: Geometries) -> NDArray[np.int_]:
     np.maximum.at(their_share, pairs[:, 0], counts / their_edge_counts[pairs[:, 1]])
 
     is_whole = shared_counts == edge_counts
-    has_many = (shared_counts >= _FEWEST_EDGES) & (np.maximum(shared_counts / edge_counts, their_share) >= _LEAST_SHARE)
+    has_many = (shared_counts >= _FEWEST_EDGES) & (np.maximum(shared_counts / edge_counts, their_share) >= _MIN_SHARE)
     # A rectangle that is simply right can equal the model's. Only one that also starts and runs like it is a copy.
     first_edges = np.searchsorted(shape_of, np.arange(len(edge_counts)))
     their_first_edges = np.searchsorted(outline_of, outline_of[nearest[first_edges]])
@@ -135,7 +135,7 @@ def _likeness(shapes: Geometries, outlines: Geometries) -> NDArray[np.int_]:
     is_plain = is_rectangle(shapes)
     lengths = np.hypot(*(points[own_starts + 1] - points[own_starts]).T)
     shared_lengths = np.bincount(shape_of, lengths * is_shared)
-    is_piece = ~is_plain & (shared_lengths >= _LEAST_SHARE_OF_A_PIECE * shapely.length(shapes))
+    is_piece = ~is_plain & (shared_lengths >= _MIN_SHARE_OF_A_PIECE * shapely.length(shapes))
     is_copy = is_whole & (starts_alike | ~is_plain)
     return np.select([is_copy, has_many, is_piece], [Likeness.WHOLE, Likeness.EDITED, Likeness.PIECE], Likeness.NONE)
 

@@ -34,7 +34,7 @@ from nnunet_ext.storage.names import match_key, matches_any
 # From all the values in a cohort's masks to what they mean.
 MaskConvention = Callable[[Collection[int]], Mapping[int, Meaning]]
 Unlabelled = Literal["background", "ignore"]
-_LEAST_SHARE_ON_TISSUE = 0.1
+_MIN_SHARE_ON_TISSUE = 0.1
 _FOR_LINES = "Lines count with --line-width."
 # In micrometres, about that of a nucleus.
 _LINE_WIDTH = 8.0
@@ -218,7 +218,7 @@ class LabelSource:
             return
         if outside > len(lesions) / 2 or inside.sum() < shapely.area(lesions).sum() / 2:
             problem = f"lies outside {slide.path.name}."
-        elif _share_on_tissue(own, tissue) < _LEAST_SHARE_ON_TISSUE:
+        elif _share_on_tissue(own, tissue) < _MIN_SHARE_ON_TISSUE:
             problem = f"lies almost wholly on the glass of {slide.path.name}."
         else:
             return

@@ -13,7 +13,7 @@ from nnunet_ext.imaging.colours import Colour
 
 Draft = Literal["unchanged", "changed"]
 UNCLASSIFIED = "unclassified"
-MOST_CROSSINGS = 20_000
+MAX_CROSSINGS = 20_000
 _FARTHEST_COORDINATE = 1e9
 DEEPEST_NESTING = 64
 # A hand-drawn island may stray a little over the outline of its exclusion.
@@ -114,14 +114,14 @@ def open_line(points: ArrayLike) -> BaseGeometry:
 
 def _refuse_tangle(vertices: NDArray[np.float64]) -> None:
     """Repair takes time with the number of crossings, which can be the square of the number of points."""
-    if len(vertices) ** 2 / 2 <= MOST_CROSSINGS:
+    if len(vertices) ** 2 / 2 <= MAX_CROSSINGS:
         return
     edges = shapely.linestrings(np.stack([vertices[:-1], vertices[1:]], axis=1))
     index, crossings = shapely.STRtree(edges), 0
     for start in range(0, len(edges), 16):
         crossings += index.query(edges[start : start + 16], predicate="crosses").shape[1]
-        if crossings > 2 * MOST_CROSSINGS:
-            raise ValueError(f"an outline crosses itself more than {MOST_CROSSINGS:,} times")
+        if crossings > 2 * MAX_CROSSINGS:
+            raise ValueError(f"an outline crosses itself more than {MAX_CROSSINGS:,} times")
 
 
 def rectangle(points: Sequence[tuple[float, float]]) -> BaseGeometry:

@@ -1,0 +1,1 @@
+"""`report` and `evaluate`: scores models and masks, and compares them."""

@@ -1,0 +1,73 @@
+"""Chooses and stores each model's clean-up."""
+
+from dataclasses import replace
+
+from nnunet_ext.comparison.scored_models import validation_predictions
+from nnunet_ext.datasets.format import data_hash
+from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.evaluation.cleanup_choice import CleanupChooser
+from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.models.chosen_cleanup import (
+    CLEANUP_FILE,
+    ChosenCleanup,
+    PatientsCleanup,
+    read_chosen_cleanup,
+    validation_key,
+    weight_stamps,
+)
+from nnunet_ext.models.trained import TrainedFold, TrainedModel
+from nnunet_ext.storage.files import write_json
+
+_MAX_PARTS = 10
+
+
+def stored_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup | None:
+    """Changes no file."""
+    stored = _read(model, dataset)
+    if stored and stored.format_version == 1 and len(stored.without_fold) == 1:
+        # That version kept no choices by patient, without which a single fold is scored with the default.
+        folds = [fold for fold in model.folds if fold.number in stored.without_fold]
+        stored.without_patients = _chosen(replace(model, folds=folds), dataset).without_patients if folds else []
+    return stored
+
+
+def choose_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup:
+    """Again only if a fold has been added, or trained or validated anew."""
+    stored, key = _read(model, dataset), validation_key(model.folder, [fold.number for fold in model.folds])
+    if stored and stored.format_version > 1 and stored.key == key:
+        return stored
+    chosen = _chosen(model, dataset)
+    write_json(model.folder / CLEANUP_FILE, chosen.model_dump(mode="json"))
+    return chosen
+
+
+def _read(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup | None:
+    return read_chosen_cleanup(model.folder, data_hash(model.description), dataset.class_names)
+
+
+def _chosen(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup:
+    cases, folds = dataset.in_split("train"), [fold.number for fold in model.folds]
+    predictions = validation_predictions(model, dataset, None).by_case
+    chooser = CleanupChooser(cases, predictions, Rules.for_dataset(dataset, cases), dataset.resolution)
+    without_patients = _without_patients(chooser, model.folds[0]) if len(folds) == 1 else []
+    # A choice from a single patient could be scored on nobody else, so the model ships what is scored.
+    cleanup = without_patients[0].cleanup if len(without_patients) == 1 else chooser.choose(unseen=set())
+    return ChosenCleanup(
+        cleanup=cleanup,
+        without_fold={fold.number: chooser.choose(unseen=set(fold.cases)) for fold in model.folds},
+        without_patients=without_patients,
+        data=data_hash(model.description),
+        key=validation_key(model.folder, folds) or "",
+        weights=weight_stamps(model.folder, folds),
+    )
+
+
+def _without_patients(chooser: CleanupChooser, fold: TrainedFold) -> list[PatientsCleanup]:
+    """Deals the fold's patients into parts, each of which gets a choice from the others."""
+    patient_of = chooser.patient_of
+    patients, choices = sorted({patient_of[case] for case in fold.cases if case in patient_of}), []
+    for first in range(min(len(patients), _MAX_PARTS)):
+        part = set(patients[first::_MAX_PARTS])
+        unseen = {case for case, patient in patient_of.items() if patient in part}
+        choices.append(PatientsCleanup(patients=sorted(part), cleanup=chooser.choose(unseen)))
+    return choices

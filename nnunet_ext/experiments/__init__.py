@@ -1,1 +1,0 @@
-"""Runs whole experiments through nnU-Net's own commands."""

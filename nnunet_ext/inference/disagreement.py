@@ -1,0 +1,37 @@
+"""How far a model's folds agree, from a sample of each window's pixels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from nnunet_ext.inference.windows import labels_of
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.objects.cleanup import Cleanup
+
+_STEP = 8
+_MIN_MARKED_SHARE = 0.05
+
+
+def class_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None) -> Tensor:
+    """Folds that differ only on where a border lies agree."""
+    labels, outputs = labels_of(logits, card, cleanup)
+    return outputs if card.has_borders else labels
+
+
+def sample_of(logits: Tensor) -> Tensor:
+    """(folds, outputs, pixels), from one window's (folds, outputs, height, width)."""
+    return logits[..., ::_STEP, ::_STEP].flatten(2).clone()
+
+
+def marked_and_dissenting(samples: Sequence[Tensor], card: ModelCard, cleanup: Cleanup | None) -> list[float]:
+    """Summed over the windows: the share that a fold or the ensemble marks, and the share on which a fold dissents."""
+    by_fold = torch.stack(list(samples), dim=2)
+    agreed = class_of(by_fold.mean(0), card, cleanup)
+    own = torch.stack([class_of(fold, card, cleanup) for fold in by_fold])
+    return torch.stack([(own > 0) | (agreed > 0), own != agreed]).float().mean((1, 3)).sum(1).tolist()
+
+
+def disagreement(marked: float, dissenting: float, windows: int) -> float:
+    """Dissent over a few specks is not taken for dissent over all."""
+    return round(dissenting / max(marked, _MIN_MARKED_SHARE * windows, 1e-9), 4)

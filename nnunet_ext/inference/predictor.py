@@ -1,0 +1,76 @@
+"""`nnunet_ext.load_model`: predicts images that are in memory."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nnunet_ext.api import arguments
+from nnunet_ext.api.arguments import ByClass, Folds, Mpp, PathLike
+from nnunet_ext.errors import UserError
+from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.windows import Blender, labels_of
+from nnunet_ext.models import model as stored
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.runtime.devices import pick_device
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.tissue import glass_in_image
+
+_MAX_PIXELS = 2**26
+
+
+class Predictor:
+    """A model that is ready to run. `labels` names each value of its masks, and `mpp` is the resolution it works at."""
+
+    def __init__(self, card: ModelCard, backend: Backend) -> None:
+        self._card, self._backend = card, backend
+        self.labels = card.classes
+        self.mpp = card.resolution
+
+    def predict(
+        self,
+        image: ArrayLike,
+        mpp: Mpp | None = None,
+        *,
+        mirror: bool | None = None,
+        cleanup: bool = True,
+        min_size: ByClass = None,
+        max_hole: ByClass = None,
+        threshold: ByClass = None,
+    ) -> NDArray[np.uint8]:
+        """The label of each pixel of an 8-bit RGB `image` of (height, width, 3), at the image's own size.
+
+        `mpp` is the image's resolution in micrometres per pixel. Windows, glass and clean-up are as in `segment`.
+        Areas are in square micrometres, or in pixels for a model without a resolution.
+        """
+        card, pixels, resolution = self._card, np.asarray(image), arguments.as_optional_resolution(mpp, "mpp")
+        self._refuse_unfit(pixels, resolution)
+        asked = card.cleanup_as_asked(cleanup, arguments.as_overrides(min_size, max_hole, threshold), card.resolution)
+        chosen = card.cleanup_in_pixels(asked, resolution)
+        blender = Blender(card, self._backend, card.prediction.mirror if mirror is None else mirror)
+        logits = blender.image_logits(pixels, card.prediction.overlap, resolution)
+        labels = labels_of(logits, card, chosen)[0].cpu().numpy()
+        return card.segmenter(chosen).mask(labels, glass_in_image(pixels, resolution) if resolution else None)
+
+    def _refuse_unfit(self, pixels: NDArray[np.uint8], resolution: Resolution | None) -> None:
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+            raise UserError(
+                f"The image is {pixels.dtype} of shape {pixels.shape}. Give uint8 RGB of (height, width, 3)."
+            )
+        if self.mpp and not resolution:
+            raise UserError(f"The model works at {self.mpp}. Give the image's resolution with mpp=.")
+        if resolution and not self.mpp:
+            raise UserError("The model records no resolution. Give it to load_model with mpp=, or leave it out here.")
+        enlargement = resolution.pixel_mm2 / self.mpp.pixel_mm2 if resolution and self.mpp else 1
+        if pixels.size // 3 * max(enlargement, 1) > _MAX_PIXELS:
+            raise UserError(f"The image comes to over {_MAX_PIXELS:,} pixels. Use `segment`, which works in blocks.")
+
+
+def load_model(
+    path: PathLike, *, folds: Folds = None, mpp: Mpp | None = None, device: str | None = None, exact: bool = False
+) -> Predictor:
+    """Loads an nnU-Net results folder, one fold's folder or an exported model. The folds predict as an ensemble.
+
+    `mpp` is the resolution of its training images, where it records none. `exact` computes in torch with fp32.
+    """
+    model = stored.load_model(arguments.as_path(path), arguments.as_fold_names(folds))
+    model.card.mpp = arguments.as_optional_resolution(mpp, "mpp") or model.card.mpp
+    return Predictor(model.card, Backend.for_model(model, pick_device(device), exact=exact))

@@ -1,0 +1,1 @@
+"""`plan`, `run`, `tune`, `measure` and `distill`: training through nnU-Net's own commands."""

@@ -1,0 +1,1 @@
+"""`distill`: a small, fast model that learns the labels of a larger one."""

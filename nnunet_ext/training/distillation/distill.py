@@ -1,0 +1,184 @@
+"""`nnunet-ext distill`: trains a small model to give a larger one's labels."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nnunet_ext.datasets import folders
+from nnunet_ext.datasets.format import DESCRIPTION_FILE
+from nnunet_ext.datasets.patients import find_patients
+from nnunet_ext.datasets.raw import RawDataset, Reference
+from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.evaluation.overlap import foreground_dice
+from nnunet_ext.evaluation.summary import number
+from nnunet_ext.imaging.images import read_rgb
+from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.engines.int8 import refuse_without_nncf
+from nnunet_ext.inference.export import export_model, refuse_occupied
+from nnunet_ext.inference.large_windows import with_large_windows
+from nnunet_ext.inference.windows import Blender
+from nnunet_ext.models.model import Model, load_model
+from nnunet_ext.models.seen import Seen, export_seen, identities
+from nnunet_ext.objects.cleanup import Cleanup
+from nnunet_ext.recipes.loading import load_recipe
+from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.runtime.devices import pick_device
+from nnunet_ext.runtime.programs import run_nnunet
+from nnunet_ext.runtime.progress import Announce, silently, track
+from nnunet_ext.slides.appearance import evenly
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.storage.files import file_stamps, read_json, reuse_key
+from nnunet_ext.storage.names import identifier_key
+from nnunet_ext.storage.work import atomic_folder, locked, work_folder
+from nnunet_ext.trainers.plans import plans_section
+from nnunet_ext.training.distillation import scores
+from nnunet_ext.training.distillation.quantisation import Int8Trial, refuse_without_held_out_cases, try_int8
+from nnunet_ext.training.distillation.teacher_labels import UnlabelledSlide, unlabelled_slides, write_lessons
+
+_DATASET, _PLANS = "Dataset001_Lessons", "student"
+_MAX_TRAINING_IMAGES, _MAX_SCORED = 5000, 2000
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`dice` is pooled, and None without cases to score. `speed` is in megapixels a second."""
+
+    dice: float | None
+    speed: float
+
+
+@dataclass(frozen=True)
+class Distilled:
+    """`cases` is the number that both models were scored on."""
+
+    folder: Path
+    teacher: Figures
+    student: Figures
+    cases: int
+    int8: Int8Trial | None
+    warnings: list[str]
+
+
+def distill(
+    teacher: Model,
+    output: Path,
+    *,
+    slides: Sequence[Path] = (),
+    slide_mpp: Resolution | None = None,
+    recipe: str | None = None,
+    settings: Sequence[str] = (),
+    int8: bool = False,
+    device: str | None = None,
+    announce: Announce = silently,
+) -> Distilled:
+    """An interrupted run goes on from a hidden folder beside `output`."""
+    refuse_occupied(output)
+    if teacher.card.region_labels:
+        raise FileError(teacher.folder, "has region labels, which a student cannot learn. Train it with plain labels.")
+    chosen = pick_device(device)
+    recipe = recipe or ("student" if chosen.type == "cuda" else "student-cpu")
+    student_recipe, dataset = load_recipe(recipe, settings), scores.dataset_of(teacher)
+    if dataset and any(len(case.images) > 1 for case in dataset.references):
+        raise FileError(dataset.folder, "has a file for each channel. Convert it to RGB with `convert patches`.")
+    seen = scores.seen_by(teacher) if dataset else Seen()
+    images = evenly(scores.training_images(dataset, seen), _MAX_TRAINING_IMAGES) if dataset else []
+    unlabelled = unlabelled_slides(slides, teacher.card, slide_mpp)
+    count = len(images) + sum(len(slide.tiles) for slide in unlabelled)
+    if not count:
+        raise FileError(
+            teacher.folder, "has no training images at hand. Give slides with tissue in them with --slides."
+        )
+    seen |= _seen_in(unlabelled, dataset)
+    if int8:
+        refuse_without_nncf()
+        refuse_without_held_out_cases(teacher, dataset, {"0": seen})
+
+    work = output.absolute().with_name(f".distilling-{output.absolute().name}")
+    inputs = file_stamps([*images, *(slide.file.path for slide in unlabelled)])
+    key = reuse_key(teacher.digest(), teacher.card.shipped_cleanup, inputs, slide_mpp, student_recipe)
+    lock, busy = Path(f"{work}.lock"), FileError(output, "is being distilled by another process. Wait for it.")
+    with locked(lock, busy), work_folder(work, key):
+        lessons = work / folders.RAW / _DATASET
+        if not (lessons / DESCRIPTION_FILE).exists():
+            announce(f"The teacher labels {len(images)} training images and {count - len(images)} tiles of slides.")
+            pixels = itertools.chain(map(read_rgb, images), *(slide.images() for slide in unlabelled))
+            blender = Blender(teacher.card, Backend.for_model(teacher, chosen), teacher.card.prediction.mirror)
+            write_lessons(lessons, track(pixels, "Labelling", count), blender)
+        announce(f"Training the student with {recipe}. nnU-Net's log is {work / 'training.log'}.")
+        trained = _as_student(_train(work, recipe, settings, student_recipe, chosen), teacher)
+        with atomic_folder(output) as draft:
+            export_model(trained, draft)
+            export_seen(seen, draft, 0)
+            trial = try_int8(draft, dataset, {"0": seen}) if int8 and dataset else None
+            cases, warnings = _cases_to_score(dataset, seen)
+            figures = _figures([teacher, load_model(draft)], dataset, cases, chosen)
+    lock.unlink(missing_ok=True)
+    return Distilled(output, figures[0], figures[1], len(cases), trial, warnings)
+
+
+def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> Seen:
+    """A slide's patient is known only where the dataset has the slide, or a pattern that fits its name."""
+    names = [identifier_key(slide.file.name) for slide in slides]
+    seen = Seen(
+        patients=names, slides=names, pixels=[each for slide in slides for each in slide.hashes], has_all_hashes=True
+    )
+    if dataset is None:
+        return seen
+    known = (identities(dataset, case.name) for case in dataset.references)
+    patients = [patient for patient, slide, hashes in known if seen.includes(patient, slide, hashes)]
+    for slide in slides:
+        with suppress(UserError):
+            found = find_patients({slide.file.name: slide.file.names}, None, dataset.settings.get("patient_pattern"))
+            patients += map(identifier_key, (found or {}).values())
+    return seen | Seen(patients=patients, has_all_hashes=True)
+
+
+def _train(work: Path, recipe_name: str, settings: Sequence[str], recipe: Recipe, device: torch.device) -> Path:
+    """With nnU-Net folders of its own, so that the user's gain no dataset."""
+    variables, log = {name: str(work / name) for name in folders.VARIABLES}, work / "training.log"
+    planning = ["plan", "-d", "1", "--recipe", recipe_name, "--name", _PLANS, *(f"--set={each}" for each in settings)]
+    run_nnunet("nnunet-ext", planning, log, variables)
+    training = ["1", "2d", "0", "--c", "-tr", recipe.trainer, "-p", _PLANS, "-device", device.type]
+    run_nnunet("nnUNetv2_train", training, log, variables)
+    return work / folders.RESULTS / _DATASET / f"{recipe.trainer}__{_PLANS}__2d"
+
+
+def _as_student(folder: Path, teacher: Model) -> Model:
+    """It has learnt the teacher's thresholds, and takes over the rest of its clean-up."""
+    student, card = load_model(folder), teacher.card
+    sizes = {name: each.model_copy(update={"threshold": 0.5}) for name, each in card.shipped_cleanup.classes.items()}
+    inherited = {key: getattr(card, key) for key in ("dataset", "mpp", "colours", "appearance")}
+    own = {"name": f"student of {card.name}", "cleanup": Cleanup(unit=card.shipped_cleanup.unit, classes=sizes)}
+    student = Model(folder, student.card.model_copy(update=inherited | own), student.weights)
+    labels = plans_section(read_json(folder / "plans.json"))["found"].get("labels")
+    return with_large_windows(student, labels["case_side"]) if labels else student
+
+
+def _cases_to_score(dataset: RawDataset | None, seen: Seen) -> tuple[list[Reference], list[str]]:
+    cases, warnings = [], []
+    if dataset:
+        cases = [case for split in ("train", "test") for case in scores.unseen_cases(dataset, seen, split)]
+    if dataset and not cases:
+        slides = Seen(slides=seen.slides, pixels=seen.pixels)
+        cases = [case for case in dataset.in_split("test") if not slides.includes(*identities(dataset, case.name))]
+        warnings = ["The scored test cases are of patients that were trained on, which flatters both models."]
+    if not cases:
+        warnings = [
+            "There is no labelled case that neither model trained on, so the student's Dice is unknown. Distil one "
+            "fold with --folds, or score it on other slides with `segment --annotations`."
+        ]
+    return evenly(cases, _MAX_SCORED), warnings
+
+
+def _figures(
+    models: Sequence[Model], dataset: RawDataset | None, cases: Sequence[Reference], device: torch.device
+) -> list[Figures]:
+    dice = [
+        number(foreground_dice(scores.counts_of(model, dataset, cases, device))) if dataset and cases else None
+        for model in models
+    ]
+    return list(map(Figures, dice, scores.speeds_of(models, device)))

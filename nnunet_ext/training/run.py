@@ -1,0 +1,123 @@
+"""`nnunet-ext run`: from a dataset and recipes to a report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnunet_ext.comparison.report import Report, ReportRequest, make_report, report_folder
+from nnunet_ext.datasets import folders
+from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.datasets.splits import FOLD_COUNT
+from nnunet_ext.errors import UserError, refuse_all, some_of
+from nnunet_ext.recipes.loading import load_recipe, recipe_path
+from nnunet_ext.runtime.devices import pick_device, worker_environments
+from nnunet_ext.runtime.progress import Announce, silently
+from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
+from nnunet_ext.runtime.workers import result_or_error, run_each
+from nnunet_ext.trainers import freshness, model_folder
+from nnunet_ext.trainers.fine_tuning import Start
+from nnunet_ext.training.folds import FoldJob, train_fold
+from nnunet_ext.training.plan import Planned, plan, plan_fine_tuning
+from nnunet_ext.training.progress import following
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """`report` is None if it could not be written, and `failures` then says why. `models` are by recipe."""
+
+    report: Report | None
+    failures: list[str]
+    models: dict[str, Path]
+
+
+def run(
+    dataset_id: int,
+    recipes: Sequence[str] = (),
+    *,
+    folds: Sequence[int] = (),
+    settings: Sequence[str] = (),
+    name: str | None = None,
+    start_from: Path | None = None,
+    distinct_patients: bool = False,
+    baseline: str | None = None,
+    device: str | None = None,
+    slurm: Slurm | None = None,
+    announce: Announce = silently,
+) -> RunOutcome:
+    """No `folds` means all of the split's. `settings` apply to every recipe, or to that of `start_from`."""
+    dataset = RawDataset.with_id(dataset_id)
+    start = Start(start_from) if start_from else None
+    if start and recipes:
+        raise UserError("--from goes on with its model's own recipe. Leave out --recipe, and change keys with --set.")
+    if not recipes and not start:
+        recipes = [_recommended_recipe(device, slurm)]
+        announce(f"Using the recommended recipe for this device, {recipes[0]}.")
+    _refuse_unclear_request(recipes, settings, name)
+    request = ReportRequest(dataset_id, baseline=baseline, predict_test=True, device=device, choose_cleanups=True)
+    report_folder(request)
+    environments = [] if slurm else worker_environments(pick_device(device))
+    chosen = _chosen_folds(dataset, folds)
+    if start:
+        start.refuse_if_unfit(dataset, chosen, distinct_patients)
+        if gains := start.about_new_tiles(dataset, chosen):
+            announce(gains)
+        plans = [plan_fine_tuning(dataset_id, start, settings, name, announce)]
+        recipes = [plans[0].plans_name]
+    else:
+        plans = [plan(dataset_id, recipe, settings, name, announce) for recipe in recipes]
+    _refuse_old_folds(plans, dataset)
+    jobs = [FoldJob(planned, fold, device, max(1, slurm.gpus) if slurm else 1) for planned in plans for fold in chosen]
+    waiting = [job for job in jobs if not job.is_finished]
+    announce(f"{len(waiting)} folds to train, {len(jobs) - len(waiting)} finished already.")
+
+    if slurm:
+        logs = folders.root(folders.RESULTS) / dataset.folder.name / "slurm_logs"
+        training = submit(train_fold, waiting, slurm, logs)
+        reporting = submit(make_report, [request], slurm, logs, after=training)
+        announce(f"Submitted to Slurm, with logs in {logs}. The jobs go on and write the report if you stop waiting.")
+        outcomes = wait_for(training, waiting)
+    else:
+        outcomes = run_each(train_fold, waiting, environments)
+    failures = []
+    with following(waiting, announce):
+        for job, error in outcomes:
+            announce(f"{job}: {'failed' if error else 'finished'}")
+            if error:
+                failures.append(f"{job}: {error}")
+    announce("Choosing the clean-up, predicting the test set and writing the report.")
+    report = next(wait_for(reporting, [request]))[1] if slurm else result_or_error(make_report, request)
+    models = {recipe: planned.model_folder for recipe, planned in zip(recipes, plans, strict=True)}
+    if isinstance(report, UserError):
+        return RunOutcome(None, [*failures, f"the report: {report}"], models)
+    return RunOutcome(report, failures, models)
+
+
+def _recommended_recipe(device: str | None, slurm: Slurm | None) -> str:
+    """On a cluster, this machine says nothing of those that will train."""
+    has_gpu = slurm.gpus > 0 and (device or "cuda").lower() == "cuda" if slurm else pick_device(device).type == "cuda"
+    return "pretrained" if has_gpu else "pretrained-cpu"
+
+
+def _refuse_unclear_request(recipes: Sequence[str], settings: Sequence[str], name: str | None) -> None:
+    """Before any preprocessing, which can take hours."""
+    models = [(load_recipe(recipe, settings).trainer, name or recipe_path(recipe).stem) for recipe in recipes]
+    twice = {model for model in models if models.count(model) > 1}
+    refuse_all(
+        "Give each recipe once, and run recipes of one trainer under different names:", map(" as ".join, sorted(twice))
+    )
+
+
+def _chosen_folds(dataset: RawDataset, folds: Sequence[int]) -> list[int]:
+    # Without a split file, nnU-Net makes five folds when the first one starts.
+    available = range(len(dataset.folds) or FOLD_COUNT)
+    if unknown := [fold for fold in folds if fold not in available]:
+        raise UserError(f"{dataset.folder.name} has no fold {some_of(unknown)}. Its folds are {some_of(available)}.")
+    return sorted(set(folds or available))
+
+
+def _refuse_old_folds(plans: Sequence[Planned], dataset: RawDataset) -> None:
+    """A finished fold is passed over, so its trainer never gets to check that the data is still the same."""
+    if dataset.folds:
+        identity = freshness.identity(folders.root(folders.PREPROCESSED) / dataset.folder.name, dataset.description)
+        for planned in plans:
+            model_folder.refuse_other_settings(planned.model_folder, planned.recipe, identity)

@@ -1,0 +1,110 @@
+"""Trains and scores the trials of a search, on a split inside one fold's training patients."""
+
+import os
+import shutil
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from nnunetv2.run.run_training import maybe_load_checkpoint
+
+from nnunet_ext.datasets import folders
+from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.datasets.splits import Fold
+from nnunet_ext.evaluation.overlap import foreground_dice
+from nnunet_ext.models.model import load_model
+from nnunet_ext.recipes.loading import with_settings
+from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.runtime.devices import pick_device
+from nnunet_ext.trainers.catalogue import TRAINERS
+from nnunet_ext.trainers.plans import Json
+from nnunet_ext.trainers.stepping import Diverged
+from nnunet_ext.training.distillation.scores import counts_of
+from nnunet_ext.training.plan import CONFIGURATION
+from nnunet_ext.training.tuning.search import Search, Trial
+
+
+class _Ended(Exception):
+    """Leaves nnU-Net's loop, which has no hook to stop early."""
+
+
+@dataclass(frozen=True)
+class TuningJob:
+    """`plans` hold `recipe`. `split` is of the training cases of `fold`."""
+
+    search: Search
+    trials: int
+    dataset: RawDataset
+    recipe: Recipe
+    plans: Json
+    fold: int
+    split: Fold
+    device: str | None
+
+    def recipe_of(self, trial: Trial) -> Recipe:
+        settings = [f"{key}={value!r}" for key, value in trial.values.items()]
+        return with_settings(self.recipe.model_dump(), settings, self.search.folder_of(trial.number), Recipe)
+
+
+def run_trials(job: TuningJob) -> None:
+    """For a process of its own. It takes each trial that has not ended and that no other process holds."""
+    search = job.search
+    for number in range(job.trials):
+        folder = search.folder_of(number)
+        folder.mkdir(exist_ok=True)
+        with suppress(Timeout), FileLock(folder / ".lock", timeout=0):
+            trial = search.read(number) or search.propose(number)
+            if trial.state == "running":
+                search.write(trial)
+                with (folder / "training.log").open("a", buffering=1) as log, redirect_stdout(log):
+                    _train(job, trial, folder / "results")
+                search.write(trial)
+                shutil.rmtree(folder / "results")
+
+
+def _train(job: TuningJob, trial: Trial, results: Path) -> None:
+    """Leaves the outcome in `trial`."""
+    recipe, device, description = job.recipe_of(trial), pick_device(job.device), job.dataset.description
+    kind = _trainer_of(job, trial)
+    plans = kind.apply_recipe(recipe, job.plans, CONFIGURATION, description) | {"continue_training": True}
+    # In this worker alone, so that the user's results gain no model.
+    os.environ[folders.RESULTS] = str(results)
+    trainer = kind(plans, CONFIGURATION, job.fold, description, device)
+    maybe_load_checkpoint(trainer, True, False, None)
+    with suppress(_Ended):
+        trainer.run_training()
+        held_out = set(job.split["val"])
+        cases = [case for case in job.dataset.in_split("train") if case.name in held_out]
+        # In torch, since these weights are used too little to earn their conversion for OpenVINO.
+        counts = counts_of(load_model(Path(trainer.output_folder)), job.dataset, cases, device, device.type == "cpu")
+        trial.state, trial.dice = "finished", float(np.nan_to_num(foreground_dice(counts)))
+
+
+def _trainer_of(job: TuningJob, trial: Trial) -> Any:
+    base: Any = TRAINERS[job.recipe.trainer]
+
+    class TrialTrainer(base):
+        def do_split(self) -> tuple[list[str], list[str]]:
+            return job.split["train"], job.split["val"]
+
+        def on_train_epoch_end(self, train_outputs: list[Json]) -> None:
+            try:
+                super().on_train_epoch_end(train_outputs)
+            except Diverged:
+                trial.state = "diverged"
+                raise _Ended from None
+
+        def on_epoch_end(self) -> None:
+            trial.curve = np.nan_to_num(self.logger.get_value("mean_fg_dice", step=None)).tolist()
+            job.search.write(trial)
+            if job.search.should_prune(trial):
+                trial.state = "pruned"
+                raise _Ended
+            super().on_epoch_end()
+
+    # nnU-Net finds a trainer's recipe and folder by this name.
+    TrialTrainer.__name__ = base.__name__
+    return TrialTrainer
