@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/typer nnunet_ext.cli.main utils docs --name nnunet-ext --title "Command reference" --output docs/commands.md
+	$(BIN)/python docs/make_reference.py
 
 $(INSTALLED): pyproject.toml $(wildcard startup/*.p* startup/*/*.py)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

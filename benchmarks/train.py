@@ -19,11 +19,9 @@ from measuring import alternating, print_hardware, timed
 from nnunetv2.run.run_training import get_trainer_from_args
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-from dataset_conversion.patches import PatchOptions, convert_patches
-from dataset_conversion.pipeline.writer import Destination
+import nnunet_ext
 from dataset_conversion.synthetic import write_synthetic_patches
 from nnunet_ext.datasets import folders
-from nnunet_ext.training.plan import plan
 
 PROFILED = ("htnet", "dino-unet", "dino-nestedunet", "wnet", "unetplusplus", "deeplabv3plus", "histology")
 BATCHES = 60
@@ -32,7 +30,7 @@ BATCHES = 60
 def trainer_for(recipe: str, batch_size: int) -> Any:
     """With random weights, and its loaders in this process."""
     with contextlib.redirect_stdout(io.StringIO()):
-        planned = plan(1, recipe, [f"batch_size={batch_size}", "patch_size=256"])
+        planned = nnunet_ext.plan(1, recipe, settings=[f"batch_size={batch_size}", "patch_size=256"])
         trainer = get_trainer_from_args("1", "2d", 0, planned.recipe.trainer, recipe, device=torch.device("cpu"))
         trainer.initialize()
         trainer.dataloader_train, _ = trainer.get_dataloaders()
@@ -92,9 +90,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         os.environ |= {variable: f"{name}/{variable}" for variable in folders.VARIABLES}
         write_synthetic_patches(Path(name) / "source", patients=5, images_each=1, size=512)
-        convert_patches(Path(name) / "source", Destination(1, "Synthetic"), PatchOptions())
+        nnunet_ext.convert("patches", Path(name) / "source", 1, name="Synthetic")
         with contextlib.redirect_stdout(io.StringIO()):
-            plan(1, "stock")
+            nnunet_ext.plan(1, "stock")
         # Only now, since nnU-Net's planner takes this for its number of threads.
         os.environ["nnUNet_n_proc_DA"] = "0"  # noqa: SIM112
         race_loaders(options.batch_size, 3 * options.rounds)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.cases import Split
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
-from dataset_conversion.pipeline.writer import Converted, Destination
+from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
+from dataset_conversion.pipeline.writer import Converted
 from nnunet_ext.errors import FileError
 from nnunet_ext.slides.camelyon16 import (
     MEANINGS,
@@ -26,13 +27,13 @@ _TIFF = frozenset({".tif", ".tiff"})
 _CREDIT = "Camelyon16: slides and annotations by Radboud UMC and UMC Utrecht; CC0."
 
 
-def convert_camelyon16(source: Path, destination: Destination, options: SlideOptions) -> Converted | Estimate:
-    slides = _by_name(source, _TIFF)
+def convert_camelyon16(options: SlideOptions) -> Converted | Estimate:
+    slides = _by_name(options.source, _TIFF)
     if not slides:
-        raise FileError(source, "holds no slide such as tumor_001.tif. Give the folder of the download.")
-    annotations = options.annotations or source
+        raise FileError(options.source, "holds no slide such as tumor_001.tif. Give the folder of the download.")
+    annotations = options.annotations or options.source
     partners = _by_name(annotations, _TIFF, ending="_mask") | _by_name(annotations, frozenset({".xml"}))
-    normal = normal_test_slides(visible_files(source, frozenset({".csv"}), recursive=True))
+    normal = normal_test_slides(visible_files(options.source, frozenset({".csv"}), recursive=True))
     is_dino = options.protocol == "dino"
     inventory = Inventory(
         "camelyon16", [], MEANINGS, mask_convention, _SCAN_MPP if is_dino else _DEFAULT_MPP, credit=_CREDIT
@@ -48,11 +49,11 @@ def convert_camelyon16(source: Path, destination: Destination, options: SlideOpt
             # The HT-Net paper takes all that is not outlined for background, on the partly annotated slides too.
             slide = replace(slide, exhaustive=True) if options.protocol == "htnet" else slide
             inventory.entries.append(SlideEntry(slide, split, name))
-    others = set(visible_files(source, _TIFF, recursive=True)) - set(slides.values())
+    others = set(visible_files(options.source, _TIFF, recursive=True)) - set(slides.values())
     inventory.skipped += [
         (path.name, "not named like a Camelyon16 slide") for path in sorted(others) if not has_mask_suffix(path)
     ]
-    return convert_cohort(inventory, destination, options)
+    return convert_cohort(inventory, options)
 
 
 def _by_name(folder: Path, suffixes: frozenset[str], ending: str = "") -> dict[str, Path]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dataset_conversion.options import EbhiOptions
 from dataset_conversion.patches import check_files
 from dataset_conversion.pipeline.cases import Case, write_case
 from dataset_conversion.pipeline.cohort import Cohort
@@ -9,29 +10,26 @@ from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from nnunet_ext.datasets.ebhi import CREDIT, case_number, root_of
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb
-from nnunet_ext.imaging.mask_options import MaskOptions
+from nnunet_ext.options.shared import MaskOptions
 from nnunet_ext.runtime.progress import track
-from nnunet_ext.slides.geometry import checked_mpp
 from nnunet_ext.storage.files import visible_files
 from nnunet_ext.storage.names import safe_names
 from nnunet_ext.storage.pairing import Pairing, pair_by_stem, subfolder
 
 
-def convert_ebhi(
-    source: Path, destination: Destination, *, mpp: float | None = None, borders: bool = False, seed: int = 0
-) -> Converted:
+def convert_ebhi(options: EbhiOptions) -> Converted:
     """Folds are by case. The release gives no resolution, so the dataset records only an `mpp` that the user knows."""
-    mpp = None if mpp is None else checked_mpp(mpp, "--mpp")
-    with drafting(destination, source) as draft:
+    source, mpp, seed = options.source, options.mpp, options.seed
+    with drafting(Destination.of(options), source) as draft:
         pairing, skipped = _pair(root_of(source))
-        masks = check_files(pairing, MaskOptions(["epithelium=255"]))
+        masks = check_files(pairing, MaskOptions(mask_labels="epithelium=255"))
         cases = []
         for key, name in track(safe_names(pairing.images).items(), "Writing cases"):
             image = pairing.images[key]
             content = write_case(draft.folder, name, read_rgb(image), masks.read(pairing.partners[key]))
             number, extra = case_number(image), {"diagnosis": image.parents[1].name}
             cases.append(Case(name, content, patient=number, slide=number, mpp_x=mpp, mpp_y=mpp, extra=extra))
-        settings: dict[str, object] = {"converter": "ebhi", "mpp": mpp, "borders": borders, "seed": seed}
+        settings: dict[str, object] = {"converter": "ebhi", "mpp": mpp, "borders": options.borders, "seed": seed}
         cohort = Cohort(masks.labels, cases, settings, "patient", CREDIT, warnings=masks.warnings, skipped=skipped)
         cohort.cross_validate(seed)
         return draft.publish(cohort)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dataset_conversion.options import GlasOptions
 from dataset_conversion.pipeline.cases import Case, Split, write_case, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
 from dataset_conversion.pipeline.writer import Converted, Destination, drafting
@@ -24,16 +24,9 @@ _PAPER_SIZE = 256
 _PARTS = {"train": "train", "testa": "testA", "testb": "testB"}
 
 
-def convert_glas(
-    source: Path,
-    destination: Destination,
-    *,
-    size: int | None = None,
-    protocol: Literal["htnet"] | None = None,
-    borders: bool = False,
-    seed: int = 0,
-) -> Converted:
+def convert_glas(options: GlasOptions) -> Converted:
     """`size` makes every image a square of that many pixels. The HT-Net protocol does so and folds by image."""
+    source, size, protocol, seed = options.source, options.size, options.protocol, options.seed
     if protocol and size not in (None, _PAPER_SIZE):
         raise UserError(f"--protocol htnet resizes to {_PAPER_SIZE} pixels. Leave out --size or --protocol.")
     size = _PAPER_SIZE if protocol else size
@@ -50,7 +43,7 @@ def convert_glas(
         *(FileError(mask, "has no image. Unpack the release again.") for mask in pairing.orphans),
     ]
 
-    with drafting(destination, source) as draft:
+    with drafting(Destination.of(options), source) as draft:
         cases = []
         for stem, path in track(pairing.images.items(), "Writing cases"):
             try:
@@ -71,7 +64,13 @@ def convert_glas(
         cohort = Cohort(
             labels={"background": 0, "gland": 1},
             cases=cases,
-            settings={"converter": "glas", "size": size, "protocol": protocol, "borders": borders, "seed": seed},
+            settings={
+                "converter": "glas",
+                "size": size,
+                "protocol": protocol,
+                "borders": options.borders,
+                "seed": seed,
+            },
             grouped_by="case" if protocol else "patient",
             credit=CREDIT,
             skipped=[(path.name, "not named like a GlaS image") for path in files if path not in ours],

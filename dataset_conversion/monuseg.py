@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
+from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
-from dataset_conversion.pipeline.slide_inputs import SlideEntry, SlideOptions
-from dataset_conversion.pipeline.writer import Converted, Destination
+from dataset_conversion.pipeline.slide_inputs import SlideEntry
+from dataset_conversion.pipeline.writer import Converted
 from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ANY_OTHER
@@ -19,9 +19,9 @@ _BARCODE_OF_PATIENT = len("TCGA-00-0000")
 _CREDIT = "MoNuSeg: images and annotations by Kumar et al.; CC BY-NC-SA 4.0."
 
 
-def convert_monuseg(source: Path, destination: Destination, options: SlideOptions) -> Converted | Estimate:
-    images = subfolder(source, "tissue images") or source
-    inventory = take_inventory("monuseg", images, options.annotations or subfolder(source, "annotations"))
+def convert_monuseg(options: SlideOptions) -> Converted | Estimate:
+    images = subfolder(options.source, "tissue images") or options.source
+    inventory = take_inventory("monuseg", images, options.annotations or subfolder(options.source, "annotations"))
     inventory.entries = [
         replace(entry, patient=_patient(entry.file.name), annotated_mpp=_annotated_mpp(entry))
         for entry in inventory.entries
@@ -29,7 +29,7 @@ def convert_monuseg(source: Path, destination: Destination, options: SlideOption
     inventory.scan_mpp = _PUBLISHED_MPP
     inventory.meanings, inventory.credit = {"nucleus": 1, ANY_OTHER: 1}, _CREDIT
     inventory.outlines_objects = True
-    return convert_cohort(inventory, destination, options)
+    return convert_cohort(inventory, options)
 
 
 def _patient(name: str) -> str | None:

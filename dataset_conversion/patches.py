@@ -1,19 +1,19 @@
 """`convert patches`: images that are already cut, each with a mask image."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from dataset_conversion.options import PatchOptions
 from dataset_conversion.pipeline.cases import Case, write_case, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
 from dataset_conversion.pipeline.writer import Converted, Destination, Draft, drafting
-from nnunet_ext.datasets.patients import Groups, find_patients
+from nnunet_ext.datasets.patients import find_patients
 from nnunet_ext.errors import FileError, refuse_all
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb, resized
-from nnunet_ext.imaging.mask_options import MaskOptions, MaskReader
+from nnunet_ext.imaging.mask_reader import MaskReader, mask_reader
 from nnunet_ext.imaging.mask_survey import survey_image
 from nnunet_ext.imaging.mask_values import read_instances
+from nnunet_ext.options.shared import MaskOptions
 from nnunet_ext.runtime.progress import track
-from nnunet_ext.slides.geometry import checked_mpp
 from nnunet_ext.storage.files import visible_files
 from nnunet_ext.storage.names import safe_names
 from nnunet_ext.storage.pairing import Pairing, has_mask_suffix, pair_by_stem, subfolder
@@ -22,31 +22,18 @@ IMAGE_FOLDERS = ("images", "image", "img", "imgs")
 MASK_FOLDERS = ("masks", "mask", "labels", "label")
 
 
-@dataclass(frozen=True)
-class PatchOptions:
-    """`masks` is their folder, where that is not in the source. `mpp` is the images' resolution."""
-
-    masks: Path | None = None
-    legend: MaskOptions = MaskOptions()
-    groups: Groups | None = None
-    patient_pattern: str | None = None
-    mpp: float | None = None
-    seed: int = 0
-    borders: bool = False
-
-
-def convert_patches(source: Path, destination: Destination, options: PatchOptions) -> Converted:
-    with drafting(destination, source, options.masks or source) as draft:
-        cohort = write_patches(draft, source, options)
+def convert_patches(options: PatchOptions) -> Converted:
+    with drafting(Destination.of(options), options.source, options.masks or options.source) as draft:
+        cohort = write_patches(draft, options)
         cohort.cross_validate(options.seed)
         return draft.publish(cohort)
 
 
-def write_patches(draft: Draft, source: Path, options: PatchOptions, side: int | None = None) -> Cohort:
+def write_patches(draft: Draft, options: PatchOptions, side: int | None = None) -> Cohort:
     """Checks every file, then writes the cases, resized if `side` is given. The cohort is not yet split."""
-    mpp = None if options.mpp is None else checked_mpp(options.mpp, "--mpp")
-    pairing, skipped = _pair(source, options.masks)
-    masks = check_files(pairing, options.legend)
+    mpp = options.mpp
+    pairing, skipped = _pair(options.source, options.masks)
+    masks = check_files(pairing, options)
     patients = find_patients(
         {stem: [stem, path.name] for stem, path in pairing.images.items()}, options.groups, options.patient_pattern
     )
@@ -55,11 +42,11 @@ def write_patches(draft: Draft, source: Path, options: PatchOptions, side: int |
         image, mask = read_rgb(pairing.images[stem]), masks.read(pairing.partners[stem])
         height, width = mask.shape
         content = write_case(draft.folder, name, *(resized(image, mask, side) if side else (image, mask)))
-        if options.legend.instances:
+        if options.instances:
             write_instances(draft.folder, name, read_instances(pairing.partners[stem]) * (mask == 1))
         mpp_x, mpp_y = (mpp * width / side, mpp * height / side) if mpp and side else (mpp, mpp)
         cases.append(Case(name, content, patients[stem] if patients else stem, stem, mpp_x=mpp_x, mpp_y=mpp_y))
-    labels = [*options.legend.labels, *options.legend.value_labels]
+    labels = [*options.mask_labels, *options.labels]
     settings: dict[str, object] = {"converter": "patches", "labels": labels, "mpp": mpp, "seed": options.seed}
     settings["borders"] = options.borders
     cohort = Cohort(masks.labels, cases, settings, "patient" if patients else "case", skipped=skipped)
@@ -109,6 +96,6 @@ def check_files(pairing: Pairing, options: MaskOptions) -> MaskReader:
         if len(set(shapes.values())) > 1:
             image_size, mask_size = (f"{width} x {height}" for height, width in shapes.values())
             problems.append(FileError(mask, f"is {mask_size}, but its image is {image_size}. Export both at one size."))
-    reader = options.reader_for(surveys)
+    reader = mask_reader(options, surveys)
     refuse_all("Nothing was converted. Put these files right and run again:", [*problems, *reader.problems])
     return reader

@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
+from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
-from dataset_conversion.pipeline.writer import Converted, Destination
-from nnunet_ext.errors import UserError, refuse_all
+from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
+from dataset_conversion.pipeline.writer import Converted
+from nnunet_ext.errors import refuse_all
 from nnunet_ext.slides.annotations.finding import find_annotations, find_cohort
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide
 
 
-def convert_slides(source: Path, destination: Destination, options: SlideOptions) -> Converted | Estimate:
-    if options.mpp is None and options.extends is None:
-        raise UserError("Give the resolution to train at with --mpp, in micrometres per pixel: 0.5 is about 20x.")
-    return convert_cohort(take_inventory("slides", source, options.annotations), destination, options)
+def convert_slides(options: SlideOptions) -> Converted | Estimate:
+    return convert_cohort(take_inventory("slides", options.source, options.annotations), options)
 
 
 def take_inventory(converter: str, source: Path, annotations: Path | None) -> Inventory:

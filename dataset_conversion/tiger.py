@@ -1,10 +1,8 @@
 """`convert tiger`: the tumour bulk of TIGER's WSIBULK set."""
 
-from pathlib import Path
-
+from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
-from dataset_conversion.pipeline.slide_inputs import SlideOptions
-from dataset_conversion.pipeline.writer import Converted, Destination
+from dataset_conversion.pipeline.writer import Converted
 from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ANY_OTHER
@@ -14,8 +12,8 @@ _SCAN_MPP = 0.5
 _CREDIT = "TIGER WSIBULK: slides and annotations by the TIGER challenge's organisers."
 
 
-def convert_tiger(source: Path, destination: Destination, options: SlideOptions) -> Converted | Estimate:
-    root = subfolder(source, "wsibulk") or source
+def convert_tiger(options: SlideOptions) -> Converted | Estimate:
+    root = subfolder(options.source, "wsibulk") or options.source
     bulk = subfolder(root, "annotations-tumor-bulk") or root
     folders = [options.annotations] if options.annotations else [subfolder(bulk, "masks"), subfolder(bulk, "xmls")]
     found = [take_inventory("tiger", root, folder) for folder in folders if folder]
@@ -28,4 +26,4 @@ def convert_tiger(source: Path, destination: Destination, options: SlideOptions)
         for entry, other in zip(inventory.entries, found[-1].entries, strict=True)
     ]
     inventory.meanings, inventory.mpp, inventory.credit = {"tumor": 1, ANY_OTHER: 1}, _SCAN_MPP, _CREDIT
-    return convert_cohort(inventory, destination, options)
+    return convert_cohort(inventory, options)

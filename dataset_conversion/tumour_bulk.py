@@ -1,19 +1,16 @@
 """`convert chtn` and `convert osu`: the Dino-NestedUNet paper's cohorts, which have no published layout."""
 
 from pathlib import Path
-from typing import Literal
 
-from dataset_conversion.patches import PatchOptions, write_patches
+from dataset_conversion.options import PatchOptions, SlideOptions
+from dataset_conversion.patches import write_patches
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort, split_cohort
-from dataset_conversion.pipeline.slide_inputs import SlideOptions
 from dataset_conversion.pipeline.tiling import TileRules
 from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
-from nnunet_ext.imaging.mask_options import MaskOptions
 from nnunet_ext.imaging.mask_values import parse_value
-from nnunet_ext.slides.annotations.loading import AnnotationOptions
 from nnunet_ext.slides.inputs import SLIDE_SUFFIXES
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.storage.files import visible_files
@@ -21,17 +18,27 @@ from nnunet_ext.storage.pairing import subfolder
 
 _SCAN_MPP = {"chtn": 0.5, "osu": 0.25}
 _LARGEST_PATCH = 4096
+_ONLY_FOR_SLIDES = (
+    "tile",
+    "grid_tiles",
+    "sampled_tiles",
+    "slide_mpp",
+    "override_mpp",
+    "negative",
+    "skip",
+    "dry_run",
+    "test_only",
+)
 
 
-def convert_tumour_bulk(
-    cohort: Literal["chtn", "osu"], source: Path, destination: Destination, options: SlideOptions
-) -> Converted | Estimate:
+def convert_tumour_bulk(options: SlideOptions) -> Converted | Estimate:
+    cohort, source = options.cohort, options.source
     masks = options.annotations or subfolder(source, "masks")
     if masks and visible_files(masks, IMAGE_SUFFIXES) and _holds_patches(subfolder(source, "images") or source):
-        return _convert_patches(cohort, source, masks, destination, options)
+        return _convert_patches(masks, options)
     inventory = take_inventory(cohort, source, options.annotations)
     inventory.meanings, inventory.mpp = {"tumor": 1, "tumour": 1}, _SCAN_MPP[cohort]
-    return convert_cohort(inventory, destination, options)
+    return convert_cohort(inventory, options)
 
 
 def _holds_patches(folder: Path) -> bool:
@@ -47,40 +54,19 @@ def _holds_patches(folder: Path) -> bool:
     return False
 
 
-def _convert_patches(
-    name: str, source: Path, masks: Path, destination: Destination, options: SlideOptions
-) -> Converted:
-    for_slides = (
-        options.tile,
-        options.grid_tiles,
-        options.sampled_tiles,
-        options.resolution.fill,
-        options.resolution.override,
-        options.reading.negative,
-        options.skip,
-    )
-    if options.dry_run or options.test_only or any(for_slides):
-        raise UserError(f"{source} holds patches that are already cut. Leave out the options that are for slides.")
-    side = TileRules.side if options.protocol else None
-    with drafting(destination, source, masks) as draft:
-        patch_options = PatchOptions(
-            masks,
-            _mask_options(options.reading),
-            options.groups,
-            options.patient_pattern,
-            options.mpp,
-            options.seed,
-            options.borders,
+def _convert_patches(masks: Path, options: SlideOptions) -> Converted:
+    if any(getattr(options, name) for name in _ONLY_FOR_SLIDES):
+        raise UserError(
+            f"{options.source} holds patches that are already cut. Leave out the options that are for slides."
         )
-        cohort = write_patches(draft, source, patch_options, side)
+    shared = {name: value for name, value in options if name in PatchOptions.model_fields}
+    patch_options = PatchOptions(**shared, masks=masks)
+    # Here `--label` takes both spellings: tumor=255, and 255=1 as for slides.
+    if all(parse_value(label.rpartition("=")[0].strip()) is None for label in options.labels):
+        patch_options = patch_options.but(mask_labels=options.labels + options.mask_labels, labels=())
+    with drafting(Destination.of(options), options.source, masks) as draft:
+        cohort = write_patches(draft, patch_options, TileRules.side if options.protocol else None)
         cohort.labels = {"tumor" if label == "foreground" else label: value for label, value in cohort.labels.items()}
-        cohort.settings |= {"converter": name, "protocol": options.protocol}
+        cohort.settings |= {"converter": options.cohort, "protocol": options.protocol}
         split_cohort(cohort, options)
         return draft.publish(cohort)
-
-
-def _mask_options(reading: AnnotationOptions) -> MaskOptions:
-    """Here `--label` takes both spellings: tumor=255, and 255=1 as for slides."""
-    if any(parse_value(label.rpartition("=")[0].strip()) is not None for label in reading.labels):
-        return MaskOptions(reading.mask_labels, reading.labels, reading.instances)
-    return MaskOptions([*reading.labels, *reading.mask_labels], instances=reading.instances)

@@ -1,70 +1,38 @@
 """H&E histology for stock nnU-Net v2. `docs/python.md` shows these functions at work.
 
 Each is imported when it is first used, so that importing the package is quick and needs no torch.
+`__init__.pyi` has their signatures, for editors.
 """
 
 import importlib
 import logging
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nnunet_ext.errors import FileError, UserError
 
-if TYPE_CHECKING:
-    from dataset_conversion.convert import convert
-    from nnunet_ext.api.classifying import classify, compare_classifiers, score_classifier, train_classifier
-    from nnunet_ext.api.evaluating import evaluate
-    from nnunet_ext.api.exporting import distill, export
-    from nnunet_ext.api.measuring import measure
-    from nnunet_ext.api.slides import segment
-    from nnunet_ext.api.training import plan, report, run, tune
-    from nnunet_ext.inference.predictor import load_model
-    from nnunet_ext.runtime.slurm import Slurm
-    from nnunet_ext.segmentation.results import open_results
-    from nnunet_ext.viewer.view import view
-
-_MODULES = {
-    "Slurm": "runtime.slurm",
-    "classify": "api.classifying",
-    "compare_classifiers": "api.classifying",
+# These take an option model, and are offered with a keyword for each of its options.
+_FUNCTIONS = {
     "convert": "dataset_conversion.convert",
-    "distill": "api.exporting",
-    "evaluate": "api.evaluating",
-    "export": "api.exporting",
-    "load_model": "inference.predictor",
-    "measure": "api.measuring",
-    "open_results": "segmentation.results",
-    "plan": "api.training",
-    "report": "api.training",
-    "run": "api.training",
-    "score_classifier": "api.classifying",
-    "segment": "api.slides",
-    "train_classifier": "api.classifying",
-    "tune": "api.training",
-    "view": "viewer.view",
+    "plan": "nnunet_ext.training.plan",
+    "run": "nnunet_ext.training.run",
+    "tune": "nnunet_ext.training.tuning.tune",
+    "measure": "nnunet_ext.training.measure",
+    "report": "nnunet_ext.comparison.report",
+    "evaluate": "nnunet_ext.comparison.evaluate",
+    "segment": "nnunet_ext.segmentation.segment",
+    "view": "nnunet_ext.viewer.view",
+    "export": "nnunet_ext.training.distillation.quantisation",
+    "distill": "nnunet_ext.training.distillation.distill",
+    "load_model": "nnunet_ext.inference.predictor",
+    "train_classifier": "nnunet_ext.classification.training",
+    "classify": "nnunet_ext.classification.prediction",
+    "score_classifier": "nnunet_ext.classification.external",
+    "compare_classifiers": "nnunet_ext.classification.study",
 }
-__all__ = [
-    "FileError",
-    "Slurm",
-    "UserError",
-    "classify",
-    "compare_classifiers",
-    "convert",
-    "distill",
-    "evaluate",
-    "export",
-    "load_model",
-    "measure",
-    "open_results",
-    "plan",
-    "report",
-    "run",
-    "score_classifier",
-    "segment",
-    "train_classifier",
-    "tune",
-    "view",
-]
+_MODULES = _FUNCTIONS | {"open_results": "nnunet_ext.segmentation.results", "Slurm": "nnunet_ext.runtime.slurm"}
+__all__ = ["FileError", "UserError"]
+__all__ += _MODULES
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
@@ -72,12 +40,14 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'nnunet_ext' has no attribute '{name}'")
+    from nnunet_ext.options.functions import public_function
+
     # Libraries tell each other of coming changes, about which a user can do nothing.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return getattr(
-            importlib.import_module(_MODULES[name] if name == "convert" else f"nnunet_ext.{_MODULES[name]}"), name
-        )
+        found = getattr(importlib.import_module(_MODULES[name]), name)
+    globals()[name] = public_function(found) if name in _FUNCTIONS else found
+    return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(__all__)

@@ -22,6 +22,17 @@ class FileError(UserError):
         return f"{self.path}: {self.problem}"
 
 
+class OptionError(UserError, ValueError):
+    """An option has a value that it cannot have. Its message names keywords, and `with_flags` the command line's."""
+
+    def __init__(self, with_keywords: str, with_flags: str) -> None:
+        super().__init__(with_keywords, with_flags)
+        self.with_flags = with_flags
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 def about_file(path: Path, error: UserError) -> FileError:
     """For an error from work on `path`, which may not say which file that was."""
     return error if isinstance(error, FileError) else FileError(path, str(error))

@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.cases import Case, Content, Role, Split, case_files, content_of, instances_file
 from dataset_conversion.pipeline.cohort import Cohort, Grouping
 from dataset_conversion.pipeline.earlier_labels import EarlierLabels, stored_labels
 from dataset_conversion.pipeline.known_patients import KnownPatients
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
+from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
 from dataset_conversion.pipeline.slide_tiles import SlideJob
 from nnunet_ext.datasets.known_slides import StoredTile, known_slides
 from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER, read_labelling, write_labelling
@@ -59,19 +60,17 @@ class Extension:
             "protocol": None,
         }
         for name, value in fixed.items():
-            if getattr(asked, name) not in (value, getattr(SlideOptions, name)):
+            if getattr(asked, name) not in (value, SlideOptions.model_fields[name].default):
                 raise UserError(f"--{name} cannot differ from that of {self.earlier.folder.name}. Leave it out.")
-        stated = asked.resolution
-        if stated.override is None and settings.get("override_mpp"):
-            stated = replace(stated, override=Resolution(*settings["override_mpp"]))
+        override, assumed = (settings.get(key) and Resolution(*settings[key]) for key in ("override_mpp", "slide_mpp"))
         carried: dict[str, Any] = {
-            "resolution": replace(stated, assumed=settings.get("slide_mpp") and Resolution(*settings["slide_mpp"])),
-            "reading": Reading(**settings.get("reading", {})).under(asked.reading),
+            "override_mpp": override if asked.override_mpp is None else asked.override_mpp,
+            "assumed_mpp": assumed,
             "grid_tiles": settings.get("grid_limit") if asked.grid_tiles is None else asked.grid_tiles,
             "sampled_tiles": settings.get("sampled_limit") if asked.sampled_tiles is None else asked.sampled_tiles,
             "patient_pattern": asked.patient_pattern or (None if asked.groups else settings.get("patient_pattern")),
         }
-        return replace(asked, **fixed, **carried)
+        return Reading(**settings.get("reading", {})).under(asked).but(**fixed, **carried)
 
     def entries(
         self, found: Sequence[SlideEntry], inventory: Inventory, asked: SlideOptions, options: SlideOptions
@@ -103,16 +102,16 @@ class Extension:
         return placed
 
     def _why_passed_over(self, entry: SlideEntry, asked: SlideOptions) -> str | None:
-        file, reading = entry.file, asked.reading
-        if entry.slide.annotation is None and not matches_any(file.names, reading.negative):
+        file = entry.file
+        if entry.slide.annotation is None and not matches_any(file.names, asked.negative):
             return "kept as it was" if file.name in self._known else "has no annotation file, and is not --negative"
         rounds, earlier_round = self._rounds_of(entry), self._round_that_gave(entry)
-        is_cut_anew = asked.predict or asked.resolution.override
+        is_cut_anew = asked.mine or asked.override_mpp
         if earlier_round is None or is_cut_anew:
             return None
         if earlier_round is not rounds[-1]:
             return f"kept as it was: this file went into {earlier_round.dataset}, and a later round came after it"
-        is_read_anew = Reading.of(reading) != Reading() or reading.labels or matches_any(file.names, reading.complete)
+        is_read_anew = Reading.of(asked) != Reading() or asked.labels or matches_any(file.names, asked.complete)
         return None if is_read_anew else "kept as it was"
 
     def _rounds_of(self, entry: SlideEntry) -> list[RoundRecord]:

@@ -1,22 +1,24 @@
 """Converts a cohort of annotated slides, in parallel. Every slide converter ends here."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
+from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.cases import Case, Content, Split
 from dataset_conversion.pipeline.cohort import Cohort, Grouping
 from dataset_conversion.pipeline.extending import Extension
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry, SlideOptions
+from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
 from dataset_conversion.pipeline.slide_tiles import SlideJob, SlideResult, convert_slide, survey_slide
 from dataset_conversion.pipeline.tiling import TileRules
 from dataset_conversion.pipeline.unmarked import describe_tissue, refuse_if_ambiguous, refuse_if_nothing_to_tell_apart
 from dataset_conversion.pipeline.writer import Converted, Destination, drafting
 from nnunet_ext.datasets.patients import find_patients
+from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import Reading, SlideRecord
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all
 from nnunet_ext.imaging.classes import ClassMap
@@ -28,12 +30,14 @@ from nnunet_ext.runtime.workers import run_each, usable_cores
 from nnunet_ext.segmentation.outline_index import outline_files
 from nnunet_ext.slides.annotations.loading import label_sources
 from nnunet_ext.slides.appearance import evenly
-from nnunet_ext.slides.geometry import Resolution, checked_mpp
+from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile, copies_among
-from nnunet_ext.slides.resolution import decide_resolutions
+from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
 from nnunet_ext.storage.names import matches_any, safe_names
 
+# From slides and the dataset's class names to the folder of each one's result, by a model that never saw it.
+_Predict = Callable[[Sequence[Candidate], Sequence[str]], Mapping[SlideFile, Path]]
 _HTNET_RULES = TileRules(side=256, grid_limit=0, sampled_limit=0, least_tissue=0.7, whole_only=True)
 _HTNET_MPP = 0.97
 _SURVEYED_SLIDES = 8
@@ -52,20 +56,22 @@ class Estimate:
     preprocessed_bytes: float
 
 
-def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideOptions) -> Converted | Estimate:
-    extension = Extension(asked.extends) if asked.extends else None
+def convert_cohort(inventory: Inventory, asked: SlideOptions) -> Converted | Estimate:
+    destination = Destination.of(asked)
+    earlier = None if asked.extend is None else RawDataset.with_id(asked.extend)
+    extension = Extension(earlier) if earlier else None
+    predict = _held_out_predictor(asked.mine) if asked.mine else None
     options, entries = extension.options(asked) if extension else asked, _chosen_entries(inventory, asked)
-    reading = options.reading
     if extension:
         entries, grouped_by = extension.entries(entries, inventory, asked, options), extension.grouped_by
-        classes = extension.earlier.class_map(reading.labels, reading.mask_labels)
+        classes = extension.earlier.class_map(options.labels, options.mask_labels)
     else:
         entries, grouped_by = _with_patients(entries, options)
-        classes = ClassMap.parse(reading.labels, inventory.meanings, reading.mask_labels)
+        classes = ClassMap.parse(options.labels, inventory.meanings, options.mask_labels)
     inputs = [path for entry in entries for path in (entry.file.path, entry.slide.annotation) if path]
-    inputs += [asked.extends.folder] if asked.extends else []
+    inputs += [earlier.folder] if earlier else []
     cohort = _empty_cohort(inventory, options, classes, grouped_by)
-    jobs, failures = _jobs(inventory, entries, options, classes, cohort)
+    jobs, failures = _jobs(inventory, entries, options, classes, cohort, earlier)
     jobs = [replace(job, round_name=destination.folder.name) for job in jobs]
     if extension:
         extension.refuse_mix_ups(jobs)
@@ -79,7 +85,7 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
     workers = options.workers or usable_cores()
     # The public cohorts say what their unmarked tissue is.
     is_users_own = inventory.converter == "slides"
-    may_be_ambiguous = is_users_own and reading.unlabelled is None and len(classes.class_names) > 1 and not extension
+    may_be_ambiguous = is_users_own and options.unlabelled is None and len(classes.class_names) > 1 and not extension
     if may_be_ambiguous and len(jobs) > _SURVEYED_SLIDES:
         refuse_if_ambiguous(_surveyed(evenly(jobs, _SURVEYED_SLIDES), workers).values())
 
@@ -96,7 +102,7 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
     if options.dry_run:
         return Estimate(cohort, *_disk_needed(list(convert(jobs, None).values())))
     with drafting(destination, *inputs, resumable=True) as draft:
-        results = convert(_with_predictions(jobs, entries, options, workers), draft.folder)
+        results = convert(_with_predictions(jobs, entries, options, predict, workers), draft.folder)
         _refuse_copies(entries, _same_pixels(results), options)
         if not cohort.cases:
             reasons = [f"{file.name}: {'; '.join(result.notes)}" for file, result in results.items()] + cohort.warnings
@@ -110,20 +116,19 @@ def convert_cohort(inventory: Inventory, destination: Destination, asked: SlideO
 
 
 def _empty_cohort(inventory: Inventory, options: SlideOptions, classes: ClassMap, grouped_by: Grouping) -> Cohort:
-    stated = options.resolution
     settings = {
         "converter": inventory.converter,
         "mpp": _resolution(inventory, options),
-        "slide_mpp": stated.fill or stated.assumed,
-        "override_mpp": stated.override if isinstance(stated.override, Resolution) else None,
+        "slide_mpp": options.slide_mpp or options.assumed_mpp,
+        "override_mpp": options.override_mpp if isinstance(options.override_mpp, Resolution) else None,
         **asdict(_tile_rules(options)),
         "classes": classes.meanings,
-        "reading": Reading.of(options.reading).model_dump(),
+        "reading": Reading.of(options).model_dump(),
         "patient_pattern": options.patient_pattern,
         "protocol": options.protocol,
         "seed": options.seed,
         "borders": options.borders,
-        "mined": options.predict is not None,
+        "mined": options.mine is not None,
     }
     if options.borders:
         # Refuses now, and not after hours, classes that cannot have borders.
@@ -136,18 +141,23 @@ def _empty_cohort(inventory: Inventory, options: SlideOptions, classes: ClassMap
 
 
 def _jobs(
-    inventory: Inventory, entries: Sequence[SlideEntry], options: SlideOptions, classes: ClassMap, cohort: Cohort
+    inventory: Inventory,
+    entries: Sequence[SlideEntry],
+    options: SlideOptions,
+    classes: ClassMap,
+    cohort: Cohort,
+    earlier: RawDataset | None,
 ) -> tuple[list[SlideJob], list[FileError]]:
     """Also returns the failures of slides that cannot become a job, and adds warnings to `cohort`."""
     sources, warnings = label_sources(
-        [entry.slide for entry in entries], classes, options.reading, _NOTHING_DONE, inventory.mask_convention
+        [entry.slide for entry in entries], classes, options, _NOTHING_DONE, inventory.mask_convention
     )
-    earlier, stated = options.extends, options.resolution
+    stated = StatedResolution(options.override_mpp, options.slide_mpp, options.assumed_mpp or inventory.scan_mpp)
     records = earlier.slides if earlier else {}
     known = {} if stated.override else {name: Resolution(*record.mpp) for name, record in records.items()}
     resolutions = decide_resolutions(
         [entry.file for entry in entries if entry.file.name not in known],
-        replace(stated, assumed=stated.assumed or inventory.scan_mpp),
+        stated,
         {entry.file: entry.annotated_mpp for entry in entries if entry.annotated_mpp},
         also_known=[*records, *(name for entry in inventory.entries for name in entry.file.names)],
     )
@@ -168,8 +178,8 @@ def _jobs(
             seed=options.seed,
             dataset=None,
             threads=max(1, (options.workers or usable_cores()) // len(entries)),
-            keeps_objects=options.borders or options.reading.instances or inventory.outlines_objects or has_objects,
-            reading=Reading.of(options.reading),
+            keeps_objects=options.borders or options.instances or inventory.outlines_objects or has_objects,
+            reading=Reading.of(options),
             extendable=inventory.converter == "slides",
         )
         for entry, source in zip(entries, sources, strict=True)
@@ -184,11 +194,22 @@ def _surveyed(jobs: Sequence[SlideJob], workers: int) -> dict[SlideFile, SlideRe
     return {job.source.slide.file: outcome for job, outcome in outcomes if not isinstance(outcome, UserError)}
 
 
+def _held_out_predictor(model: Path) -> _Predict:
+    # Only now, since converting otherwise needs no torch.
+    from nnunet_ext.segmentation.held_out import HeldOutModel
+
+    return HeldOutModel(model).results_to_mine
+
+
 def _with_predictions(
-    jobs: Sequence[SlideJob], entries: Sequence[SlideEntry], options: SlideOptions, workers: int
+    jobs: Sequence[SlideJob],
+    entries: Sequence[SlideEntry],
+    options: SlideOptions,
+    predict: _Predict | None,
+    workers: int,
 ) -> Sequence[SlideJob]:
     training = [job for job in jobs if job.split == "train"]
-    if options.predict is None or not training:
+    if predict is None or not training:
         return jobs
     if not _tile_rules(options).sampled_limit:
         raise UserError("--mine places the sampled tiles, and there are none. Give --sampled-tiles.")
@@ -199,7 +220,7 @@ def _with_predictions(
         # Every fold may have trained on a slide with corrections alone.
         if record.can_be_scored
     ]
-    predicted = options.predict(candidates, jobs[0].source.classes.class_names)
+    predicted = predict(candidates, jobs[0].source.classes.class_names)
     return [replace(job, predicted=predicted.get(job.source.slide.file)) for job in jobs]
 
 
@@ -257,7 +278,7 @@ def _tile_rules(options: SlideOptions) -> TileRules:
         )
     if options.protocol == "dino" and options.tile not in (None, TileRules.side):
         raise UserError(f"--protocol dino has tiles of {TileRules.side} pixels. Leave out --tile, or the protocol.")
-    if options.protocol == "dino" and (options.grid_tiles is not None or options.sampled_tiles == 0 or options.predict):
+    if options.protocol == "dino" and (options.grid_tiles is not None or options.sampled_tiles == 0 or options.mine):
         raise UserError(
             "--protocol dino has no grid: it trains on and scores tiles that follow the outlines. Leave out "
             "--grid-tiles and --mine, and give their number with --sampled-tiles."
@@ -268,7 +289,7 @@ def _tile_rules(options: SlideOptions) -> TileRules:
 def _resolution(inventory: Inventory, options: SlideOptions) -> float | None:
     if options.protocol == "htnet":
         return _HTNET_MPP
-    return inventory.mpp if options.mpp is None else checked_mpp(options.mpp, "--mpp")
+    return options.mpp or inventory.mpp
 
 
 def split_cohort(cohort: Cohort, options: SlideOptions) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dataset_conversion.options import ConvertOptions
 from dataset_conversion.pipeline.borders import add_borders
 from dataset_conversion.pipeline.cases import Split, case_files, instances_file
 from dataset_conversion.pipeline.cohort import Cohort
@@ -38,7 +39,11 @@ _CASE_FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
 class Destination:
     dataset_id: int
     name: str
-    overwrite: bool = False
+    overwrite: bool
+
+    @classmethod
+    def of(cls, options: ConvertOptions) -> "Destination":
+        return cls(options.dataset, options.dataset_name, options.overwrite)
 
     @property
     def folder(self) -> Path:

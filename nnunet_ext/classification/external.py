@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pandas import DataFrame
 
 from nnunet_ext.classification.checking import resolutions_of
+from nnunet_ext.classification.options import ScoreClassifierOptions
 from nnunet_ext.classification.prediction import Classifier
 from nnunet_ext.classification.scores import CHART_FILES, Scored, ScoredReport, page_values, summarise
-from nnunet_ext.classification.sources import Collection
+from nnunet_ext.classification.sources import Collection, read_collection
 from nnunet_ext.comparison.cautions import about_intervals
 from nnunet_ext.errors import UserError, some_of
 from nnunet_ext.models.seen import SEEN_FILE, Seen
@@ -62,19 +62,20 @@ def as_test_set(collection: Collection, classes: Sequence[str], seen: Seen, dist
     return replace(collection, images=unseen, warnings=warnings)
 
 
-def score_test_set(
-    collection: Collection,
-    model: Path,
-    output: Path,
-    *,
-    mpp: Resolution | None = None,
-    distinct_patients: bool = False,
-    device: str | None = None,
-) -> ExternalReport:
-    """Without `mpp`, an image has the resolution that it records, or else the training images'."""
+def score_classifier(options: ScoreClassifierOptions) -> ExternalReport:
+    """Scores `model` on the labelled images of `source`, and writes a report to the folder `output`.
+
+    Images whose file or patient the classifier was trained on are left out, and named in the warnings.
+    """
+    return score_test_set(read_collection(options.source, options.groups, options.patient_pattern), options)
+
+
+def score_test_set(collection: Collection, options: ScoreClassifierOptions) -> ExternalReport:
+    """As `score_classifier`, for images that have been read from their source."""
+    model, output = options.model, options.output
     if output.resolve() == model.resolve():
         raise UserError(f"{output} holds the classifier's own report. Choose another folder with -o.")
-    folder, classifier = OutputFolder(output, dict.fromkeys(_FILES)), Classifier(model, device)
+    folder, classifier = OutputFolder(output, _FILES), Classifier(model, options.device)
     classes, warnings = classifier.card.classes, []
     if (model / SEEN_FILE).is_file():
         seen = Seen.read(model / SEEN_FILE)
@@ -84,8 +85,8 @@ def score_test_set(
             f"The classifier has no {SEEN_FILE}, so training images in the test set go unnoticed. Running its "
             "`classify train` command again writes that file, and trains nothing."
         )
-    collection = as_test_set(collection, classes, seen, distinct_patients)
-    resolutions, notes = resolutions_of(collection, mpp, Resolution(*classifier.card.mpp))
+    collection = as_test_set(collection, classes, seen, options.distinct_patients)
+    resolutions, notes = resolutions_of(collection, options.mpp, Resolution(*classifier.card.mpp))
     scored = []
     for image in track(collection.images, "Scoring"):
         with Slide(image.path) as slide:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import decode, write_png
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.streaming import BLOCK_SIZE, Planes, SlideStream
+from nnunet_ext.inference.options import BLOCK_SIZE
+from nnunet_ext.inference.streaming import Planes, SlideStream
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.models.model import Model
 from nnunet_ext.objects.cleanup import Cleanup, clean_plane

@@ -1,12 +1,12 @@
 """`nnunet-ext classify predict`: a table with the class of each image."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from nnunet_ext.classification.classifier import NUCLEI_FOLDER, ImagePrediction, classify_image, load_network, read_card
+from nnunet_ext.classification.options import ClassifyOptions
 from nnunet_ext.classification.patches import layers_of
 from nnunet_ext.errors import FileError
 from nnunet_ext.models.model import load_model
@@ -16,7 +16,7 @@ from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import find_slides
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
-from nnunet_ext.storage.outputs import claim_file
+from nnunet_ext.storage.outputs import claim_file, has_columns
 from nnunet_ext.storage.tables import write_table
 
 
@@ -49,22 +49,16 @@ class Classifier:
         return classify_image(self._networks, layers, recipe)
 
 
-def predict(
-    images: Sequence[Path],
-    model: Path,
-    output: Path | None,
-    *,
-    mpp: Resolution | None = None,
-    device: str | None = None,
-    announce: Announce = silently,
-) -> Classified:
-    """`images` are files or folders. Without `mpp`, an image has the resolution it records, or else the training's."""
-    classifier = Classifier(model, device)
+def classify(options: ClassifyOptions, announce: Announce = silently) -> Classified:
+    """Gives each image the class of most of its patches, and writes the table to the file `output`, if given."""
+    classifier, output = Classifier(options.model, options.device), options.output
     card = classifier.card
     if output:
-        claim_file(output, "image,label,patches,probability_")
-    found = find_slides(images, recursive=True)
-    resolutions = decide_resolutions(found.slides, StatedResolution(override=mpp, assumed=Resolution(*card.mpp)))
+        claim_file(output, lambda file: has_columns(file, "image", "label", "patches"))
+    found = find_slides(options.images, recursive=True)
+    resolutions = decide_resolutions(
+        found.slides, StatedResolution(override=options.mpp, assumed=Resolution(*card.mpp))
+    )
     for note in (*found.notes(), *resolutions.notes):
         announce(note)
     failures = found.failures + resolutions.failures

@@ -21,19 +21,20 @@ from nnunet_ext.pages.charts import publish, svg_file
 from nnunet_ext.pages.rendering import write_page
 from nnunet_ext.pages.tables import Table, figure
 from nnunet_ext.storage.files import flattened, read_json, write_json
-from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
+from nnunet_ext.storage.outputs import OutputFolder, read_our_json
 from nnunet_ext.storage.tables import read_frame, write_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _LOSSES_FILE = svg_file("losses")
-REPORT_SIGNATURES = {
-    **dict.fromkeys([*CHART_FILES, _LOSSES_FILE]),
-    "report.html": page_signature("<h1>DANet: "),
-    "metrics.json": json_signature("classes", "split_by"),
-    "held_out.csv": "image,label,reference,patient,fold,patches,",
-}
+_TEXT_FILES = ("report.html", "metrics.json", "held_out.csv")
+
+
+def claim_report_folder(path: Path) -> OutputFolder:
+    """Refuses at once if writing a classifier's report would replace somebody's file."""
+    holds_report = read_our_json(path / "metrics.json", "classes", "split_by")
+    return OutputFolder(path, [*_TEXT_FILES, *CHART_FILES, _LOSSES_FILE], _TEXT_FILES if holds_report else ())
 
 
 class ClassifierReport(ScoredReport):

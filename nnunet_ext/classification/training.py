@@ -22,45 +22,48 @@ from nnunet_ext.classification.classifier import (
 from nnunet_ext.classification.fitting import Fitting
 from nnunet_ext.classification.folds import assign_folds
 from nnunet_ext.classification.nuclei import NucleiMasks
+from nnunet_ext.classification.options import TrainClassifierOptions, TrainingOptions
 from nnunet_ext.classification.patches import Layers, layers_of
-from nnunet_ext.classification.report import REPORT_SIGNATURES, ClassifierReport, record_file, write_report
-from nnunet_ext.classification.sources import Collection, LabelledImage
+from nnunet_ext.classification.report import ClassifierReport, claim_report_folder, record_file, write_report
+from nnunet_ext.classification.sources import Collection, LabelledImage, read_collection
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.seen import SEEN_FILE
 from nnunet_ext.models.weights import save_weights
+from nnunet_ext.recipes.loading import load_classifier_recipe
 from nnunet_ext.recipes.schema import ClassifierRecipe
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.progress import Announce, silently, track
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.storage.files import atomic_path, reuse_key, write_json
-from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.work import changed_settings, locked
 
 _UNFINISHED = ".unfinished"
 _LOCK_FILE = ".training.lock"
 
 
+def train_classifier(options: TrainClassifierOptions, announce: Announce = silently) -> ClassifierReport:
+    """Cross-validates DANet on the labelled images of `source`, and writes the model and its report to `output`.
+
+    `nuclei` may be None for a recipe that sees only the whole image.
+    """
+    recipe = load_classifier_recipe(options.recipe, options.settings)
+    collection = read_collection(options.source, options.groups, options.patient_pattern)
+    return train(collection, recipe, options, announce)
+
+
 def train(
-    collection: Collection,
-    nuclei_model: Path | None,
-    output: Path,
-    recipe: ClassifierRecipe,
-    *,
-    mpp: Resolution | None = None,
-    folds: Sequence[int] = (),
-    device: str | None = None,
-    announce: Announce = silently,
+    collection: Collection, recipe: ClassifierRecipe, options: TrainingOptions, announce: Announce
 ) -> ClassifierReport:
-    """No `folds` means all. Finished folds are passed over, and an interrupted one resumes."""
-    chosen_device = pick_device(device)
-    masks = nuclei_masks(recipe, nuclei_model, chosen_device)
+    """Trains a classifier's folds. Finished ones are passed over, and an interrupted one resumes."""
+    output, folds, chosen_device = options.output, options.folds, pick_device(options.device)
+    masks = nuclei_masks(recipe, options.nuclei, chosen_device)
     fold_of = assign_folds(collection, recipe.seed)
     if unknown := sorted(set(folds) - set(fold_of)):
         raise UserError(f"There is no fold {some_of(unknown)}. These images make folds 0 to {max(fold_of)}.")
-    resolutions, _ = resolutions_of(collection, mpp)
+    resolutions, _ = resolutions_of(collection, options.mpp)
     identity = [
         [image.digest, image.label, fold, resolutions[image]]
         for image, fold in zip(collection.images, fold_of, strict=True)
@@ -72,7 +75,7 @@ def train(
         nuclei_digest=masks.digest if masks else "",
         data=reuse_key(*identity),
     )
-    report_folder = OutputFolder(output, REPORT_SIGNATURES)
+    report_folder = claim_report_folder(output)
     with _claimed(output, wanted) as card:
         write_json(output / SEEN_FILE, collection.as_seen().model_dump())
         if masks:

@@ -15,6 +15,9 @@ from typing import Any
 
 import torch
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.errors import UserError
@@ -38,6 +41,21 @@ class Finding:
     topic: str
     detail: str
     severity: Severity = Severity.OK
+
+
+def print_findings() -> None:
+    """Checks the installation, and ends the program with an error if it has a fault."""
+    findings = check_installation()
+    styles = {Severity.OK: "green", Severity.WARNING: "yellow", Severity.FAULT: "red"}
+    table = Table(box=None, show_header=False)
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in findings:
+        table.add_row(Text(finding.severity, styles[finding.severity]), Text(finding.topic), Text(finding.detail))
+    Console().print(table)
+    if any(finding.severity is Severity.FAULT for finding in findings):
+        sys.exit(1)
 
 
 def check_installation() -> list[Finding]:

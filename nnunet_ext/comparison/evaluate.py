@@ -1,37 +1,84 @@
 """`nnunet-ext evaluate`: metrics for any two folders of masks."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pandas as pd
+
+from nnunet_ext.comparison.options import EvaluateOptions
 from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.datasets.raw import RawDataset, Reference
-from nnunet_ext.errors import FileError, refuse_all
+from nnunet_ext.errors import FileError, refuse_all, some_of
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.bootstrap import intervals
 from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.evaluation.scoring import score_models
 from nnunet_ext.evaluation.summary import FORMAT_VERSION, Summary, dice_by, number, summarise
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
-from nnunet_ext.imaging.mask_options import MaskOptions, MaskReader
+from nnunet_ext.imaging.mask_reader import MaskReader, mask_reader
 from nnunet_ext.imaging.mask_survey import survey_image
 from nnunet_ext.imaging.mask_values import SMEARED_FROM
+from nnunet_ext.options.shared import MaskOptions
 from nnunet_ext.runtime.progress import track
-from nnunet_ext.slides.geometry import Resolution, checked_mpp
-from nnunet_ext.storage.files import visible_files
+from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.storage.files import visible_files, write_json
+from nnunet_ext.storage.outputs import claim_file, read_our_json
 from nnunet_ext.storage.pairing import bare_stem
 
 _LABEL_FOLDERS = ("labelsTr", "labelsTs", "gt_segmentations")
 
 
-def evaluate_folders(
-    predicted: Path,
-    reference: Path,
-    legend: MaskOptions | None = None,
-    mpp: float | None = None,
-    tolerance: float | None = None,
-) -> Summary:
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores are fractions of 1, and None or NaN for a class in neither mask. `figures` is the whole JSON file."""
+
+    figures: Summary
+
+    @property
+    def pooled_dice(self) -> float | None:
+        return self.figures["pooled"]["dice"]
+
+    @property
+    def mean_dice(self) -> float | None:
+        """Over cases."""
+        return self.figures["per_case"]["dice"]["mean"]
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        """A row for each `case`, with its foreground `dice`."""
+        return pd.DataFrame(self.figures["dice_by"]["case"].items(), columns=["case", "dice"]).astype({"dice": float})
+
+    @property
+    def classes(self) -> pd.DataFrame:
+        """A row for background and each class, by name, with its pooled `dice`, `iou`, `recall` and `precision`."""
+        pooled = {name: figures["pooled"] for name, figures in self.figures["classes"].items()}
+        return pd.DataFrame.from_dict(pooled, orient="index", dtype=float)
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self.figures["warnings"])
+        if extra := self.figures["predictions_without_reference"]:
+            warnings.append(f"These predictions have no reference and are not scored: {some_of(extra)}.")
+        return warnings
+
+
+def evaluate(options: EvaluateOptions) -> Evaluation:
+    """Scores a folder of masks against a folder of reference masks with the same names.
+
+    Without a resolution, distances and `tolerance` are in pixels.
+    """
+    if options.json_file:
+        claim_file(options.json_file, lambda file: read_our_json(file, "cases", "patients"))
+    figures = _figures(options)
+    if options.json_file:
+        write_json(options.json_file, figures)
+    return Evaluation(figures)
+
+
+def _figures(options: EvaluateOptions) -> Summary:
     """Where `reference` is a dataset's folder of labels, its classes, patients, resolutions and instances are used."""
+    predicted, reference, mpp = options.predicted, options.reference, options.mpp
     parent = reference.resolve().parent
     dataset = (
         RawDataset(parent)
@@ -52,16 +99,15 @@ def evaluate_folders(
         for path in truths.values()
     ]
     if mpp is not None:
-        references = [replace(each, resolution=Resolution(checked_mpp(mpp, "--mpp"), mpp)) for each in references]
+        references = [replace(each, resolution=Resolution(mpp, mpp)) for each in references]
     files = {each.name: str(guesses[key]) for each, key in zip(references, truths, strict=True)}
 
     described = dataset or (RawDataset(predicted) if (predicted / DESCRIPTION_FILE).exists() else None)
-    legend = legend or MaskOptions()
-    masks = _reader(list(truths.values()), list(map(Path, files.values())), legend, described)
-    if legend.instances:
+    masks = _reader(list(truths.values()), list(map(Path, files.values())), options, described)
+    if options.instances:
         references = [replace(each, instances=each.labels) for each in references]
     has_borders = bool(described and described.has_borders and masks.labels == described.labels)
-    rules = Rules.for_cases(masks.labels, references, tolerance, masks, has_borders, dataset if known else None)
+    rules = Rules.for_cases(masks.labels, references, options.tolerance, masks, has_borders, dataset if known else None)
     (scores,) = score_models(references, [{case: Prediction(file) for case, file in files.items()}], rules)
     by_case = zip(files, map(number, overlap.foreground_dice(scores.counts)), strict=True)
     return {
@@ -95,6 +141,6 @@ def _reader(
     elif 1 < highest < SMEARED_FROM and not options.instances:
         unnamed = {value: f"class_{value}" for value in range(1, highest + 1)}
     # A binary prediction is scored by its connected areas.
-    masks = options.reader_for(surveys, unnamed, may_be_binary=set(guesses) - set(truths))
+    masks = mask_reader(options, surveys, unnamed, may_be_binary=set(guesses) - set(truths))
     refuse_all("These masks cannot be scored:", masks.problems)
     return masks

@@ -9,7 +9,8 @@ from pandas import DataFrame
 
 from nnunet_ext.comparison import cautions, paper_tables
 from nnunet_ext.comparison.cleanups import choose_cleanup, stored_cleanup
-from nnunet_ext.comparison.report_files import ReportContent, report_signatures, write_report
+from nnunet_ext.comparison.options import ReportOptions
+from nnunet_ext.comparison.report_files import ReportContent, claim_report_folder, write_report
 from nnunet_ext.comparison.scored_models import Comparison, Predictions, compare, validation_predictions
 from nnunet_ext.comparison.starting_model import Before
 from nnunet_ext.comparison.whole_slides import WholeSlides
@@ -26,39 +27,12 @@ from nnunet_ext.models.training_images import APPEARANCE_FILE, describe_training
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.progress import Announce, silently
-from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.storage.names import class_key, matches_any
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_frame
 
 _MAX_NAMED_CASES = 50
 _STOCK_TRAINERS = ("nnUNetTrainer", "nnUNetTrainerStock")
-
-
-@dataclass(frozen=True)
-class ReportRequest:
-    """`matches` are `OURS=THEIRS` texts for classes that the `external` dataset names differently.
-
-    `distinct_patients` says that its patients are others than the training set's, even where their names agree.
-    Only `run` asks to `choose_cleanups`, so that writing a report never changes a model. `cases` get a figure each.
-    `slides` and `annotations` are the folders of whole slides to score, on `slurm` if given.
-    """
-
-    dataset_id: int
-    output: Path | None = None
-    baseline: str | None = None
-    tolerance: float | None = None
-    predict_test: bool = False
-    external: int | None = None
-    matches: Sequence[str] = ()
-    same_resolution: bool = False
-    device: str | None = None
-    distinct_patients: bool = False
-    choose_cleanups: bool = False
-    cases: Sequence[str] = ()
-    slides: Path | None = None
-    annotations: Path | None = None
-    slurm: Slurm | None = None
 
 
 @dataclass(frozen=True)
@@ -79,21 +53,21 @@ class Report:
         )
 
 
-def report_folder(request: ReportRequest) -> OutputFolder:
+def report_folder(options: ReportOptions) -> OutputFolder:
     """Refuses at once if writing the report would replace somebody's file."""
-    name = "report" if request.external is None else f"report_on_{folders.dataset_name(request.external)}"
-    default = folders.root(folders.RESULTS) / folders.dataset_name(request.dataset_id) / name
-    sets = ["cross_validation", "test"] if request.external is None else ["external"]
-    return OutputFolder(request.output or default, report_signatures(sets, _named_cases(request)))
+    name = "report" if options.external is None else f"report_on_{folders.dataset_name(options.external)}"
+    default = folders.root(folders.RESULTS) / folders.dataset_name(options.dataset) / name
+    sets = ["cross_validation", "test"] if options.external is None else ["external"]
+    return claim_report_folder(options.output or default, sets, _named_cases(options))
 
 
-def _named_cases(request: ReportRequest) -> list[str]:
-    """As the dataset spells them. Each of the request's may have * and ? in it."""
-    if not request.cases:
+def _named_cases(options: ReportOptions) -> list[str]:
+    """As the dataset spells them. Each of the options' may have * and ? in it."""
+    if not options.case:
         return []
-    dataset = RawDataset.with_id(request.dataset_id if request.external is None else request.external)
+    dataset = RawDataset.with_id(options.dataset if options.external is None else options.external)
     known, named = [case.name for case in dataset.references], []
-    for pattern in request.cases:
+    for pattern in options.case:
         if not (found := [name for name in known if matches_any([name], [pattern])]):
             raise UserError(f"--case {pattern} is no scored case of {dataset.folder.name}. It has {some_of(known)}.")
         named += found
@@ -102,46 +76,43 @@ def _named_cases(request: ReportRequest) -> list[str]:
     return list(dict.fromkeys(named))
 
 
-def make_report(request: ReportRequest, announce: Announce = silently) -> Report:
-    if request.slides and request.external is not None:
-        raise UserError("--slides scores the dataset's own slides. For others, use `segment --annotations`.")
-    if not request.slides and (request.annotations or request.slurm):
-        raise UserError("--annotations and --slurm are for whole slides. Add --slides DIR, or leave them out.")
-    folder = report_folder(request)
-    dataset = RawDataset.with_id(request.dataset_id)
+def report(options: ReportOptions, announce: Announce = silently) -> Report:
+    """Compares every model trained on `dataset`, on its own cases or on those of the dataset `external`."""
+    folder = report_folder(options)
+    dataset = RawDataset.with_id(options.dataset)
     results = folders.root(folders.RESULTS) / dataset.folder.name
     found = [(model, cautions.why_not_comparable(model, dataset)) for model in find_models(dataset.folder.name)]
     models, warnings = [model for model, reason in found if not reason], [reason for _, reason in found if reason]
     if not models:
         raise FileError(results, " ".join(["has no finished model. Train one with `nnunet-ext run`.", *warnings]))
-    whole = WholeSlides(dataset, request.slides, request.annotations) if request.slides else None
-    befores = _befores(models, dataset, request, warnings) if request.external is None else []
-    baseline = _baseline(models, [before.name for before in befores], request.baseline)
-    for model in models if request.choose_cleanups else ():
+    whole = WholeSlides(dataset, options.slides, options.annotations) if options.slides else None
+    befores = _befores(models, dataset, options, warnings) if options.external is None else []
+    baseline = _baseline(models, [before.name for before in befores], options.baseline)
+    for model in models if options.choose_cleanups else ():
         _describe_training_images(model, dataset)
     chosen = {
-        model.name: (choose_cleanup if request.choose_cleanups else stored_cleanup)(model, dataset) for model in models
+        model.name: (choose_cleanup if options.choose_cleanups else stored_cleanup)(model, dataset) for model in models
     }
-    if request.external is None:
+    if options.external is None:
         title = dataset.folder.name
         warnings = cautions.about_classes_of_folds(dataset) + cautions.about_copies(dataset) + warnings
         warnings += cautions.about_partial_labels(dataset) + cautions.about_scored_tiles(dataset)
         warnings += cautions.about_training(models, dataset) + cautions.about_validation(models, dataset)
         warnings += cautions.about_patients(models, dataset) + cautions.about_quality_filter(dataset)
         comparisons = [
-            _cross_validation(models, befores, chosen, dataset, request, baseline),
-            *_test_set(models, befores, dataset, request, baseline, warnings),
+            _cross_validation(models, befores, chosen, dataset, options, baseline),
+            *_test_set(models, befores, dataset, options, baseline, warnings),
         ]
         validated = {entry.name: entry.predictions for entry in comparisons[0].entries}
-        papers = paper_tables.tables_of_own_sets(dataset, models, comparisons, request.predict_test, request.device)
+        papers = paper_tables.tables_of_own_sets(dataset, models, comparisons, options.predict_test, options.device)
     else:
-        other = RawDataset.with_id(request.external)
+        other = RawDataset.with_id(options.external)
         title = f"{dataset.folder.name} on {other.folder.name}"
         warnings = cautions.about_classes_of_folds(dataset, are_scored=False) + warnings
         warnings += cautions.about_partial_labels(other) + cautions.about_scored_tiles(other)
         warnings += cautions.about_quality_filter(other) + cautions.about_training(models, dataset)
-        warnings += cautions.about_external_set(models, dataset, other, request.distinct_patients)
-        comparisons = [_external(models, dataset, other, request, baseline, warnings)]
+        warnings += cautions.about_external_set(models, dataset, other, options.distinct_patients)
+        comparisons = [_external(models, dataset, other, options, baseline, warnings)]
         # The other dataset need have no borders, so the models' own validation shows whether they were learnt.
         with_borders = models if dataset.has_borders else []
         validated = {model.name: validation_predictions(model, dataset, None) for model in with_borders}
@@ -153,21 +124,21 @@ def make_report(request: ReportRequest, announce: Announce = silently) -> Report
         groups = min(entry.summary["patients"] for entry in comparison.entries)
         warnings += cautions.about_intervals(comparison.title, groups, comparison.rules.group)
     commands = [
-        *(line for model in models for line in _commands(model, request.dataset_id)),
-        _report_command(request, baseline),
+        *(line for model in models for line in _commands(model, options.dataset)),
+        _report_command(options, baseline),
     ]
     default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
     cleanups = {name: each.cleanup if each else default for name, each in chosen.items()}
-    named = _named_cases(request)
+    named = _named_cases(options)
     predicted = {case for each in comparisons for entry in each.entries for case in entry.predictions.by_case}
     if unseen := [case for case in named if case not in predicted]:
         warnings.append(f"There is no figure of {some_of(unseen)}, since no model has a held-out prediction of it.")
-    scores = whole.scores(models, request.device, request.slurm, announce) if whole else []
+    scores = whole.scores(models, options.device, options.slurm, announce) if whole else []
     warnings += whole.warnings if whole else []
-    report = ReportContent(
+    content = ReportContent(
         title, models, comparisons, warnings, commands, dataset.section, cleanups, named, scores, papers
     )
-    return Report(write_report(report, folder), warnings)
+    return Report(write_report(content, folder), warnings)
 
 
 def _describe_training_images(model: TrainedModel, dataset: RawDataset) -> None:
@@ -178,12 +149,12 @@ def _describe_training_images(model: TrainedModel, dataset: RawDataset) -> None:
 
 
 def _befores(
-    models: Sequence[TrainedModel], dataset: RawDataset, request: ReportRequest, warnings: list[str]
+    models: Sequence[TrainedModel], dataset: RawDataset, options: ReportOptions, warnings: list[str]
 ) -> list[Before]:
     befores = []
     for model in (model for model in models if model.recipe and model.recipe.get("start_from")):
         try:
-            befores.append(Before(model, dataset, request.device))
+            befores.append(Before(model, dataset, options.device))
         except FileError as error:
             warnings.append(f"{model.name} is not compared with the model that it started from. {error}")
     return befores
@@ -206,14 +177,14 @@ def _cross_validation(
     befores: Sequence[Before],
     chosen: Mapping[str, ChosenCleanup | None],
     dataset: RawDataset,
-    request: ReportRequest,
+    options: ReportOptions,
     baseline: str,
 ) -> Comparison:
     cases = dataset.in_split("train")
     predictions = {model.name: validation_predictions(model, dataset, chosen[model.name]) for model in models}
     predictions |= {before.name: before.cross_validation() for before in befores}
     note = f"Each {dataset.unit} is predicted by the fold that did not train on it."
-    rules = Rules.for_dataset(dataset, cases, request.tolerance)
+    rules = Rules.for_dataset(dataset, cases, options.tolerance)
     return compare("cross_validation", "Cross-validation", note, cases, predictions, rules, baseline, dataset.unit)
 
 
@@ -221,17 +192,17 @@ def _test_set(
     models: Sequence[TrainedModel],
     befores: Sequence[Before],
     dataset: RawDataset,
-    request: ReportRequest,
+    options: ReportOptions,
     baseline: str,
     warnings: list[str],
 ) -> list[Comparison]:
     cases, predictions, unpredicted = dataset.in_split("test"), {}, []
-    rules = Rules.for_dataset(dataset, cases, request.tolerance)
+    rules = Rules.for_dataset(dataset, cases, options.tolerance)
     for model in models if cases else ():
         try:
             masks = CasePredictions(load_model(model.folder), dataset.folder.name, cases)
-            if request.predict_test:
-                masks.complete(pick_device(request.device))
+            if options.predict_test:
+                masks.complete(pick_device(options.device))
                 masks.write_cleaned(rules)
         except FileError as error:
             warnings.append(f"{model.name} could not predict the test set: {error}")
@@ -253,7 +224,7 @@ def _external(
     models: Sequence[TrainedModel],
     dataset: RawDataset,
     other: RawDataset,
-    request: ReportRequest,
+    options: ReportOptions,
     baseline: str,
     warnings: list[str],
 ) -> Comparison:
@@ -261,33 +232,33 @@ def _external(
         raise UserError("--external names the dataset that the models were trained on. Give another dataset's ID.")
     cases = other.references
     for each, is_known in ((dataset, dataset.section.get("mpp_x")), (other, all(case.resolution for case in cases))):
-        if not is_known and not request.same_resolution:
+        if not is_known and not options.same_resolution:
             raise FileError(
                 each.folder, "records no resolution. Convert it with --mpp, or give --same-resolution if both agree."
             )
-    relabel = _match_labels(dataset, other, request.matches, warnings)
-    cases = _unseen(models, dataset, other, request, warnings)
+    relabel = _match_labels(dataset, other, options.match, warnings)
+    cases = _unseen(models, dataset, other, options, warnings)
     warnings += cautions.about_external_copies(cases)
     predictions = {}
     for model in models:
         masks = CasePredictions(
-            load_model(model.folder), other.folder.name, cases, not request.same_resolution, relabel
+            load_model(model.folder), other.folder.name, cases, not options.same_resolution, relabel
         )
-        masks.complete(pick_device(request.device))
+        masks.complete(pick_device(options.device))
         predictions[model.name] = Predictions(masks.predictions)
     unscored = tuple(label for label in range(1, len(other.class_names) + 1) if label not in relabel.values())
-    rules = replace(Rules.for_dataset(other, cases, request.tolerance), unscored=unscored)
+    rules = replace(Rules.for_dataset(other, cases, options.tolerance), unscored=unscored)
     note = f"Every scored {other.unit} of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
     return compare("external", "External test", note, cases, predictions, rules, baseline, other.unit)
 
 
 def _unseen(
-    models: Sequence[TrainedModel], dataset: RawDataset, other: RawDataset, request: ReportRequest, warnings: list[str]
+    models: Sequence[TrainedModel], dataset: RawDataset, other: RawDataset, options: ReportOptions, warnings: list[str]
 ) -> list[Reference]:
     """Without the cases that are no test of the models, since they have seen their pixels or their patient."""
     cases = other.references
     same_pixels = leaks.with_trained_pixels(dataset, other, cases)
-    same_patients = set() if request.distinct_patients else leaks.of_trained_patients(dataset, other, cases)
+    same_patients = set() if options.distinct_patients else leaks.of_trained_patients(dataset, other, cases)
     reasons = []
     if same_pixels:
         reasons.append(
@@ -299,7 +270,7 @@ def _unseen(
             f"{len(same_patients)} are of its patients ({some_of(patients, 3)}); if those are other "
             "people of the same names, give --distinct-patients."
         )
-    by_name = other.section.get("grouped_by") == "patient" and not request.distinct_patients
+    by_name = other.section.get("grouped_by") == "patient" and not options.distinct_patients
     if earlier := _seen_before_fine_tuning(models, other, by_name) - same_pixels - same_patients:
         reasons.append(f"{len(earlier)} were trained on before fine-tuning ({some_of(sorted(earlier), 3)}).")
     leaking = same_pixels | same_patients | earlier
@@ -355,15 +326,15 @@ def _commands(model: TrainedModel, dataset_id: int) -> list[str]:
     return [shlex.join(["nnUNetv2_train", str(dataset_id), model.configuration, fold, *which]) for fold in folds]
 
 
-def _report_command(request: ReportRequest, baseline: str) -> str:
-    options = ["--predict-test"] if request.external is None else ["--external", str(request.external)]
-    options += [f"--match={match}" for match in request.matches]
-    options += [f"--case={case}" for case in request.cases]
-    options += [f"--{name}={path}" for name in ("slides", "annotations") if (path := getattr(request, name))]
-    if request.same_resolution:
-        options.append("--same-resolution")
-    if request.distinct_patients:
-        options.append("--distinct-patients")
-    if request.tolerance is not None:
-        options += ["--tolerance", f"{request.tolerance:g}"]
-    return shlex.join(["nnunet-ext", "report", "-d", str(request.dataset_id), "--baseline", baseline, *options])
+def _report_command(options: ReportOptions, baseline: str) -> str:
+    flags = ["--predict-test"] if options.external is None else ["--external", str(options.external)]
+    flags += [f"--match={match}" for match in options.match]
+    flags += [f"--case={case}" for case in options.case]
+    flags += [f"--{name}={path}" for name in ("slides", "annotations") if (path := getattr(options, name))]
+    if options.same_resolution:
+        flags.append("--same-resolution")
+    if options.distinct_patients:
+        flags.append("--distinct-patients")
+    if options.tolerance is not None:
+        flags += ["--tolerance", f"{options.tolerance:g}"]
+    return shlex.join(["nnunet-ext", "report", "-d", str(options.dataset), "--baseline", baseline, *flags])

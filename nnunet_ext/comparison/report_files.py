@@ -30,20 +30,12 @@ from nnunet_ext.pages.charts import publish, svg_file
 from nnunet_ext.pages.rendering import write_page
 from nnunet_ext.pages.tables import Table, summary_tables, write_markdown_and_latex
 from nnunet_ext.storage.files import flattened, write_json
-from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
+from nnunet_ext.storage.outputs import OutputFolder, read_our_json
 from nnunet_ext.storage.tables import write_table
 
 REPORT_FILE = "report.html"
-_SIGNATURES = {
-    REPORT_FILE: page_signature(" by nnunet-ext "),
-    "report.json": json_signature("title", "warnings"),
-    "comparison.csv": "set,model,cases,patients,distance_unit,",
-    "cases.csv": "set,model,case,slide,patient,fold,class,tp,fp,fn,dice,hd95,surface_dice(,weight)?[,\n]",
-    "slides.csv": "set,model,slide,dice[,\n]",
-    "patients.csv": "set,model,patient,dice[,\n]",
-    "tables.md": r"### (Warnings\n\n\| Read these first|(Cross-validation|External test): Comparison\n)",
-    "tables.tex": r"% Needs \\usepackage{booktabs}\.\n",
-}
+_TABLE_FILES = ("comparison.csv", "cases.csv", "slides.csv", "patients.csv", "tables.md", "tables.tex")
+_TEXT_FILES = (REPORT_FILE, "report.json", *_TABLE_FILES)
 _WHOLE_SLIDES_FILE = "whole_slides.csv"
 _CURVES_FILE = svg_file("learning_curves")
 _CASE_COLUMNS = (
@@ -65,10 +57,12 @@ _CASE_COLUMNS = (
 )
 
 
-def report_signatures(sets: Sequence[str], cases: Sequence[str]) -> dict[str, str | None]:
-    """Of every file of a report on these `sets` that shows the named `cases`."""
+def claim_report_folder(path: Path, sets: Sequence[str], cases: Sequence[str]) -> OutputFolder:
+    """The folder for a report on these `sets` that shows the named `cases`."""
     charts = [svg_file(f"{kind}_{key}") for kind in ("dice", "confusion") for key in sets]
-    return dict.fromkeys([*charts, _CURVES_FILE, _WHOLE_SLIDES_FILE, *map(_case_file, cases)]) | _SIGNATURES
+    names = [*_TEXT_FILES, *charts, _CURVES_FILE, _WHOLE_SLIDES_FILE, *map(_case_file, cases)]
+    holds_report = read_our_json(path / "report.json", "title", "warnings")
+    return OutputFolder(path, names, _TEXT_FILES if holds_report else ())
 
 
 def _case_file(case: str) -> str:

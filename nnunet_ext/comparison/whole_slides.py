@@ -15,6 +15,7 @@ from nnunet_ext.evaluation.object_counts import LesionCounts, count_lesions
 from nnunet_ext.evaluation.overlap import Counts
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.models.trained import TrainedModel
+from nnunet_ext.options.shared import AnnotationOptions
 from nnunet_ext.runtime.progress import Announce
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.segmentation.cohort_scores import counts_of
@@ -26,7 +27,7 @@ from nnunet_ext.segmentation.scoring import Scoring
 from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.slides import camelyon16
 from nnunet_ext.slides.annotations.finding import find_annotations, find_cohort
-from nnunet_ext.slides.annotations.loading import AnnotatedSlide, AnnotationOptions, LabelSource, label_sources
+from nnunet_ext.slides.annotations.loading import AnnotatedSlide, LabelSource, label_sources
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile

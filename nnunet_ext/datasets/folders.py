@@ -22,8 +22,6 @@ def root(variable: str) -> Path:
 
 
 def dataset_prefix(dataset_id: int) -> str:
-    if not 1 <= dataset_id <= 999:
-        raise UserError(f"The dataset ID {dataset_id} is out of range. Choose one from 1 to 999.")
     return f"Dataset{dataset_id:03d}"
 
 

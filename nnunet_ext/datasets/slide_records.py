@@ -1,13 +1,13 @@
 """`slides.json`: how each slide of a dataset was read, so that it can be extended or scored whole without options."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.slides.annotations.loading import AnnotationOptions, Unlabelled
+from nnunet_ext.options.model import Group
+from nnunet_ext.options.shared import AnnotationOptions, Unlabelled
 from nnunet_ext.slides.annotations.shapes import Origin
 from nnunet_ext.slides.glass_map import GlassMap
 from nnunet_ext.storage.files import read_json
@@ -28,9 +28,9 @@ class Reading(BaseModel, frozen=True):
     def of(cls, options: AnnotationOptions) -> "Reading":
         return cls(**{name: getattr(options, name) for name in cls.model_fields})
 
-    def under(self, options: AnnotationOptions) -> AnnotationOptions:
+    def under(self, options: Group) -> Group:
         """`options`, with these values for those that it leaves open."""
-        return replace(options, **{name: getattr(options, name) or value for name, value in self})
+        return options.but(**{name: getattr(options, name) or value for name, value in self})
 
 
 class TissueUse(BaseModel):

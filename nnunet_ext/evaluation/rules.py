@@ -13,7 +13,7 @@ from nnunet_ext.evaluation.glass import CaseGlass
 from nnunet_ext.evaluation.groups import Group, group_of_cases, group_of_dataset
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME, class_names
-from nnunet_ext.imaging.mask_options import MaskReader
+from nnunet_ext.imaging.mask_reader import MaskReader
 from nnunet_ext.objects.borders import Mask, without_borders
 from nnunet_ext.objects.cleanup import Cleanup, clean_mask
 from nnunet_ext.objects.segmenter import Segmenter

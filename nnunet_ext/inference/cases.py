@@ -21,7 +21,7 @@ from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import do_all, in_order
 from nnunet_ext.storage.files import atomic_path, read_json, write_json
-from nnunet_ext.storage.outputs import begins_with, claim_file, json_signature
+from nnunet_ext.storage.outputs import read_our_json
 
 _RECORD = "prediction.json"
 _Sized = tuple[Reference, tuple[int, ...]]
@@ -110,11 +110,13 @@ class CasePredictions:
 
     def _start_afresh(self) -> None:
         outdated = [path for case in self.cases for path in self._files(case) if path.exists()]
-        if outdated and not begins_with(self.folder / _RECORD, json_signature("model", "folds")):
-            raise FileError(self.folder, "holds masks that nnunet-ext did not predict. Move them away.")
+        if (outdated or (self.folder / _RECORD).exists()) and not read_our_json(
+            self.folder / _RECORD, "model", "folds"
+        ):
+            raise FileError(self.folder, "holds files that nnunet-ext did not predict. Move them away.")
         for path in outdated:
             path.unlink()
-        claim_file(self.folder / _RECORD, json_signature("model", "folds"))
+        self.folder.mkdir(parents=True, exist_ok=True)
         write_json(self.folder / _RECORD, self._record)
 
     def _prepared(self, blender: Blender, case: Reference) -> tuple[_Sized, Canvas]:

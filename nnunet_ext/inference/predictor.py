@@ -3,15 +3,16 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nnunet_ext.api import arguments
-from nnunet_ext.api.arguments import ByClass, Folds, Mpp, PathLike
 from nnunet_ext.errors import UserError
 from nnunet_ext.inference.backend import Backend
+from nnunet_ext.inference.options import ImageOptions, LoadOptions
 from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models import model as stored
 from nnunet_ext.models.card import ModelCard
+from nnunet_ext.options.values import GivenPairs
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.options import GivenMpp
 from nnunet_ext.slides.tissue import glass_in_image
 
 _MAX_PIXELS = 2**26
@@ -28,22 +29,23 @@ class Predictor:
     def predict(
         self,
         image: ArrayLike,
-        mpp: Mpp | None = None,
+        mpp: GivenMpp | None = None,
         *,
         mirror: bool | None = None,
         cleanup: bool = True,
-        min_size: ByClass = None,
-        max_hole: ByClass = None,
-        threshold: ByClass = None,
+        min_size: float | GivenPairs | None = None,
+        max_hole: float | GivenPairs | None = None,
+        threshold: float | GivenPairs | None = None,
     ) -> NDArray[np.uint8]:
         """The label of each pixel of an 8-bit RGB `image` of (height, width, 3), at the image's own size.
 
         `mpp` is the image's resolution in micrometres per pixel. Windows, glass and clean-up are as in `segment`.
         Areas are in square micrometres, or in pixels for a model without a resolution.
         """
-        card, pixels, resolution = self._card, np.asarray(image), arguments.as_optional_resolution(mpp, "mpp")
+        options = ImageOptions(mpp=mpp, min_size=min_size, max_hole=max_hole, threshold=threshold)
+        card, pixels, resolution = self._card, np.asarray(image), options.mpp
         self._refuse_unfit(pixels, resolution)
-        asked = card.cleanup_as_asked(cleanup, arguments.as_overrides(min_size, max_hole, threshold), card.resolution)
+        asked = card.cleanup_as_asked(cleanup, options, card.resolution)
         chosen = card.cleanup_in_pixels(asked, resolution)
         blender = Blender(card, self._backend, card.prediction.mirror if mirror is None else mirror)
         logits = blender.image_logits(pixels, card.prediction.overlap, resolution)
@@ -64,13 +66,8 @@ class Predictor:
             raise UserError(f"The image comes to over {_MAX_PIXELS:,} pixels. Use `segment`, which works in blocks.")
 
 
-def load_model(
-    path: PathLike, *, folds: Folds = None, mpp: Mpp | None = None, device: str | None = None, exact: bool = False
-) -> Predictor:
-    """Loads an nnU-Net results folder, one fold's folder or an exported model. The folds predict as an ensemble.
-
-    `mpp` is the resolution of its training images, where it records none. `exact` computes in torch with fp32.
-    """
-    model = stored.load_model(arguments.as_path(path), arguments.as_fold_names(folds))
-    model.card.mpp = arguments.as_optional_resolution(mpp, "mpp") or model.card.mpp
-    return Predictor(model.card, Backend.for_model(model, pick_device(device), exact=exact))
+def load_model(options: LoadOptions) -> Predictor:
+    """Loads a model to predict images that are in memory. Its folds predict as an ensemble."""
+    model = stored.load_model(options.path, options.folds)
+    model.card.mpp = options.mpp or model.card.mpp
+    return Predictor(model.card, Backend.for_model(model, pick_device(options.device), exact=options.exact))

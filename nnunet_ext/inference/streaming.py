@@ -30,7 +30,6 @@ from nnunet_ext.slides.tile_store import LOG_ODDS_STEP, TILE, TileStore
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.files import read_json, write_json
 
-BLOCK_SIZE = 2048
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
 _MAX_KEEPERS = 4

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders, median_resolution, our_section
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, BORDER_NAME, IGNORE_NAME, class_names
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
-from nnunet_ext.objects.overrides import CleanupOverrides
 from nnunet_ext.objects.segmenter import Segmenter
+from nnunet_ext.options.shared import CleanupOverrides
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.appearance import UsualAppearance
 from nnunet_ext.slides.geometry import Resolution
@@ -88,7 +88,7 @@ class ModelCard(BaseModel):
     def cleanup_as_asked(self, is_on: bool, overrides: CleanupOverrides, resolution: Resolution | None) -> Cleanup:
         """`resolution` is the one that the model works at. `overrides` also apply where the rest is off."""
         cleanup = self.shipped_cleanup if is_on else Cleanup.off(self.class_names)
-        return overrides.applied_to(cleanup.in_micrometres(resolution))
+        return cleanup.in_micrometres(resolution).overridden_by(overrides)
 
     def cleanup_in_pixels(self, cleanup: Cleanup, resolution: Resolution | None) -> Cleanup:
         """For a mask at `resolution`, with an entry for every value up to the highest, since regions can skip some."""

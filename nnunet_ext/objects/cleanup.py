@@ -6,17 +6,22 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from nnunet_ext.errors import UserError, some_of
 from nnunet_ext.objects.borders import Mask
 from nnunet_ext.objects.parts import AnyPlane, ArrayPlane, Parts, repaint
 from nnunet_ext.objects.splitting import GAP, split_at_borders
+from nnunet_ext.options.shared import CleanupOverrides
 from nnunet_ext.runtime.workers import Map, do_all, in_order
 from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.storage.names import class_key
 
 SPECK_PIXELS = 10
 # A core is smaller than its object.
 _CORE_SHARE = 0.5
+_A_PROBABILITY = "a probability between 0 and 1, as 0.6"
+_AN_AREA = "an area of 0 or more in square micrometres, as 200"
 
 
 class ClassCleanup(BaseModel):
@@ -44,6 +49,24 @@ class Cleanup(BaseModel):
 
     unit: Literal["um2", "px"] = "px"
     classes: dict[str, ClassCleanup]
+
+    def overridden_by(self, overrides: CleanupOverrides) -> "Cleanup":
+        """With what a user changes. A value for one class wins over one for all."""
+        classes = dict(self.classes)
+        for key in ClassCleanup.model_fields:
+            for text in sorted(getattr(overrides, key), key=lambda text: "=" in text):
+                name, _, value = text.rpartition("=")
+                typed = f"--{key.replace('_', '-')} {text}"
+                chosen = [each for each in classes if not name or class_key(each) == class_key(name)]
+                if not chosen:
+                    raise UserError(f"{typed}: the model has no such class. Choose from: {some_of(classes)}.")
+                try:
+                    for each in chosen:
+                        classes[each] = ClassCleanup.model_validate(classes[each].model_dump() | {key: value.strip()})
+                except ValidationError as error:
+                    wanted = _A_PROBABILITY if key == "threshold" else _AN_AREA
+                    raise UserError(f"{typed}: give {wanted}, alone or after CLASS=.") from error
+        return Cleanup(unit=self.unit, classes=classes)
 
     @classmethod
     def off(cls, names: Sequence[str]) -> Self:

@@ -1,4 +1,4 @@
-"""Runs jobs as a Slurm array, through submitit."""
+"""Runs jobs as a Slurm array, through submitit, which is imported only when it is needed."""
 
 import math
 import os
@@ -7,15 +7,15 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Generic
+from typing import Annotated, Any, Generic, Self
 
-import submitit
-from submitit.core.utils import FailedJobError, UncompletedJobError
+from pydantic import Field, model_validator
 
 from nnunet_ext.errors import UserError
+from nnunet_ext.options.model import Option, Options
 from nnunet_ext.runtime.workers import Job, Result, result_or_error
 
 _POLL_SECONDS = 3
@@ -24,29 +24,31 @@ _WARNING_SECONDS = 90
 _USUAL_ARRAY_SIZE = 1001
 
 
-@dataclass(frozen=True)
-class Slurm:
-    """What each job asks for. `time` and `memory` are written as for sbatch."""
+class Slurm(Options):
+    """What each job asks of a Slurm cluster. `time` and `memory` are written as for sbatch."""
 
-    partition: str | None = None
-    time: str = "24:00:00"
-    gpus: int = 1
-    memory: str | None = None
-    cpus: int | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    gpu_type: str | None = None
+    heading = "On a cluster"
+    partition: Annotated[str | None, Option("Slurm's partition.")] = None
+    time: Annotated[str, Option("Slurm's time limit, after which a job resumes.")] = "24:00:00"
+    gpus: Annotated[int, Field(ge=0), Option("GPUs for each job; none with --device cpu.")] = 1
+    gpu_type: Annotated[str | None, Option("Slurm's name for the GPU, as in a100.")] = None
+    memory: Annotated[str | None, Option("Memory for each job, as in 32G.")] = None
+    cpus: Annotated[int | None, Field(ge=1), Option("Cores for each job. The default is 8 a GPU, or 2.")] = None
+    account: Annotated[str | None, Option("The account to charge.")] = None
+    qos: Annotated[str | None, Option("Slurm's quality of service.")] = None
+    constraint: Annotated[str | None, Option("The features that the nodes must have.")] = None
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _refuse_what_sbatch_would(self) -> Self:
+        """Now, and not after hours of preprocessing."""
         if self.gpu_type and not self.gpus:
             raise UserError("--gpu-type needs a GPU. Give --gpus 1, or leave it out.")
-        for name, value in asdict(self).items():
+        for name, value in self:
             # They become lines of a script.
             if isinstance(value, str) and not value.isprintable():
                 raise UserError(f"--{name.replace('_', '-')} {value!r} must be one line of text.")
-        # Before hours of preprocessing.
         _minutes_in(self.time)
+        return self
 
     @property
     def cores(self) -> int:
@@ -55,6 +57,13 @@ class Slurm:
     @property
     def minutes(self) -> int:
         return _minutes_in(self.time)
+
+
+class OnSlurm(Options):
+    """For commands that can work on a cluster. The command line has `--slurm` and each option of `Slurm`."""
+
+    heading = Slurm.heading
+    slurm: Annotated[Slurm | None, Option("Submit the work as a Slurm job array, and wait for it.")] = None
 
 
 def _minutes_in(limit: str) -> int:
@@ -86,14 +95,18 @@ class _Requeued(Generic[Job, Result]):
     def __call__(self, job: Job) -> Result | UserError:
         return result_or_error(self.work, job)
 
-    def checkpoint(self, job: Job) -> submitit.helpers.DelayedSubmission:
-        return submitit.helpers.DelayedSubmission(self, job)
+    def checkpoint(self, job: Job) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, job)
 
 
 def submit(
     work: Callable[[Job], Result], jobs: Sequence[Job], slurm: Slurm, logs: Path, after: Sequence[Any] = ()
 ) -> list[Any]:
     """`work` must be able to go on from what an interrupted call left. The jobs wait for those of `after` to end."""
+    import submitit
+
     if not jobs:
         return []
     if shutil.which("sbatch") is None:
@@ -123,7 +136,7 @@ def submit(
     try:
         for start in range(0, len(jobs), size):
             submitted += executor.map_array(_Requeued(work), jobs[start : start + size])
-    except FailedJobError as error:
+    except submitit.core.utils.FailedJobError as error:
         outcome = f"The first {len(submitted)} go on; run again when they have ended." if submitted else ""
         advice = outcome or "Check the Slurm options against what your site allows."
         raise UserError(f"Slurm refused the jobs: {error}. {advice}") from error
@@ -153,6 +166,8 @@ def wait_for(submitted: Sequence[Any], jobs: Sequence[Job]) -> Iterator[tuple[Jo
 
 
 def _outcome(job: Any) -> Any:
+    from submitit.core.utils import UncompletedJobError
+
     # A shared file system can take a moment to show what another machine wrote.
     for _ in range(10):
         if job.paths.result_pickle.exists():

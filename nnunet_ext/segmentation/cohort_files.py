@@ -22,32 +22,32 @@ from nnunet_ext.segmentation.scoring import read_detections
 from nnunet_ext.segmentation.tasks import Method
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.storage.files import write_json, write_text
-from nnunet_ext.storage.outputs import OutputFolder, json_signature, page_signature
+from nnunet_ext.storage.outputs import OutputFolder, read_our_json
 from nnunet_ext.storage.tables import write_table
 
 _AGREEMENT_PLOTS = {unit: svg_file(f"agreement_by_{unit}") for unit in ("slide", "patient")}
 _SCORING_FILES = (names.SCORES_FILE, names.AGREEMENT_FILE, *_AGREEMENT_PLOTS.values())
 _PATIENT_FILES = (names.BY_PATIENT_FILE, names.STUDY_FILE)
-_SIGNATURES: dict[str, str | None] = dict.fromkeys([names.BY_REGION_FILE, *_PATIENT_FILES, *_SCORING_FILES]) | {
-    names.INDEX_FILE: page_signature("<h1>Slides segmented by "),
-    names.TABLE_FILE: r"slide,tissue_area_mm2,[^\n]*,path,(error,)?notice\n",
-    names.SCORES_FILE: json_signature("slides", "dice_by_slide"),
-}
+_EVERY_RUNS_FILES = (names.INDEX_FILE, names.TABLE_FILE)
+_FILES = (*_EVERY_RUNS_FILES, names.BY_REGION_FILE, *_PATIENT_FILES, *_SCORING_FILES)
 # No slide's folder can have one of these.
-RESERVED_NAMES = (*_SIGNATURES, names.COHORT_FILE, names.CHALLENGE_FOLDER, FIGURES_FOLDER)
+RESERVED_NAMES = (*_FILES, names.COHORT_FILE, names.CHALLENGE_FOLDER, FIGURES_FOLDER)
 _THUMBNAIL_SIDES = {names.PREVIEW_FILE: 560, names.COMPARISON_FILE: 1120}
 
 
 def claim_files(output: Path, record: Record) -> OutputFolder:
     """Refuses at once if writing the cohort's files would replace somebody's."""
-    tables, slides = record.tables, [entry.name for entry in record.slides]
-    earlier = [*record.leaving, *(name for entry in record.slides for name in entry.earlier_names)]
-    of_challenge = list(map(_challenge_file, [*slides, *earlier]))
-    spared = of_challenge[len(slides) :] if tables.camelyon16 else list(of_challenge)
-    spared += [] if tables.annotations else _SCORING_FILES
-    spared += [] if tables.regions else [names.BY_REGION_FILE]
-    spared += [] if tables.names_patients else _PATIENT_FILES
-    return OutputFolder(output, _SIGNATURES | dict.fromkeys(of_challenge), spared)
+    tables, written = record.tables, list(_EVERY_RUNS_FILES)
+    written += [_challenge_file(entry.name) for entry in record.slides] if tables.camelyon16 else []
+    written += _SCORING_FILES if tables.annotations else []
+    written += [names.BY_REGION_FILE] if tables.regions else []
+    written += _PATIENT_FILES if tables.names_patients else []
+    has_results = any(read_our_json(output / name / names.SUMMARY_FILE, "notice") for name in _result_names(record))
+    return OutputFolder(output, written, (*_EVERY_RUNS_FILES, names.SCORES_FILE) if has_results else ())
+
+
+def _result_names(record: Record) -> list[str]:
+    return [*record.leaving, *(name for entry in record.slides for name in (entry.name, *entry.earlier_names))]
 
 
 def write_cohort_files(

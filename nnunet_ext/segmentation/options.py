@@ -1,135 +1,116 @@
-"""The options of `segment`, in groups by the stage that they affect."""
+"""The options of `segment`, in groups by what they affect."""
 
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import Field, model_validator
 
-from nnunet_ext.objects.overrides import CleanupOverrides
+from nnunet_ext.errors import UserError
+from nnunet_ext.inference.options import BLOCK_SIZE
+from nnunet_ext.options.model import Option, Options
+from nnunet_ext.options.shared import (
+    MODEL_HELP,
+    OUTPUT_FLAGS,
+    AnnotationOptions,
+    CleanupOverrides,
+    Device,
+    Exact,
+    FoldsToUse,
+    Groups,
+    PatientPattern,
+    Workers,
+)
+from nnunet_ext.options.values import ALL_IN_ANY_CASE, OnePath, OptionalPath, Paths, Texts
 from nnunet_ext.recipes.schema import MAX_OVERLAP
-from nnunet_ext.runtime.slurm import Slurm
-from nnunet_ext.slides.annotations.loading import AnnotationOptions
-from nnunet_ext.slides.geometry import Resolution
-from nnunet_ext.slides.regions import RegionFiles
+from nnunet_ext.runtime.slurm import OnSlurm
+from nnunet_ext.slides.options import Mpp, ResolutionOptions
 
 Forgettable = Literal["patients", "regions", "annotations", "tumour", "lymph-nodes"]
 
 
-class Options(BaseModel):
-    """A group of options."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class ResolutionOptions(Options):
-    """What the user says of resolutions. `at_model_mpp` takes images that record none to be at the model's."""
-
-    model_mpp: Resolution | None = None
-    slide_mpp: Resolution | None = None
-    override_mpp: Resolution | Path | dict[str, Resolution] | None = None
-    at_model_mpp: bool = False
-
-
-class PredictionOptions(Options):
-    """How the network is run. No `folds` means all, and `overlap` and `mirror` are the model's own unless given."""
-
-    folds: tuple[str, ...] = ()
-    overlap: Annotated[float, Field(ge=0, le=MAX_OVERLAP)] | None = None
-    mirror: bool | None = None
-    exact: bool = False
-
-
-class CleanupOptions(Options):
-    """Whether the model's clean-up is applied. `overrides` change it, or add to none."""
-
-    cleanup: bool | None = None
-    overrides: CleanupOverrides = CleanupOverrides()
+class _Resolutions(ResolutionOptions):
+    heading = "Resolution"
+    model_mpp: Annotated[Mpp, Option("The model's resolution, as 0.5 or 1.88x1.26.", "MPP")] = None
+    at_model_mpp: Annotated[bool, Option("Slides that record no resolution have the model's.")] = False
 
 
 class OutputOptions(Options):
     """A slide's optional files, and whether its outlines are all QuPath's annotations."""
 
-    probabilities: bool = False
-    disagreement: bool = False
-    asap: bool = False
-    editable: bool = False
+    heading = "Further files"
+    probabilities: Annotated[bool, Option("Write probabilities.ome.tif.")] = False
+    disagreement: Annotated[bool, Option("Write disagreement.ome.tif, between folds.")] = False
+    asap: Annotated[bool, Option("Write outlines.xml for ASAP.")] = False
+    editable: Annotated[bool, Option("Write nuclei as QuPath's annotations too, so that they can be corrected.")] = (
+        False
+    )
 
 
-class ReferenceOptions(Options):
-    """The annotation files in `folder`. The model's own class names need no label in `reading`.
-
-    `distinct_patients` says that the slides and patients are others than the model's own, even where names agree.
-    """
-
-    folder: Path
-    reading: AnnotationOptions = AnnotationOptions()
-    distinct_patients: bool = False
-
-
-class TableOptions(Options):
-    """What a cohort's tables hold. A folder remembers these. `tumour` and `stroma` name classes of the model."""
-
-    groups: Path | dict[str, str] | None = None
-    patient_pattern: str | None = None
-    regions: RegionFiles | None = None
-    annotations: ReferenceOptions | None = None
-    tumour: tuple[str, ...] = ()
-    stroma: tuple[str, ...] = ()
-    lymph_nodes: bool = False
-    camelyon16: bool = False
-
-    @property
-    def names_patients(self) -> bool:
-        return self.groups is not None or self.patient_pattern is not None
-
-    def without(self, forgotten: tuple[Forgettable, ...]) -> "TableOptions":
-        fields = {field for name in forgotten for field in _FIELDS_OF[name]}
-        return TableOptions(**{field: value for field, value in self if field not in fields})
-
-    def updated_by(self, given: "TableOptions") -> "TableOptions":
-        """With each group of which a field is `given` in place of its own."""
-        changes: dict[str, object] = {}
-        for fields in _GIVEN_TOGETHER:
-            if any(getattr(given, field) != TableOptions.model_fields[field].default for field in fields):
-                changes |= {field: getattr(given, field) for field in fields}
-        return self.model_copy(update=changes)
+class _Tables(Options):
+    heading = "Tables"
+    tumour: Annotated[Texts, Option("A class that is tumour. Repeatable. The default is tumour.", "CLASS")] = ()
+    stroma: Annotated[Texts, Option("A class that is stroma. Repeatable. The default is stroma.", "CLASS")] = ()
+    lymph_nodes: Annotated[bool, Option("Give each slide's largest deposit and its category.")] = False
+    camelyon16: Annotated[bool, Option("Follow that challenge: its outline groups, FROC and detection files.")] = False
+    distinct_patients: Annotated[bool, Option("The model saw other slides and patients, even where names agree.")] = (
+        False
+    )
+    remove: Annotated[Texts, Option("Take a slide out of the folder. Repeatable; takes *.", "NAME")] = ()
+    forget: Annotated[
+        tuple[Forgettable, ...], ALL_IN_ANY_CASE, Option("Drop what the folder remembers of this. Repeatable.")
+    ] = ()
 
 
-_FIELDS_OF: dict[Forgettable, tuple[str, ...]] = {
-    "patients": ("groups", "patient_pattern"),
-    "regions": ("regions",),
-    "annotations": ("annotations",),
-    "tumour": ("tumour", "stroma"),
-    "lymph-nodes": ("lymph_nodes", "camelyon16"),
-}
-_GIVEN_TOGETHER = [_FIELDS_OF["patients"], _FIELDS_OF["tumour"]]
-_GIVEN_TOGETHER += [("regions",), ("annotations",), ("lymph_nodes",), ("camelyon16",)]
+class _Cleanup(CleanupOverrides):
+    heading = "Clean-up"
+    cleanup: Annotated[bool | None, Option("Apply the model's thresholds and sizes. That is the default.")] = None
 
 
-class CohortOptions(Options):
-    """What to take out of a folder's record: slides, by name patterns, and remembered options."""
+class _Prediction(Options):
+    heading = "Running the network"
+    folds: FoldsToUse = ()
+    overlap: Annotated[
+        float | None,
+        Field(ge=0, le=MAX_OVERLAP),
+        Option("How far neighbouring windows overlap; nnU-Net's is 0.5. The default is the recipe's."),
+    ] = None
+    mirror: Annotated[
+        bool | None, Option("Average over mirrored windows, as nnU-Net does. The default is the recipe's.")
+    ] = None
+    exact: Exact = False
+    device: Device = None
+    batch_size: Annotated[int | None, Field(ge=1), Option("Windows at a time. The default suits the device.")] = None
+    block_size: Annotated[
+        int, Field(ge=1, le=8192), Option("The side of the part of a slide that is in memory.", "PX")
+    ] = BLOCK_SIZE
+    workers: Workers = None
 
-    remove: tuple[str, ...] = ()
-    forget: tuple[Forgettable, ...] = ()
 
-
-class RunOptions(Options):
-    """Where and how the work is done, which changes no result."""
-
-    device: str | None = None
-    batch_size: PositiveInt | None = None
-    block_size: PositiveInt | None = None
-    workers: PositiveInt | None = None
-    slurm: Slurm | None = None
-
-
-class SegmentOptions(Options):
+class SegmentOptions(_Resolutions, OutputOptions, _Tables, _Cleanup, AnnotationOptions, _Prediction, OnSlurm):
     """All options of one run."""
 
-    resolution: ResolutionOptions = ResolutionOptions()
-    prediction: PredictionOptions = PredictionOptions()
-    cleanup: CleanupOptions = CleanupOptions()
-    outputs: OutputOptions = OutputOptions()
-    tables: TableOptions = TableOptions()
-    cohort: CohortOptions = CohortOptions()
-    run: RunOptions = RunOptions()
+    positional = ("slides", "model", "output")
+    slides: Annotated[Paths, Option("Slides, images or folders of them to add.", "SLIDE", is_argument=True)] = ()
+    model: Annotated[OnePath, Option(MODEL_HELP, "MODEL", ("-m", "--model"))]
+    output: Annotated[OnePath, Option("Gets a folder for each slide.", "DIR", OUTPUT_FLAGS)]
+    groups: Groups = None
+    patient_pattern: PatientPattern = None
+    regions: Annotated[OptionalPath, Option("Segment only inside these outlines, and measure each.", "DIR")] = None
+    annotations: Annotated[OptionalPath, Option("Score against these annotations.", "DIR")] = None
+
+    @property
+    def region_reading(self) -> AnnotationOptions:
+        """The two options that say where outlines lie, and so apply to regions as well."""
+        return AnnotationOptions(confirmed=self.confirmed, origin=self.origin)
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.at_model_mpp and self.slide_mpp:
+            raise UserError("Give either --slide-mpp or --at-model-mpp, not both.")
+        without_annotations = self.region_reading if self.regions else AnnotationOptions()
+        describes_annotations = self.distinct_patients or self.group(AnnotationOptions) != without_annotations
+        if describes_annotations and self.annotations is None:
+            raise UserError(
+                "--label, --negative, --distinct-patients and their like describe annotations. "
+                "Add --annotations DIR, or leave them out."
+            )
+        return self

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_ext.errors import FileError, UserError, some_of
-from nnunet_ext.inference.streaming import BLOCK_SIZE
 from nnunet_ext.segmentation.cohort_files import RESERVED_NAMES
 from nnunet_ext.segmentation.interpretation import Interpretation
-from nnunet_ext.segmentation.options import ReferenceOptions, ResolutionOptions, SegmentOptions
+from nnunet_ext.segmentation.options import OutputOptions, SegmentOptions
 from nnunet_ext.segmentation.patients import assign_patients
 from nnunet_ext.segmentation.record import Entry, Record
 from nnunet_ext.segmentation.references import annotated_slides, find_references, has_reference
+from nnunet_ext.segmentation.remembered_options import ReferenceOptions, TableOptions
 from nnunet_ext.segmentation.result_folders import BY_PATIENT_FILE, BY_REGION_FILE, COHORT_FILE, SCORES_FILE
 from nnunet_ext.segmentation.scoring import Scoring
 from nnunet_ext.segmentation.tasks import Method, SlideTask
@@ -53,8 +53,9 @@ class Planner:
 
     def __init__(self, record: Record, output: Path, method: Method, options: SegmentOptions) -> None:
         self._record, self._output, self._method, self._options = record, output, method, options
-        record.remove(options.cohort.remove)
-        tables = record.tables = record.tables.without(options.cohort.forget).updated_by(options.tables)
+        self._given = TableOptions.given_in(options)
+        record.remove(options.remove)
+        tables = record.tables = record.tables.without(options.forget).updated_by(self._given)
         card = method.card
         if tables.camelyon16 and tables.regions:
             raise UserError(
@@ -93,15 +94,15 @@ class Planner:
                 entry.outputs,
                 regions.get(entry.name),
                 is_named=entry.name in plan.named,
-                block_size=self._options.run.block_size or BLOCK_SIZE,
+                block_size=self._options.block_size,
             )
         return plan
 
     def _apply_to_all(self) -> None:
         """In a run that names no slide, all that are at hand get the optional files."""
-        if self._options.resolution.model_copy(update={"model_mpp": None}) != ResolutionOptions():
+        if self._options.slide_mpp or self._options.override_mpp or self._options.at_model_mpp:
             raise UserError("A resolution applies to the slides that a run names. Name the slides.")
-        wanted = self._options.outputs.model_dump(exclude_defaults=True)
+        wanted = self._options.group(OutputOptions).model_dump(exclude_defaults=True)
         for entry in (entry for entry in self._record.slides if entry.is_at_hand):
             entry.outputs = entry.outputs.model_copy(update=wanted)
 
@@ -113,9 +114,7 @@ class Planner:
         plan, record = self._plan, self._record
         unreadable = {SlideFile.at(Path(each.path)): each for each in found.failures if Path(each.path).is_file()}
         plan.strays = [each for each in found.failures if each not in unreadable.values()]
-        files = [
-            file for file in (*found.slides, *unreadable) if not matches_any(file.names, self._options.cohort.remove)
-        ]
+        files = [file for file in (*found.slides, *unreadable) if not matches_any(file.names, self._options.remove)]
         entries, notes = record.admit(files, self._output)
         plan.notes += notes
         for entry in entries:
@@ -124,10 +123,10 @@ class Planner:
         record.give_names(self._output, RESERVED_NAMES)
         plan.named = {entry.name for entry in entries}
         for entry in entries:
-            entry.outputs = self._options.outputs
+            entry.outputs = self._options.group(OutputOptions)
             if entry.file in unreadable:
                 entry.mpp, plan.problems[entry.name] = None, unreadable[entry.file]
-        asked = self._options.resolution
+        asked = self._options
         stated = StatedResolution(asked.override_mpp, asked.slide_mpp, self._method.mpp if asked.at_model_mpp else None)
         self._decide_resolutions([entry for entry in self._usable() if entry.name in plan.named], stated)
         self._decide_resolutions([entry for entry in self._usable() if not entry.mpp], StatedResolution())
@@ -151,22 +150,22 @@ class Planner:
 
     def _assign_patients(self) -> None:
         record = self._record
-        if "patients" in self._options.cohort.forget:
+        if "patients" in self._options.forget:
             record.training_patients = {}
             for entry in record.slides:
                 entry.patient, entry.groups = None, None
         if record.tables.names_patients:
-            anew = self._subjects() if self._options.tables.names_patients else []
+            anew = self._subjects() if self._given.names_patients else []
             self._plan.notes += assign_patients(record, self._usable(), anew)
 
     def _find_regions(self) -> dict[str, LabelSource]:
         """An earlier slide keeps its folder of regions, unless a new one has a file for it."""
-        plan, given, latest = self._plan, self._options.tables.regions, self._record.tables.regions
+        plan, given, latest = self._plan, self._given.regions, self._record.tables.regions
         in_given = {} if given is None else self._files_in(given.folder, self._usable())
         groups, subjects = defaultdict(list), {entry.name for entry in self._subjects()}
         for entry in self._record.slides:
             takes_given = given and (entry.name in plan.named | subjects or entry.file in in_given)
-            is_forgotten = "regions" in self._options.cohort.forget
+            is_forgotten = "regions" in self._options.forget
             entry.regions = latest if takes_given or is_forgotten or entry.regions is None else entry.regions
             if entry.regions and entry.name not in plan.problems:
                 groups[entry.regions].append(entry)
@@ -188,7 +187,7 @@ class Planner:
 
     def _assign_annotations(self) -> None:
         """An earlier slide keeps its folder of annotations, unless a new one has a file for it."""
-        record, given = self._record, self._options.tables.annotations
+        record, given = self._record, self._given.annotations
         takes_given = set(self._plan.named) if given else set()
         if given:
             usable = self._usable()
@@ -198,13 +197,13 @@ class Planner:
                 is_elsewhere = entry.has_reference and entry.annotations and entry.annotations.folder != given.folder
                 if slide.annotation or (has_reference(slide, given) and not is_elsewhere):
                     takes_given.add(entry.name)
-        is_forgotten = "annotations" in self._options.cohort.forget
+        is_forgotten = "annotations" in self._options.forget
         for entry in record.slides:
             if entry.name in takes_given or is_forgotten or entry.annotations is None:
                 entry.annotations, entry.has_reference = record.tables.annotations, False
 
     def _find_references(self) -> None:
-        plan, given, as_camelyon16 = self._plan, self._options.tables.annotations, self._record.tables.camelyon16
+        plan, given, as_camelyon16 = self._plan, self._given.annotations, self._record.tables.camelyon16
         groups: dict[ReferenceOptions, list[Entry]] = defaultdict(list)
         for entry in self._usable():
             if entry.annotations:
@@ -246,8 +245,8 @@ class Planner:
 
 def _about_unrecorded_options(output: Path, options: SegmentOptions) -> list[str]:
     """A folder of 0.1.0 or 0.2.0 did not record the options of its tables. Regions change its figures."""
-    tables = options.tables
-    if (output / BY_REGION_FILE).exists() and not tables.regions and "regions" not in options.cohort.forget:
+    tables = TableOptions.given_in(options)
+    if (output / BY_REGION_FILE).exists() and not tables.regions and "regions" not in options.forget:
         raise FileError(
             output,
             "was measured in regions, which it did not record. Give --regions once more, or --forget regions.",

@@ -9,16 +9,17 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from nnunet_ext.errors import FileError, UserError, some_of
-from nnunet_ext.segmentation.options import OutputOptions, ReferenceOptions, TableOptions
+from nnunet_ext.segmentation.options import OutputOptions
+from nnunet_ext.segmentation.remembered_options import ReferenceOptions, TableOptions
 from nnunet_ext.segmentation.result_folders import COHORT_FILE, REPLACED, SUMMARY_FILE
 from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.regions import RegionFiles
-from nnunet_ext.storage.files import read_json, reuse_key, write_json
+from nnunet_ext.storage.files import reuse_key, write_json
 from nnunet_ext.storage.names import matches_any
-from nnunet_ext.storage.outputs import begins_with, json_signature
+from nnunet_ext.storage.outputs import read_our_json
 from nnunet_ext.storage.pairing import stem_of
 
 State = Literal["done", "waiting", "out of date", "failed"]
@@ -74,10 +75,12 @@ class Record(BaseModel):
         file = output / COHORT_FILE
         if not file.exists():
             return cls(slides=_entries_of_results(output))
-        if not begins_with(file, json_signature("tables", "slides")):
-            raise FileError(file, "was not written by this command. Move it away, or choose another folder with -o.")
+        if (content := read_our_json(file, "tables", "slides")) is None:
+            raise FileError(
+                file, "is damaged, or was not written by this command. Move it away, or choose another folder with -o."
+            )
         try:
-            return cls.model_validate(read_json(file))
+            return cls.model_validate(content)
         except ValidationError as error:
             raise FileError(file, f"is damaged, or from a newer nnunet-ext. Move it away. {error}") from error
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nnunet_ext.errors import refuse_all
 from nnunet_ext.imaging.classes import ClassMap
-from nnunet_ext.segmentation.options import ReferenceOptions
+from nnunet_ext.segmentation.remembered_options import ReferenceOptions
 from nnunet_ext.slides import camelyon16
 from nnunet_ext.slides.annotations.finding import find_annotations
 from nnunet_ext.slides.annotations.loading import AnnotatedSlide, LabelSource, classes_in_files, label_sources

@@ -24,7 +24,7 @@ from nnunet_ext.segmentation.result_folders import (
 )
 from nnunet_ext.segmentation.summary import read_summary
 from nnunet_ext.storage.files import read_json
-from nnunet_ext.storage.outputs import begins_with
+from nnunet_ext.storage.outputs import has_columns, read_our_json
 from nnunet_ext.storage.tables import read_frame
 
 _TEXTS = "slide|patient|region|region_class|class|unit|name|bed_source|node_category|left_out"
@@ -88,8 +88,8 @@ class Results:
     @property
     def pooled_dice(self) -> float | None:
         """Over all scored slides that are not left out."""
-        file = self.folder / SCORES_FILE
-        return read_json(file)["pooled_dice"] if begins_with(file, r'.*"pooled_dice"') else None
+        scores = read_our_json(self.folder / SCORES_FILE, "pooled_dice")
+        return scores["pooled_dice"] if scores else None
 
     def mask(self, slide: str, level: int = 0) -> NDArray[np.uint8]:
         """The whole slide's labels. Level 0 is at the model's resolution, and each further level half as fine."""
@@ -117,6 +117,6 @@ class Results:
 def open_results(folder: str | os.PathLike[str]) -> Results:
     """Opens the folder that `segment` was given as its output."""
     path = Path(folder).expanduser()
-    if not begins_with(path / TABLE_FILE, "slide,tissue_area_mm2,"):
+    if not has_columns(path / TABLE_FILE, "slide", "tissue_area_mm2"):
         raise FileError(path, f"has no {TABLE_FILE} of ours. Give the folder that `segment -o` wrote.")
     return Results(path)

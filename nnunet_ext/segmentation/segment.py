@@ -1,6 +1,5 @@
 """`nnunet-ext segment`: brings every slide of a folder of results up to date, and then its tables."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from nnunet_ext.errors import FileError, UserError, about_file, is_disk_full, so
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.inference.windows import NNUNET_OVERLAP
 from nnunet_ext.models.model import Model, load_model
-from nnunet_ext.runtime.progress import Announce, track
+from nnunet_ext.runtime.progress import Announce, silently, track
 from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.segmentation.cohort_files import claim_files, write_cohort_files
 from nnunet_ext.segmentation.cohort_tables import CohortTables
@@ -46,11 +45,13 @@ class Segmented:
         return open_results(self.index.parent)
 
 
-def segment(
-    slides: Sequence[Path], model: Path, output: Path, options: SegmentOptions, announce: Announce
-) -> Segmented:
-    """`slides` are files or folders. A slide that fails is listed in the result, and the others finish."""
-    loaded = load_model(model, options.prediction.folds)
+def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented:
+    """Segments slides, images or folders of them into masks, outlines and areas, in a folder each under `output`.
+
+    A slide that fails is listed in the result, and the others finish.
+    """
+    output = options.output
+    loaded = load_model(options.model, options.folds)
     method = _method(loaded, options)
     # A model that cannot be built should stop the run once, and not fail every slide.
     replace(loaded, weights=loaded.weights[:1]).networks()
@@ -61,7 +62,7 @@ def segment(
     try:
         # Planning comes before the lock, so that a refusal leaves nothing behind.
         before = _version_of_record(output)
-        plan = Planner(Record.read(output), output.absolute(), method, options).plan(slides)
+        plan = Planner(Record.read(output), output.absolute(), method, options).plan(options.slides)
         if not plan.record.slides and before is None:
             if not plan.strays:
                 raise UserError("Name the slides to segment.")
@@ -85,25 +86,23 @@ def _version_of_record(output: Path) -> bytes | None:
 
 
 def _method(model: Model, options: SegmentOptions) -> Method:
-    card, asked, resolution = model.card, options.prediction, options.resolution
-    if (mpp := resolution.model_mpp or card.resolution) is None:
+    card = model.card
+    if (mpp := options.model_mpp or card.resolution) is None:
         raise FileError(
             model.folder, "does not record its resolution. Give that of its training images with --model-mpp."
         )
-    if options.outputs.disagreement and len(card.folds) < 2:
+    if options.disagreement and len(card.folds) < 2:
         raise UserError(f"--disagreement compares folds, and {card.name} is used with one. Leave it out, or use more.")
-    if resolution.at_model_mpp and resolution.slide_mpp:
-        raise UserError("Give either --slide-mpp or --at-model-mpp, not both.")
-    as_nnunet = asked.overlap == NNUNET_OVERLAP and bool(asked.mirror) and asked.exact
-    cleans = not as_nnunet if options.cleanup.cleanup is None else options.cleanup.cleanup
+    as_nnunet = options.overlap == NNUNET_OVERLAP and bool(options.mirror) and options.exact
+    cleans = not as_nnunet if options.cleanup is None else options.cleanup
     return Method(
         card=card,
         digest=model.digest(),
         mpp=mpp,
-        cleanup=card.cleanup_as_asked(cleans, options.cleanup.overrides, mpp),
-        overlap=card.prediction.overlap if asked.overlap is None else asked.overlap,
-        mirror=card.prediction.mirror if asked.mirror is None else asked.mirror,
-        exact=asked.exact,
+        cleanup=card.cleanup_as_asked(cleans, options, mpp),
+        overlap=card.prediction.overlap if options.overlap is None else options.overlap,
+        mirror=card.prediction.mirror if options.mirror is None else options.mirror,
+        exact=options.exact,
         as_nnunet=as_nnunet,
     )
 
@@ -115,7 +114,7 @@ class _Run:
         self, plan: Plan, files: OutputFolder, model: Model, method: Method, options: SegmentOptions, announce: Announce
     ) -> None:
         self._plan, self._files, self._model, self._method = plan, files, model, method
-        self._options, self._announce = options.run, announce
+        self._options, self._announce = options, announce
         self._extracted: dict[str, SlideSummary] = {}
         self._done: dict[str, SlideSummary] = {}
         # For a model without `seen.json` this hashes its training images, which only patients and scores need.

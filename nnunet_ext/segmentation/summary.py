@@ -21,8 +21,8 @@ from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile
-from nnunet_ext.storage.files import digest_of, read_json, write_json
-from nnunet_ext.storage.outputs import begins_with, json_signature
+from nnunet_ext.storage.files import digest_of, write_json
+from nnunet_ext.storage.outputs import read_our_json
 
 LeftOut = Literal["", "training slide", "training patient", "drafted"]
 _BEFORE_GLASS_WAS_LEFT_OUT = "Made by nnunet-ext 0.1.0, which counted glass and specks in classes. Segment it again."
@@ -238,9 +238,8 @@ def hashes_of_result(folder: Path) -> dict[str, str]:
 def read_summary(folder: Path) -> SlideSummary | None:
     """None unless `folder` is a slide's result."""
     file = folder / SUMMARY_FILE
-    if not begins_with(file, json_signature("notice", "slide")):
+    if (content := read_our_json(file, "notice", "slide")) is None:
         return None
-    content = read_json(file)
     try:
         content = _upgraded(content) if content["format_version"] == 1 else content
         return SlideSummary.model_validate(content | {"tumour_bed": content.get("tumour_bed") or None})

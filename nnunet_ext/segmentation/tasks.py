@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from nnunet_ext.inference.streaming import BLOCK_SIZE
+from nnunet_ext.inference.options import BLOCK_SIZE
 from nnunet_ext.inference.windows import DEFAULT_OVERLAP
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup

@@ -15,14 +15,9 @@ from shapely.geometry.base import BaseGeometry
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
 from nnunet_ext.imaging.classes import ANY_OTHER, EXCLUSION_NAME, REVIEWED_NAME, ClassMap
 from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME
+from nnunet_ext.options.shared import AnnotationOptions
 from nnunet_ext.slides.annotations.finding import find_annotations
-from nnunet_ext.slides.annotations.loading import (
-    AnnotatedSlide,
-    AnnotationOptions,
-    LabelSource,
-    LoadedLabels,
-    label_sources,
-)
+from nnunet_ext.slides.annotations.loading import AnnotatedSlide, LabelSource, LoadedLabels, label_sources
 from nnunet_ext.slides.annotations.shapes import UNCLASSIFIED, Annotations, Shape, cut_out, is_island
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.inputs import SlideFile
@@ -71,12 +66,12 @@ class RegionFiles:
         lacking = f"has no regions in {self.folder}. Add a file of its name, or leave the slide out."
         refuse_all(heading, found.problems or [slide.failure(lacking) for slide in slides if slide not in found.of])
         annotated = [AnnotatedSlide(slide, found.of[slide]) for slide in slides]
-        reading = replace(self.reading, objects=_REGION_OBJECTS)
+        reading = self.reading.but(objects=_REGION_OBJECTS)
         try:
             sources, _ = label_sources(annotated, REGION_CLASSES, reading, heading)
         except UserError:
             # Masks that are not black and white have a value for each region.
-            sources, _ = label_sources(annotated, REGION_CLASSES, replace(reading, instances=True), heading)
+            sources, _ = label_sources(annotated, REGION_CLASSES, reading.but(instances=True), heading)
             sources = [
                 replace(each, legend=each.legend and replace(each.legend, shares_values=True)) for each in sources
             ]

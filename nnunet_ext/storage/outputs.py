@@ -1,38 +1,40 @@
 """Writes into folders that may hold other people's files, and replaces only what we wrote there."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+import csv
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from nnunet_ext.errors import FileError, refuse_all
-from nnunet_ext.storage.files import atomic_path, digest_of
+from nnunet_ext.storage.files import atomic_path, digest_of, read_json
 
 LEDGER_FILE = ".written-by-nnunet-ext"
-_HEAD_BYTES = 16384
+_COPIES_OF_ADOPTED = "replaced/0.1.0"
 
 
-def begins_with(path: Path, signature: str) -> bool:
-    """`signature` is a regular expression, in which a dot takes line ends too."""
+def read_our_json(path: Path, *keys: str) -> dict[str, Any] | None:
+    """The content of a JSON file that has a format's version and these `keys`. None for any other file."""
+    with suppress(FileError):
+        content = read_json(path) if path.is_file() else None
+        if isinstance(content, dict) and content.keys() >= {"format_version", *keys}:
+            return content
+    return None
+
+
+def has_columns(path: Path, *first: str) -> bool:
+    """Whether a file is a table as we write them, whose columns begin with these."""
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        return bool(re.match(signature.encode(), file.read(_HEAD_BYTES), re.DOTALL))
+    with path.open(encoding="utf-8", errors="replace", newline="") as file, suppress(csv.Error):
+        return tuple(next(csv.reader(file), [])[: len(first)]) == first
+    return False
 
 
-def page_signature(phrase: str) -> str:
-    """Of one of our pages that has `phrase` near its top."""
-    return rf"<!doctype html>.*default-src 'none'; img-src data:.*{re.escape(phrase)}"
-
-
-def json_signature(*keys: str) -> str:
-    """Of a JSON file of ours whose first keys after the version are `keys`."""
-    return r'{\n  "format_version": \d+,' + ".*".join(rf'\n  "{key}": ' for key in keys)
-
-
-def claim_file(path: Path, signature: str) -> None:
-    """Before the work: refuses unless `path` is free, or begins as this command's own output does."""
-    if path.exists() and not begins_with(path, rf"{signature}|\Z"):
+def claim_file(path: Path, is_ours: Callable[[Path], object]) -> None:
+    """Before the work: refuses unless `path` is free, empty, or an earlier output of this command."""
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
         raise FileError(path, "exists, and this command did not write it. Choose another file, or move it away.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -41,17 +43,22 @@ class OutputFolder:
     """The files that one command keeps in `path`. Making it checks them all, so make it before the long work.
 
     A ledger in the folder has the hash of everything written, so a file that was edited or swapped is no longer ours.
-    A file that the ledger has never listed, as in a folder of release 0.1.0, is ours if it has its signature, where
-    there is one.
     """
 
-    def __init__(self, path: Path, signatures: Mapping[str, str | None], spared: Collection[str] = ()) -> None:
-        """`spared` are those that this run will not write."""
+    def __init__(self, path: Path, names: Collection[str], from_before_ledgers: Collection[str] = ()) -> None:
+        """`names` are those that this run will write.
+
+        Release 0.1.0 kept no ledger. For a folder that is known to be the command's own, `from_before_ledgers` are
+        the files that this release wrote there.
+        """
         self.path = path
-        self._signatures = signatures
         if path.exists() and not path.is_dir():
             raise FileError(path, "is a file. Choose a folder with -o.")
-        self._refuse_others([name for name in signatures if name not in spared])
+        adopted = (
+            [] if (path / LEDGER_FILE).exists() else [name for name in from_before_ledgers if (path / name).is_file()]
+        )
+        self._refuse_others([name for name in names if name not in adopted])
+        self._adopt(adopted)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -63,13 +70,24 @@ class OutputFolder:
             # Again, since hours may have passed.
             self._refuse_others([name])
             # One appended line, before the rename, survives both a kill and a second process.
-            with (self.path / LEDGER_FILE).open("ab") as ledger:
-                ledger.write(f"{digest_of([partial])} {name}\n".encode(errors="surrogateescape"))
+            self._enter({name: partial})
 
     def remove(self, name: str) -> None:
         """Leaves a file that is not ours where it is."""
         if (self.path / name).exists() and self._is_ours(name, self._ledger()):
             (self.path / name).unlink()
+
+    def _adopt(self, names: list[str]) -> None:
+        """Nothing tells whether these files were edited, so a copy of each is kept."""
+        if names:
+            copies = self.path / _COPIES_OF_ADOPTED
+            copies.mkdir(parents=True, exist_ok=True)
+            self._enter({name: Path(shutil.copy2(self.path / name, copies)) for name in names})
+
+    def _enter(self, files: Mapping[str, Path]) -> None:
+        lines = "".join(f"{digest_of([file])} {name}\n" for name, file in files.items())
+        with (self.path / LEDGER_FILE).open("ab") as ledger:
+            ledger.write(lines.encode(errors="surrogateescape"))
 
     def _refuse_others(self, names: list[str]) -> None:
         ledger = self._ledger()
@@ -81,10 +99,7 @@ class OutputFolder:
 
     def _is_ours(self, name: str, ledger: Mapping[str, set[str]]) -> bool:
         file = self.path / name
-        if name in ledger:
-            return file.is_file() and digest_of([file]) in ledger[name]
-        signature = self._signatures.get(name)
-        return signature is not None and begins_with(file, signature)
+        return file.is_file() and digest_of([file]) in ledger.get(name, ())
 
     def _ledger(self) -> dict[str, set[str]]:
         digests: dict[str, set[str]] = {}

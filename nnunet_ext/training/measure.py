@@ -1,7 +1,6 @@
 """`nnunet-ext measure`: the size, work, latency and memory of each recipe's network, as in HT-Net's Table 8."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 import torch
@@ -21,6 +20,7 @@ from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.tensor_memory import LiveBytes
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.plans import Task
+from nnunet_ext.training.options import MeasureOptions
 
 _SIDE = 256
 # The paper's, which would take a processor hours.
@@ -49,16 +49,15 @@ class Measured:
         return DataFrame.from_dict({name: asdict(cost) for name, cost in self.costs.items()}, orient="index")
 
 
-def measure(
-    names: Sequence[str], settings: Sequence[str], batch_size: int | None, passes: int | None, device: str | None
-) -> Measured:
-    """With no `names`, the networks of Table 8. Weights are random, so nothing is downloaded."""
-    published, chosen = published_table("HT-Net", 8), pick_device(device)
+def measure(options: MeasureOptions) -> Measured:
+    """The parameters, multiply-adds, latency and memory of each recipe's network.
+
+    It needs no dataset. The weights are random, so nothing is downloaded.
+    """
+    published, chosen = published_table("HT-Net", 8), pick_device(options.device)
     usual_batch, usual_passes = _ON_A_GPU if chosen.type == "cuda" else _ELSEWHERE
-    batch_size, passes = usual_batch if batch_size is None else batch_size, usual_passes if passes is None else passes
-    if min(batch_size, passes) < 1:
-        raise UserError("--batch-size and --passes must be 1 or more.")
-    recipes = {name: load_recipe(name, settings) for name in names or published.recipes}
+    batch_size, passes = options.batch_size or usual_batch, options.passes or usual_passes
+    recipes = {name: load_recipe(name, options.settings) for name in options.recipes or published.recipes}
     reuse_freed_memory(chosen)
     costs, ours = {}, []
     for name, recipe in track(recipes.items(), "Measuring"):

@@ -26,6 +26,7 @@ from nnunet_ext.trainers.configuring import Findings, configured
 from nnunet_ext.trainers.fine_tuning import Start
 from nnunet_ext.trainers.plans import Json, plans_section
 from nnunet_ext.trainers.raw_images import RawImages
+from nnunet_ext.training.options import PlanOptions
 
 CONFIGURATION = "2d"
 STOCK_PLANS = "nnUNetPlans"
@@ -43,21 +44,19 @@ class Planned:
         return model_folder.path_of(self.dataset_name, self.recipe.trainer, self.plans_name, CONFIGURATION)
 
 
-def plan(
-    dataset_id: int,
-    recipe_name: str,
-    settings: Sequence[str] = (),
-    name: str | None = None,
-    announce: Announce = silently,
-) -> Planned:
-    """Writes the plans `name`. Plans can hold one recipe for each trainer; those of other trainers are kept."""
+def plan(options: PlanOptions, announce: Announce = silently) -> Planned:
+    """Preprocesses `dataset` where needed, and writes plans that nnU-Net's own commands can train `recipe` from.
+
+    Plans can hold one recipe for each trainer, and those of other trainers are kept.
+    """
+    recipe_name, settings, name = options.recipe, options.settings, options.name
     recipe = load_recipe(recipe_name, settings)
     if recipe.trainer not in TRAINERS:
         raise FileError(recipe_path(recipe_name), f"names no trainer of ours. Choose from: {', '.join(TRAINERS)}.")
     arguments = ["--recipe", recipe_name, *(f"--set={setting}" for setting in settings)]
     if name:
         arguments += ["--name", name]
-    return _plan(dataset_id, recipe, settings, name or recipe_path(recipe_name).stem, arguments, {}, announce)
+    return _plan(options.dataset, recipe, settings, name or recipe_path(recipe_name).stem, arguments, {}, announce)
 
 
 def plan_fine_tuning(

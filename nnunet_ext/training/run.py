@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_ext.comparison.report import Report, ReportRequest, make_report, report_folder
+from nnunet_ext.comparison.options import ReportOptions
+from nnunet_ext.comparison.report import Report, report, report_folder
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import FOLD_COUNT
@@ -17,6 +18,7 @@ from nnunet_ext.runtime.workers import result_or_error, run_each
 from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.fine_tuning import Start
 from nnunet_ext.training.folds import FoldJob, train_fold
+from nnunet_ext.training.options import PlanOptions, RunOptions
 from nnunet_ext.training.plan import Planned, plan, plan_fine_tuning
 from nnunet_ext.training.progress import following
 
@@ -30,41 +32,34 @@ class RunOutcome:
     models: dict[str, Path]
 
 
-def run(
-    dataset_id: int,
-    recipes: Sequence[str] = (),
-    *,
-    folds: Sequence[int] = (),
-    settings: Sequence[str] = (),
-    name: str | None = None,
-    start_from: Path | None = None,
-    distinct_patients: bool = False,
-    baseline: str | None = None,
-    device: str | None = None,
-    slurm: Slurm | None = None,
-    announce: Announce = silently,
-) -> RunOutcome:
-    """No `folds` means all of the split's. `settings` apply to every recipe, or to that of `start_from`."""
-    dataset = RawDataset.with_id(dataset_id)
-    start = Start(start_from) if start_from else None
-    if start and recipes:
-        raise UserError("--from goes on with its model's own recipe. Leave out --recipe, and change keys with --set.")
+def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
+    """Plans, trains and reports on one recipe or several. Finished folds are passed over, and interrupted ones resume.
+
+    `settings` apply to every recipe, or to that of `start_from`. A fold that fails is listed in the result, and the
+    others finish.
+    """
+    recipes, device, slurm = options.recipes, options.device, options.slurm
+    dataset = RawDataset.with_id(options.dataset)
+    start = Start(options.start_from) if options.start_from else None
     if not recipes and not start:
-        recipes = [_recommended_recipe(device, slurm)]
+        recipes = (_recommended_recipe(device, slurm),)
         announce(f"Using the recommended recipe for this device, {recipes[0]}.")
-    _refuse_unclear_request(recipes, settings, name)
-    request = ReportRequest(dataset_id, baseline=baseline, predict_test=True, device=device, choose_cleanups=True)
+    _refuse_unclear_request(recipes, options.settings, options.name)
+    request = ReportOptions(
+        dataset=options.dataset, baseline=options.baseline, predict_test=True, device=device, choose_cleanups=True
+    )
     report_folder(request)
     environments = [] if slurm else worker_environments(pick_device(device))
-    chosen = _chosen_folds(dataset, folds)
+    chosen = _chosen_folds(dataset, options.folds)
     if start:
-        start.refuse_if_unfit(dataset, chosen, distinct_patients)
+        start.refuse_if_unfit(dataset, chosen, options.distinct_patients)
         if gains := start.about_new_tiles(dataset, chosen):
             announce(gains)
-        plans = [plan_fine_tuning(dataset_id, start, settings, name, announce)]
-        recipes = [plans[0].plans_name]
+        plans = [plan_fine_tuning(options.dataset, start, options.settings, options.name, announce)]
+        recipes = (plans[0].plans_name,)
     else:
-        plans = [plan(dataset_id, recipe, settings, name, announce) for recipe in recipes]
+        shared = {"dataset": options.dataset, "settings": options.settings, "name": options.name}
+        plans = [plan(PlanOptions(recipe=recipe, **shared), announce) for recipe in recipes]
     _refuse_old_folds(plans, dataset)
     jobs = [FoldJob(planned, fold, device, max(1, slurm.gpus) if slurm else 1) for planned in plans for fold in chosen]
     waiting = [job for job in jobs if not job.is_finished]
@@ -73,7 +68,7 @@ def run(
     if slurm:
         logs = folders.root(folders.RESULTS) / dataset.folder.name / "slurm_logs"
         training = submit(train_fold, waiting, slurm, logs)
-        reporting = submit(make_report, [request], slurm, logs, after=training)
+        reporting = submit(report, [request], slurm, logs, after=training)
         announce(f"Submitted to Slurm, with logs in {logs}. The jobs go on and write the report if you stop waiting.")
         outcomes = wait_for(training, waiting)
     else:
@@ -85,11 +80,11 @@ def run(
             if error:
                 failures.append(f"{job}: {error}")
     announce("Choosing the clean-up, predicting the test set and writing the report.")
-    report = next(wait_for(reporting, [request]))[1] if slurm else result_or_error(make_report, request)
+    written = next(wait_for(reporting, [request]))[1] if slurm else result_or_error(report, request)
     models = {recipe: planned.model_folder for recipe, planned in zip(recipes, plans, strict=True)}
-    if isinstance(report, UserError):
-        return RunOutcome(None, [*failures, f"the report: {report}"], models)
-    return RunOutcome(report, failures, models)
+    if isinstance(written, UserError):
+        return RunOutcome(None, [*failures, f"the report: {written}"], models)
+    return RunOutcome(written, failures, models)
 
 
 def _recommended_recipe(device: str | None, slurm: Slurm | None) -> str:

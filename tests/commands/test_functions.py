@@ -1,12 +1,8 @@
-import inspect
-
 import numpy as np
 import pytest
-import typer.main
 from PIL import Image
 
 import nnunet_ext
-from nnunet_ext.cli.main import app
 from tests.one_slide import feature, label_counts, slide_folder, write_features
 from tests.pyramids import painted_slide, write_pyramid
 from tests.stand_ins import write_model
@@ -27,7 +23,7 @@ def test_convert_takes_mappings_and_returns_the_manifest(workspace, capfd):
 
 @pytest.mark.parametrize(
     ("cohort", "options", "message"),
-    [("glass", {}, "Choose from: .*glas"), ("glas", {"tiles": 3}, "takes no tiles. Its options are")],
+    [("glass", {}, "Choose from: .*glas"), ("glas", {"tiles": 3}, "no option tiles here. Choose from: .*size")],
 )
 def test_a_slip_is_an_error_that_lists_the_choices(tmp_path, cohort, options, message):
     with pytest.raises(nnunet_ext.UserError, match=message):
@@ -91,12 +87,3 @@ def test_evaluate_returns_numbers_and_tables(tmp_path):
     assert (evaluation.pooled_dice, evaluation.mean_dice) == pytest.approx((30 / 40, (1 + 0.5) / 2))
     assert evaluation.cases.to_numpy().tolist() == [["a", 1.0], ["b", 0.5]]
     assert evaluation.classes[["recall", "precision"]].to_numpy().tolist() == [[1.0, 15 / 25], [15 / 25, 1.0]]
-
-
-@pytest.mark.parametrize("name", ["plan", "run", "report", "evaluate", "segment", "export"])
-def test_each_option_of_a_command_is_a_keyword_of_its_function(name):
-    options = {parameter.name for parameter in typer.main.get_command(app).commands[name].params}
-    of_slurm = set(inspect.signature(nnunet_ext.Slurm).parameters)
-    assert options - of_slurm - {"recipe", "more_recipes"} <= set(
-        inspect.signature(getattr(nnunet_ext, name)).parameters
-    )

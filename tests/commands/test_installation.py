@@ -1,16 +1,14 @@
 import importlib.util
 import os
 import re
+import runpy
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-import typer.main
 from PIL import Image
-
-from nnunet_ext.cli.main import app
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -63,7 +61,7 @@ def test_a_wheel_brings_trainers_recipes_and_templates(tmp_path):
 
 
 def test_list_and_doctor(workspace):
-    assert re.search(r"nnUNetTrainerHTNet\n(  .*\n)*  htnet-cpu ", workspace.ext("list"))
+    assert re.search(r"nnUNetTrainerHTNet\n(  .*\n)*  htnet-cpu ", workspace.ext("list", "--all"))
     assert "nnU-Net finds all" in workspace.ext("doctor")
     (workspace.root / "results").write_text("a file in the folder's place")
     assert re.search(r"fault +nnUNet_results", workspace.refusal("doctor"))
@@ -99,19 +97,11 @@ def test_the_demo_keeps_out_of_a_used_folder(workspace):
     assert "holds other files" in workspace.refusal("demo", workspace.root)
 
 
-def test_the_reference_has_every_command_and_option():
-    sections = dict(
-        re.findall(r"^#+ `(.*?)`\n(.*?)(?=^#|\Z)", (REPOSITORY / "docs/commands.md").read_text(), re.M | re.S)
-    )
-
-    def check(name, command):
-        for subname, subcommand in getattr(command, "commands", {}).items():
-            shown = [parameter for parameter in subcommand.params if not parameter.hidden]
-            options = [each for parameter in shown for each in parameter.opts if each.startswith("-")]
-            assert all(option in sections[f"{name} {subname}"] for option in options), "Run `make docs`."
-            check(f"{name} {subname}", subcommand)
-
-    check("nnunet-ext", typer.main.get_command(app))
+def test_the_reference_and_the_signatures_for_editors_are_current():
+    generated = runpy.run_path(str(REPOSITORY / "docs/make_reference.py"))["generated_files"]()
+    assert len(generated) == 2
+    for path, text in generated.items():
+        assert path.read_text() == text, "Run `make docs`."
 
 
 def test_links_in_the_docs_lead_somewhere():

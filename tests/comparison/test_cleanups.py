@@ -10,7 +10,8 @@ import tifffile
 from PIL import Image
 
 import nnunet_ext
-from nnunet_ext.comparison.report import ReportRequest, make_report
+from nnunet_ext.comparison.options import ReportOptions
+from nnunet_ext.comparison.report import report as make_report
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.models.chosen_cleanup import held_out_cleanup
 from nnunet_ext.models.model import load_model
@@ -53,7 +54,7 @@ def choose(workspace, logits_by_fold):
         (fold / "validation" / "summary.json").write_text(json.dumps({"metric_per_case": listed}))
         (fold / "training.json").write_text(json.dumps({"prediction": {"overlap": 0.25}}))
     with workspace.activated():
-        report = make_report(ReportRequest(1, choose_cleanups=True))
+        report = make_report(ReportOptions(dataset=1, choose_cleanups=True))
     (scores,) = load(report.page.with_name("report.json"))["sets"]["cross_validation"].values()
     return model, load(model / "cleanup.json"), scores
 

@@ -6,8 +6,9 @@ import tifffile
 from PIL import Image
 
 from nnunet_ext.imaging.mask_legend import Legend
-from nnunet_ext.imaging.mask_options import MaskOptions
+from nnunet_ext.imaging.mask_reader import mask_reader
 from nnunet_ext.imaging.mask_survey import survey_image
+from nnunet_ext.options.shared import MaskOptions
 from nnunet_ext.slides.annotations.masks import read_mask
 from nnunet_ext.slides.geometry import Box
 from tests.one_slide import converting, label_counts, segmenting, slide_folder
@@ -189,4 +190,4 @@ def test_no_command_takes_a_channel_of_classes_for_opacity(workspace, case):
 @pytest.mark.parametrize("masks", ["glas/*_anno.png", "consep/masks/*", "monuseg-train/masks/*"])
 def test_real_masks_of_objects_are_accepted(real_data, masks):
     surveys = {path: survey_image(path)[0] for path in real_data.glob(masks)}
-    assert surveys and not MaskOptions(instances=True).reader_for(surveys).problems
+    assert surveys and not mask_reader(MaskOptions(instances=True), surveys).problems

@@ -45,14 +45,24 @@ def test_segment_works_among_other_files(workspace):
 
 def test_an_edited_or_swapped_output_is_no_longer_ours(tmp_path):
     for text in ("ours 1", "ours 2"):
-        with OutputFolder(tmp_path, {"t.csv": "ours"}).writing("t.csv") as file:
+        with OutputFolder(tmp_path, ["t.csv"]).writing("t.csv") as file:
             file.write_text(text)
-    folder = OutputFolder(tmp_path, {"t.csv": "ours"})
+    folder = OutputFolder(tmp_path, ["t.csv"])
     (tmp_path / "t.csv").write_text("ours 2, with a remark")
     with pytest.raises(UserError, match="edited since"), folder.writing("t.csv") as file:
         file.write_text("ours 3")
     folder.remove("t.csv")
     assert (tmp_path / "t.csv").read_text() == "ours 2, with a remark"
+
+
+def test_a_folder_without_a_ledger_is_adopted_once_and_loses_nothing(tmp_path):
+    (tmp_path / "t.csv").write_text("of 0.1.0, with a remark")
+    with OutputFolder(tmp_path, ["t.csv"], ["t.csv", "u.csv"]).writing("t.csv") as file:
+        file.write_text("new")
+    assert (tmp_path / "replaced/0.1.0/t.csv").read_text() == "of 0.1.0, with a remark"
+    (tmp_path / "u.csv").write_text("put there later")
+    with pytest.raises(UserError, match=r"u\.csv"):
+        OutputFolder(tmp_path, ["t.csv", "u.csv"], ["t.csv", "u.csv"])
 
 
 def test_a_score_follows_its_annotation_whichever_slides_a_run_names(workspace):

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import shapely
 from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.imaging.colours import Colour, as_colour
+from nnunet_ext.options.shared import ObjectKind
 from nnunet_ext.slides.annotations.shapes import (
     DEEPEST_NESTING,
     NO_AREA,
@@ -22,7 +23,7 @@ from nnunet_ext.slides.annotations.shapes import (
 )
 from nnunet_ext.slides.annotations.stamps import is_measured_by_us, run_of, state_in_geojson
 
-OBJECT_KINDS = ("annotation", "detection", "cell", "tile", "core")
+OBJECT_KINDS = get_args(ObjectKind)
 # QuPath's names for them, since version 0.3 and before.
 _KIND_NAMES = {kind: kind for kind in (*OBJECT_KINDS, "root")} | {"tmacore": "core", "tma_core": "core"}
 _KIND_NAMES |= {f"path{kind}object": kind for kind in (*OBJECT_KINDS, "root")} | {"tmacoreobject": "core"}

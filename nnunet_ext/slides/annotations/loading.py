@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import shapely
@@ -16,6 +15,7 @@ from nnunet_ext.imaging.classes import ANY_OTHER, REVIEWED_NAME, ClassMap, Meani
 from nnunet_ext.imaging.mask_legend import Legend, fit_legend
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value, spell_value
+from nnunet_ext.options.shared import AnnotationOptions, Unlabelled
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.slides.annotations.drafts import find_drafts
@@ -33,31 +33,10 @@ from nnunet_ext.storage.names import match_key, matches_any
 
 # From all the values in a cohort's masks to what they mean.
 MaskConvention = Callable[[Collection[int]], Mapping[int, Meaning]]
-Unlabelled = Literal["background", "ignore"]
 _MIN_SHARE_ON_TISSUE = 0.1
 _FOR_LINES = "Lines count with --line-width."
 # In micrometres, about that of a nucleus.
 _LINE_WIDTH = 8.0
-
-
-@dataclass(frozen=True)
-class AnnotationOptions:
-    """How the user says that a cohort's annotation files are to be read. `negative` and `confirmed` are name patterns.
-
-    `labels` are `NAME=LABEL` texts, and `mask_labels` are `CLASS=VALUE` texts. `origin` replaces each format's own.
-    `unlabelled` is what tissue outside all outlines means, except on the slides that fit a pattern of `complete`.
-    """
-
-    labels: tuple[str, ...] = ()
-    mask_labels: tuple[str, ...] = ()
-    negative: tuple[str, ...] = ()
-    confirmed: tuple[str, ...] = ()
-    origin: Origin | None = None
-    objects: tuple[str, ...] = ()
-    instances: bool = False
-    unlabelled: Unlabelled | None = None
-    complete: tuple[str, ...] = ()
-    line_width: float | None = None
 
 
 @dataclass(frozen=True)
@@ -329,7 +308,7 @@ def classes_in_files(files: Sequence[Path], classes: ClassMap, options: Annotati
     for path in files:
         with suppress(UserError):
             slide = AnnotatedSlide(SlideFile.at(path), path)
-            found |= label_sources([slide], replace(classes, stated={}), replace(options, negative=()), "")[0][0].marked
+            found |= label_sources([slide], replace(classes, stated={}), options.but(negative=()), "")[0][0].marked
     return found
 
 

@@ -30,7 +30,6 @@ from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.programs import run_nnunet
 from nnunet_ext.runtime.progress import Announce, silently, track
 from nnunet_ext.slides.appearance import evenly
-from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import file_stamps, read_json, reuse_key
 from nnunet_ext.storage.names import identifier_key
 from nnunet_ext.storage.work import atomic_folder, locked, work_folder
@@ -38,6 +37,7 @@ from nnunet_ext.trainers.plans import plans_section
 from nnunet_ext.training.distillation import scores
 from nnunet_ext.training.distillation.quantisation import Int8Trial, refuse_without_held_out_cases, try_int8
 from nnunet_ext.training.distillation.teacher_labels import UnlabelledSlide, unlabelled_slides, write_lessons
+from nnunet_ext.training.options import DistillOptions
 
 _DATASET, _PLANS = "Dataset001_Lessons", "student"
 _MAX_TRAINING_IMAGES, _MAX_SCORED = 5000, 2000
@@ -63,30 +63,24 @@ class Distilled:
     warnings: list[str]
 
 
-def distill(
-    teacher: Model,
-    output: Path,
-    *,
-    slides: Sequence[Path] = (),
-    slide_mpp: Resolution | None = None,
-    recipe: str | None = None,
-    settings: Sequence[str] = (),
-    int8: bool = False,
-    device: str | None = None,
-    announce: Announce = silently,
-) -> Distilled:
-    """An interrupted run goes on from a hidden folder beside `output`."""
+def distill(options: DistillOptions, announce: Announce = silently) -> Distilled:
+    """Trains a small model on `model`'s labels of its training images and any `slides`, and exports it to `output`.
+
+    An interrupted run goes on from a hidden folder beside `output`.
+    """
+    teacher = load_model(options.model, options.folds)
+    output, settings, int8 = options.output, options.settings, options.int8
     refuse_occupied(output)
     if teacher.card.region_labels:
         raise FileError(teacher.folder, "has region labels, which a student cannot learn. Train it with plain labels.")
-    chosen = pick_device(device)
-    recipe = recipe or ("student" if chosen.type == "cuda" else "student-cpu")
+    chosen = pick_device(options.device)
+    recipe = options.recipe or ("student" if chosen.type == "cuda" else "student-cpu")
     student_recipe, dataset = load_recipe(recipe, settings), scores.dataset_of(teacher)
     if dataset and any(len(case.images) > 1 for case in dataset.references):
         raise FileError(dataset.folder, "has a file for each channel. Convert it to RGB with `convert patches`.")
     seen = scores.seen_by(teacher) if dataset else Seen()
     images = evenly(scores.training_images(dataset, seen), _MAX_TRAINING_IMAGES) if dataset else []
-    unlabelled = unlabelled_slides(slides, teacher.card, slide_mpp)
+    unlabelled = unlabelled_slides(options.slides, teacher.card, options.slide_mpp)
     count = len(images) + sum(len(slide.tiles) for slide in unlabelled)
     if not count:
         raise FileError(
@@ -99,7 +93,7 @@ def distill(
 
     work = output.absolute().with_name(f".distilling-{output.absolute().name}")
     inputs = file_stamps([*images, *(slide.file.path for slide in unlabelled)])
-    key = reuse_key(teacher.digest(), teacher.card.shipped_cleanup, inputs, slide_mpp, student_recipe)
+    key = reuse_key(teacher.digest(), teacher.card.shipped_cleanup, inputs, options.slide_mpp, student_recipe)
     lock, busy = Path(f"{work}.lock"), FileError(output, "is being distilled by another process. Wait for it.")
     with locked(lock, busy), work_folder(work, key):
         lessons = work / folders.RAW / _DATASET

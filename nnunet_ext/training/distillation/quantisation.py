@@ -15,6 +15,7 @@ from nnunet_ext.imaging.images import read_rgb
 from nnunet_ext.inference.engines.int8 import refuse_without_nncf, write_int8_graph
 from nnunet_ext.inference.export import export_model, refuse_occupied
 from nnunet_ext.inference.normalizing import normalized
+from nnunet_ext.inference.options import ExportOptions
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.model import CARD_FILE, Model, int8_files, load_model
 from nnunet_ext.models.seen import Seen, read_seen
@@ -46,6 +47,24 @@ class Int8Trial:
             f"int8 is {'kept' if self.is_kept else 'not kept'}: held-out Dice changes by {self.dice_change:+.4f}, "
             f"and it runs at {self.speed_up:.2f} times the speed."
         )
+
+
+@dataclass(frozen=True)
+class Exported:
+    """`graph_difference` is the most by which the ONNX logits differ from torch's, as a share of their range."""
+
+    folder: Path
+    graph_difference: float
+    int8: Int8Trial | None = None
+
+
+def export(options: ExportOptions) -> Exported:
+    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it."""
+    model = load_model(options.model, options.folds)
+    model.card.mpp = options.model_mpp or model.card.mpp
+    if options.int8:
+        return Exported(options.output, *export_with_int8(model, options.output))
+    return Exported(options.output, export_model(model, options.output))
 
 
 def export_with_int8(model: Model, folder: Path) -> tuple[float, Int8Trial]:

@@ -1,6 +1,6 @@
 """Sets a search up, has its trials run here or on Slurm, and writes the best as a recipe file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from nnunet_ext.recipes.loading import as_recipe_file, load_recipe, recipe_path
 from nnunet_ext.recipes.stored import read_stored
 from nnunet_ext.runtime.devices import pick_device, worker_environments
 from nnunet_ext.runtime.progress import Announce, silently
-from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
+from nnunet_ext.runtime.slurm import submit, wait_for
 from nnunet_ext.runtime.workers import run_each
 from nnunet_ext.storage.files import read_json, reuse_key, write_json, write_text
 from nnunet_ext.storage.outputs import OutputFolder
@@ -26,6 +26,7 @@ from nnunet_ext.trainers import freshness
 from nnunet_ext.trainers.base import RecipeTrainer
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.configuring import Findings, configured
+from nnunet_ext.training.options import PlanOptions, TuneOptions
 from nnunet_ext.training.plan import plan
 from nnunet_ext.training.progress import polling
 from nnunet_ext.training.tuning.search import Search, Trial, ranges_of, refuse_without_optuna
@@ -51,33 +52,25 @@ class Tuned:
         return DataFrame(map(_row, self.records))
 
 
-def tune(
-    dataset_id: int,
-    recipe_name: str,
-    output: Path | None = None,
-    *,
-    fold: int = 0,
-    trials: int = 20,
-    settings: Sequence[str] = (),
-    workers: int | None = None,
-    device: str | None = None,
-    slurm: Slurm | None = None,
-    announce: Announce = silently,
-) -> Tuned:
-    """The trials are kept in a folder beside `output`, so that the same call resumes, or adds more `trials`."""
+def tune(options: TuneOptions, announce: Announce = silently) -> Tuned:
+    """Searches the learning rate and loss weights of `recipe`, and writes the best as the recipe file `output`.
+
+    It sees only the training patients of `fold`. The trials are kept in a folder beside `output`, so that the same
+    call resumes, or goes on to more `trials`.
+    """
     refuse_without_optuna()
-    output = output or Path(f"{recipe_path(recipe_name).stem}-tuned.toml")
-    folder = output.absolute().with_suffix(".trials")
-    _refuse_unfit_request(recipe_name, settings, output, folder, trials, slurm)
-    tables = OutputFolder(folder, {_TABLE_FILE: None})
-    environments = [] if slurm else worker_environments(pick_device(device), workers)
-    job = _job(dataset_id, recipe_name, settings, fold, folder, trials, device, announce)
-    waiting = len(set(range(trials)) - {trial.number for trial in job.search.ended()})
+    output = options.output or Path(f"{recipe_path(options.recipe).stem}-tuned.toml")
+    folder, fold, slurm = output.absolute().with_suffix(".trials"), options.fold, options.slurm
+    _refuse_unfit_request(options, output, folder)
+    tables = OutputFolder(folder, [_TABLE_FILE])
+    environments = [] if slurm else worker_environments(pick_device(options.device), options.workers)
+    job = _job(options, folder, announce)
+    waiting = len(set(range(options.trials)) - {trial.number for trial in job.search.ended()})
     announce(
         f"{waiting} trials to run, each on {len(job.split['train'])} of fold {fold}'s training cases and scored on "
         f"{len(job.split['val'])} others. Their records and logs are in {folder}."
     )
-    jobs = [job] * min(waiting, (workers or _SLURM_JOBS) if slurm else len(environments))
+    jobs = [job] * min(waiting, (options.workers or _SLURM_JOBS) if slurm else len(environments))
     announce_news = _announcer(job.search, announce)
     with polling(announce_news):
         if slurm:
@@ -96,7 +89,7 @@ def tune(
         write_table(file, list(rows[0]), rows)
     best = max(finished, key=lambda trial: trial.dice or 0)
     about = {"tuned_on": f"{job.dataset.folder.name} fold {fold}", "description": f"The best of {len(records)} trials"}
-    text = as_recipe_file(job.recipe_of(best).model_copy(update=about), recipe_name, output.absolute().parent)
+    text = as_recipe_file(job.recipe_of(best).model_copy(update=about), options.recipe, output.absolute().parent)
     _refuse_others_file(output, folder)
     write_text(output, text)
     write_text(folder / _LAST_WRITTEN, text)
@@ -105,16 +98,11 @@ def tune(
     return Tuned(output, best, records, warnings)
 
 
-def _refuse_unfit_request(
-    recipe_name: str, settings: Sequence[str], output: Path, folder: Path, trials: int, slurm: Slurm | None
-) -> None:
-    trainer = load_recipe(recipe_name, settings).trainer
+def _refuse_unfit_request(options: TuneOptions, output: Path, folder: Path) -> None:
+    recipe_name = options.recipe
+    trainer = load_recipe(recipe_name, options.settings).trainer
     if not issubclass(TRAINERS.get(trainer, RecipeTrainer), RecipeTrainer):
         raise UserError(f"{recipe_name} keeps nnU-Net's own learning rate and loss. Tune the recipe histology instead.")
-    if trials < 2:
-        raise UserError("--trials must be 2 or more, since the first is the recipe as it stands.")
-    if slurm and slurm.gpus > 1:
-        raise UserError("A trial trains on one GPU. Leave out --gpus, and run more at a time with --workers.")
     if output.suffix.lower() != ".toml" or output.resolve() == recipe_path(recipe_name).resolve():
         raise FileError(output, "cannot take the tuned recipe. Give -o a new file whose name ends in .toml.")
     if not (folder / _SEARCH_FILE).exists() and any(folder.glob("[!.]*")):
@@ -128,23 +116,17 @@ def _refuse_others_file(output: Path, folder: Path) -> None:
         raise FileError(output, "was not written by this search, or was edited since. Move it away, or change -o.")
 
 
-def _job(
-    dataset_id: int,
-    recipe_name: str,
-    settings: Sequence[str],
-    fold: int,
-    folder: Path,
-    trials: int,
-    device: str | None,
-    announce: Announce,
-) -> TuningJob:
-    dataset = RawDataset.with_id(dataset_id)
-    if not 0 <= fold < len(dataset.folds):
+def _job(options: TuneOptions, folder: Path, announce: Announce) -> TuningJob:
+    dataset, fold = RawDataset.with_id(options.dataset), options.fold
+    if fold >= len(dataset.folds):
         raise UserError(
             f"{dataset.folder.name} has {len(dataset.folds)} folds, and none is number {fold}. Choose one with --fold. "
             "A dataset of another tool gets its folds when it is first trained."
         )
-    planned = plan(dataset_id, recipe_name, settings, f"tuning-{reuse_key(folder)[:12]}", announce)
+    name = f"tuning-{reuse_key(folder)[:12]}"
+    planned = plan(
+        PlanOptions(dataset=options.dataset, recipe=options.recipe, settings=options.settings, name=name), announce
+    )
     preprocessed = folders.root(folders.PREPROCESSED) / dataset.folder.name
     plans = read_json(preprocessed / f"{planned.plans_name}.json")
     (preprocessed / f"{planned.plans_name}.json").unlink()
@@ -162,7 +144,7 @@ def _job(
         raise FileError(folder, f"holds a search with another {', '.join(keys)}. Choose another name with -o.")
     ranges = ranges_of(configured(recipe, Findings(plans, dataset.description)))
     search = Search(folder, ranges, recipe.epochs, recipe.seed)
-    return TuningJob(search, trials, dataset, recipe, plans, fold, split, device)
+    return TuningJob(search, options.trials, dataset, recipe, plans, fold, split, options.device)
 
 
 def _inner_split(dataset: RawDataset, fold: int, seed: int) -> splits.Fold:

@@ -1,6 +1,6 @@
 """From what a user says of a folder of whole-image masks to their labels."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from nnunet_ext.imaging.mask_legend import Legend, fit_legend, number_classes, p
 from nnunet_ext.imaging.mask_objects import binary_mask, may_be_one_large_object, pieces_by_value, refuse_shared_values
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value
+from nnunet_ext.options.shared import MaskOptions
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.storage.names import class_key
 
@@ -64,48 +65,43 @@ class MaskReader:
         return replace(self, problems=problems, warnings=[*self.warnings, warning] if in_pieces else self.warnings)
 
 
-@dataclass(frozen=True)
-class MaskOptions:
-    """`labels` are `CLASS=VALUE` texts. `value_labels` are `VALUE=LABEL` or `CLASS=LABEL` texts, as for slides."""
+def mask_reader(
+    options: MaskOptions,
+    surveys: Mapping[Path, MaskSurvey],
+    unnamed: Mapping[int, str] | None = None,
+    may_be_binary: Collection[Path] = (),
+) -> MaskReader:
+    """Checks the masks. `unnamed` names the values where the user named none.
 
-    labels: Sequence[str] = ()
-    value_labels: Sequence[str] = ()
-    instances: bool = False
+    With `instances`, only the masks in `may_be_binary` can have a single value for all their objects.
+    """
+    classes = ClassMap.parse(options.labels, mask_options=options.mask_labels) if options.labels else None
+    if classes:
+        _refuse_idle_labels(options, classes)
+    names = (
+        classes.legend_names(classes.mask_meanings) if classes else parse_labels(options.mask_labels) or unnamed or {}
+    )
+    if "roi" in names.values():
+        raise UserError("A region of interest is for slides. Mark what lies outside it as ignore.")
+    fitted = fit_legend(surveys, names, options.instances)
+    if classes:
+        labels = classes.labels(with_ignore=IGNORE_NAME in names.values())
+    else:
+        labels = number_classes(fitted.legend.names, fitted.legend.others)
+    reader = MaskReader(fitted.legend, labels, fitted.problems, fitted.warnings)
+    if not options.instances:
+        return reader
+    refused = {problem.path for problem in fitted.problems}
+    return reader.with_objects_checked([path for path in surveys if path not in refused], may_be_binary)
 
-    def reader_for(
-        self,
-        surveys: Mapping[Path, MaskSurvey],
-        unnamed: Mapping[int, str] | None = None,
-        may_be_binary: Collection[Path] = (),
-    ) -> MaskReader:
-        """Checks the masks. `unnamed` names the values where the user named none.
 
-        With `instances`, only the masks in `may_be_binary` can have a single value for all their objects.
-        """
-        classes = ClassMap.parse(self.value_labels, mask_options=self.labels) if self.value_labels else None
-        if classes:
-            self._refuse_idle_labels(classes)
-        names = classes.legend_names(classes.mask_meanings) if classes else parse_labels(self.labels) or unnamed or {}
-        if "roi" in names.values():
-            raise UserError("A region of interest is for slides. Mark what lies outside it as ignore.")
-        fitted = fit_legend(surveys, names, self.instances)
-        if classes:
-            labels = classes.labels(with_ignore=IGNORE_NAME in names.values())
-        else:
-            labels = number_classes(fitted.legend.names, fitted.legend.others)
-        reader = MaskReader(fitted.legend, labels, fitted.problems, fitted.warnings)
-        if not self.instances:
-            return reader
-        refused = {problem.path for problem in fitted.problems}
-        return reader.with_objects_checked([path for path in surveys if path not in refused], may_be_binary)
-
-    def _refuse_idle_labels(self, classes: ClassMap) -> None:
-        """Masks have no outlines, so a `--label` does nothing unless it names a value or a class."""
-        known = set(map(class_key, [*classes.class_names, *parse_labels(self.labels).values()]))
-        for name, meaning in classes.stated.items():
-            means_itself = class_key(name) == (meaning or BACKGROUND_NAME)
-            if parse_value(name) is None and class_key(name) not in known and not means_itself:
-                raise UserError(
-                    f"--label {name}={meaning} would do nothing: '{name}' is no value of a mask. "
-                    "Write a whole number (255 or -1) or a colour (#ff0000) in its place, or leave it out."
-                )
+def _refuse_idle_labels(options: MaskOptions, classes: ClassMap) -> None:
+    """Masks have no outlines, so a `--label` does nothing unless it names a value or a class."""
+    known = set(map(class_key, [*classes.class_names, *parse_labels(options.mask_labels).values()]))
+    for name, meaning in classes.stated.items():
+        means_itself = class_key(name) == (meaning or BACKGROUND_NAME)
+        if parse_value(name) is None and class_key(name) not in known and not means_itself:
+            raise UserError(
+                f"--label {name}={meaning} would do nothing: '{name}' is no value of a mask. "
+                "Write a whole number (255 or -1) or a colour (#ff0000) in its place, or leave it out."
+            )

@@ -1,0 +1,85 @@
+"""Writes the command reference, and the functions' signatures for editors, from the option models."""
+
+import inspect
+import re
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+import nnunet_ext
+from nnunet_ext.cli.building import ModelCommand
+from nnunet_ext.cli.main import app
+
+_REPOSITORY = Path(__file__).parents[1]
+_STUB = "nnunet_ext/__init__.pyi"
+_INTRODUCTION = """# Command reference
+
+`nnunet-ext COMMAND --help` shows the same as this page. Each option is also a keyword [in Python](python.md).
+"""
+
+
+def _commands(group: click.Group, name: str) -> Iterator[tuple[str, ModelCommand]]:
+    for own_name, command in group.commands.items():
+        if isinstance(command, click.Group):
+            yield from _commands(command, f"{name} {own_name}")
+        elif isinstance(command, ModelCommand):
+            yield f"{name} {own_name}", command
+
+
+def reference() -> str:
+    """`docs/commands.md`. A group of options that several commands have is spelt out once."""
+    parts = [_INTRODUCTION]
+    first_use: dict[str, str] = {}
+    for name, command in _commands(app, "nnunet-ext"):
+        usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))])
+        parts.append(f"## `{name}`\n\n{command.help}\n\n    {usage}\n")
+        for heading, rows in command.sections().items():
+            lines = [f"| {heading} | |", "| --- | --- |"]
+            for typed, meaning in rows:
+                cells = [f"`{typed}`", re.sub(r"[*\\]", r"\\\g<0>", meaning)]
+                lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+            table = "\n".join(lines) + "\n"
+            first = first_use.setdefault(table, name)
+            is_repeated = first != name and len(rows) > 2
+            parts.append(f"{heading}: as for [`{first}`](#{first.replace(' ', '-')}).\n" if is_repeated else table)
+    return "\n".join(parts)
+
+
+def stub() -> str:
+    """`nnunet_ext/__init__.pyi`, which editors and type checkers read in place of the functions themselves."""
+    imports, functions = [], []
+    for name in dir(nnunet_ext):
+        offered = getattr(nnunet_ext, name)
+        if offered.__module__ != "nnunet_ext":
+            imports.append(f"from {offered.__module__} import {name} as {name}")
+            continue
+        signature = re.sub(r"<function (\w+) at \w+>", "...", str(inspect.signature(offered)))
+        signature = re.sub(r"(?<![\w.])(Annotated|Any)\b", r"typing.\1", signature).replace("pathlib._local", "pathlib")
+        imports += [f"from {module} import {kind}" for module, kind in re.findall(r"\b([a-z][\w.]*)\.(\w+)", signature)]
+        summary = textwrap.indent(offered.__doc__.partition("\n\nArgs:")[0], "    ").strip()
+        end = "\n    " if "\n" in summary else ""
+        short = re.sub(r"\b[a-z][\w.]*\.(?=\w)", "", signature)
+        functions.append(f'def {name}{short}:\n    """{summary}{end}"""\n')
+    heading = "# Written by `make docs` from the option models.\n"
+    return _formatted("\n".join([heading, *sorted(set(imports)), "", *functions]))
+
+
+def _formatted(code: str) -> str:
+    for step in (["check", "--fix", "--select", "I"], ["format"]):
+        command = [sys.executable, "-m", "ruff", *step, "--quiet", "--stdin-filename", _STUB]
+        code = subprocess.run(command, input=code, text=True, capture_output=True, check=True, cwd=_REPOSITORY).stdout
+    return code
+
+
+def generated_files() -> dict[Path, str]:
+    """What each file should hold."""
+    return {_REPOSITORY / "docs/commands.md": reference(), _REPOSITORY / _STUB: stub()}
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Each option is declared once, in a model. Commands, functions and their reference are made from those models."""

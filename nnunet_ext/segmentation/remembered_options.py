@@ -1,0 +1,80 @@
+"""The options of `segment` that a folder of results remembers, since all its tables depend on them."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from nnunet_ext.options.shared import AnnotationOptions
+from nnunet_ext.segmentation.options import Forgettable, SegmentOptions
+from nnunet_ext.slides.regions import RegionFiles
+
+
+class _Remembered(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ReferenceOptions(_Remembered):
+    """The annotation files in `folder`. The model's own class names need no label in `reading`.
+
+    `distinct_patients` says that the slides and patients are others than the model's own, even where names agree.
+    """
+
+    folder: Path
+    reading: AnnotationOptions = AnnotationOptions()
+    distinct_patients: bool = False
+
+
+class TableOptions(_Remembered):
+    """What a cohort's tables hold. A folder remembers these. `tumour` and `stroma` name classes of the model."""
+
+    groups: Path | dict[str, str] | None = None
+    patient_pattern: str | None = None
+    regions: RegionFiles | None = None
+    annotations: ReferenceOptions | None = None
+    tumour: tuple[str, ...] = ()
+    stroma: tuple[str, ...] = ()
+    lymph_nodes: bool = False
+    camelyon16: bool = False
+
+    @classmethod
+    def given_in(cls, options: SegmentOptions) -> "TableOptions":
+        """Those of one run, with paths that hold wherever a later run starts."""
+        regions = references = None
+        if options.regions:
+            regions = RegionFiles(options.regions.absolute(), options.region_reading)
+        if options.annotations:
+            references = ReferenceOptions(
+                folder=options.annotations.absolute(),
+                reading=options.group(AnnotationOptions),
+                distinct_patients=options.distinct_patients,
+            )
+        groups = options.groups.absolute() if isinstance(options.groups, Path) else options.groups
+        as_typed = {name: getattr(options, name) for name in cls.model_fields}
+        return cls(**as_typed | {"groups": groups, "regions": regions, "annotations": references})
+
+    @property
+    def names_patients(self) -> bool:
+        return self.groups is not None or self.patient_pattern is not None
+
+    def without(self, forgotten: tuple[Forgettable, ...]) -> "TableOptions":
+        fields = {field for name in forgotten for field in _FIELDS_OF[name]}
+        return TableOptions(**{field: value for field, value in self if field not in fields})
+
+    def updated_by(self, given: "TableOptions") -> "TableOptions":
+        """With each group of which a field is `given` in place of its own."""
+        changes: dict[str, object] = {}
+        for fields in _GIVEN_TOGETHER:
+            if any(getattr(given, field) != TableOptions.model_fields[field].default for field in fields):
+                changes |= {field: getattr(given, field) for field in fields}
+        return self.model_copy(update=changes)
+
+
+_FIELDS_OF: dict[Forgettable, tuple[str, ...]] = {
+    "patients": ("groups", "patient_pattern"),
+    "regions": ("regions",),
+    "annotations": ("annotations",),
+    "tumour": ("tumour", "stroma"),
+    "lymph-nodes": ("lymph_nodes", "camelyon16"),
+}
+_GIVEN_TOGETHER = [_FIELDS_OF["patients"], _FIELDS_OF["tumour"]]
+_GIVEN_TOGETHER += [("regions",), ("annotations",), ("lymph_nodes",), ("camelyon16",)]
