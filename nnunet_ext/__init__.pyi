@@ -14,13 +14,13 @@ from nnunet_ext.comparison.evaluate import Evaluation
 from nnunet_ext.comparison.report import Report
 from nnunet_ext.errors import FileError as FileError
 from nnunet_ext.errors import UserError as UserError
+from nnunet_ext.inference.export import Exported
 from nnunet_ext.inference.predictor import Predictor
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.runtime.slurm import Slurm as Slurm
 from nnunet_ext.segmentation.results import open_results as open_results
 from nnunet_ext.segmentation.segment import Segmented
 from nnunet_ext.training.distillation.distill import Distilled
-from nnunet_ext.training.distillation.quantisation import Exported
 from nnunet_ext.training.measure import Measured
 from nnunet_ext.training.plan import Planned
 from nnunet_ext.training.run import RunOutcome
@@ -122,7 +122,6 @@ def distill(
     settings: Mapping[Any, Any] | str | Iterable[str] | None = None,
     device: str | None = None,
     folds: int | str | Iterable[int | str] | None = None,
-    int8: bool = False,
     announce: Callable[[str], None] = ...,
 ) -> Distilled:
     """Trains a small model on `model`'s labels of its training images and any `slides`, and exports it to `output`.
@@ -152,7 +151,6 @@ def export(
     *,
     model_mpp: float | tuple[float, float] | str | None = None,
     folds: int | str | Iterable[int | str] | None = None,
-    int8: bool = False,
 ) -> Exported:
     """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it."""
 

@@ -38,6 +38,7 @@ class ModelCommand(click.Command):
             declared += Slurm.declarations()
         self._declared, self._hidden = declared, hidden
         parameters = [parameter for each in declared for parameter in _parameters(each)]
+        parameters.sort(key=lambda parameter: parameter.name == _FURTHER_ARGUMENTS)
         super().__init__(name, callback=self._run, params=parameters, help=help or inspect.getdoc(work))
 
     def _run(self, **typed: Any) -> None:

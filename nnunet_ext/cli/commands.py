@@ -181,13 +181,11 @@ def evaluate(options: EvaluateOptions) -> None:
 
 def export(options: ExportOptions) -> None:
     """Write a model to hand over. It is self-contained, as safetensors and ONNX, with no pickle in it."""
-    from nnunet_ext.training.distillation.quantisation import export
+    from nnunet_ext.inference.export import export
 
     exported = export(options)
     difference = exported.graph_difference
     echo(f"Wrote {exported.folder}. Its ONNX logits differ from torch's by at most {difference:.1e} of their range.")
-    if exported.int8:
-        echo(exported.int8)
 
 
 def distill(options: DistillOptions) -> None:
@@ -198,8 +196,6 @@ def distill(options: DistillOptions) -> None:
     for title, figures in (("Teacher", distilled.teacher), ("Student", distilled.student)):
         dice = "" if figures.dice is None else f"Dice {figures.dice:.3f} on {distilled.cases} held-out cases, "
         echo(f"{title}: {dice}{figures.speed:.2f} megapixels a second")
-    if distilled.int8:
-        echo(distilled.int8)
     _print_warnings(distilled.warnings)
     echo(f"Wrote {distilled.folder}.")
 

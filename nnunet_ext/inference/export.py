@@ -1,5 +1,6 @@
 """`nnunet-ext export`: a self-contained model with no pickle in it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,27 @@ from torch import nn
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
+from nnunet_ext.inference.options import ExportOptions
 from nnunet_ext.models.model import CARD_FILE, Model, load_model
 from nnunet_ext.models.seen import export_seen, recorded_seen
 from nnunet_ext.models.weights import save_weights
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.work import atomic_folder
+
+
+@dataclass(frozen=True)
+class Exported:
+    """An exported model. `graph_difference` is how far ONNX's logits are from torch's, as a share of their range."""
+
+    folder: Path
+    graph_difference: float
+
+
+def export(options: ExportOptions) -> Exported:
+    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it."""
+    model = load_model(options.model, options.folds)
+    model.card.mpp = options.model_mpp or model.card.mpp
+    return Exported(options.output, export_model(model, options.output))
 
 
 def refuse_occupied(folder: Path) -> None:
@@ -23,7 +40,7 @@ def refuse_occupied(folder: Path) -> None:
 def export_model(model: Model, folder: Path, *, onnx: bool = True) -> float:
     """Returns the greatest difference between the ONNX graphs' logits and torch's, as a share of their range."""
     refuse_occupied(folder)
-    card, differences = model.card.model_copy(update={"int8": False}, deep=True), []
+    card, differences = model.card.model_copy(deep=True), []
     with atomic_folder(folder) as written:
         networks = model.networks()
         for fold, network in zip(card.folds, networks, strict=True):

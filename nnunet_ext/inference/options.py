@@ -18,7 +18,6 @@ class ModelToExport(Options):
     model: Annotated[OnePath, Option(MODEL_HELP, "MODEL", is_argument=True)]
     output: Annotated[OnePath, Option("A new folder.", "DIR", OUTPUT_FLAGS)]
     folds: FoldsToUse = ()
-    int8: Annotated[bool, Option("Add 8-bit graphs for the CPU, if they are as good and faster.")] = False
 
 
 class ExportOptions(ModelToExport):

@@ -25,10 +25,10 @@ class ModelCard(BaseModel):
     """`labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them.
 
     `cleanup` is the one that was chosen for the model, if any was. `colours` are those that its classes were drawn
-    in, and `appearance` is that of its training images. With `int8`, an exported model has 8-bit graphs for the CPU.
+    in, and `appearance` is that of its training images.
     """
 
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     name: str
     dataset: str
     labels: dict[str, int]
@@ -46,13 +46,19 @@ class ModelCard(BaseModel):
     cleanup: Cleanup | None = None
     colours: dict[str, tuple[Byte, Byte, Byte]] = {}
     appearance: UsualAppearance | None = None
-    int8: bool = False
+
+    @classmethod
+    def from_stored(cls, content: Any) -> Self:
+        """The card in an exported model's `model.json`, of any release."""
+        if isinstance(content, dict) and content.get("format_version", 1) == 1:
+            # Release 0.1.0 gave borders only to GlaS. Release 0.2.0's 8-bit graphs lie beside the whole weights.
+            has_borders = list(content["labels"]) == [BACKGROUND_NAME, "gland", BORDER_NAME]
+            content = {"has_borders": has_borders} | content | {"format_version": 2}
+            content.pop("int8", None)
+        return cls.model_validate(content)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        # Release 0.1.0 exported no such field, and gave borders only to GlaS.
-        if "has_borders" not in self.model_fields_set:
-            self.has_borders = list(self.labels) == [BACKGROUND_NAME, "gland", BORDER_NAME]
         if self.cleanup and list(self.cleanup.classes) != self.class_names:
             raise ValueError("its clean-up is not for its classes")
         return self

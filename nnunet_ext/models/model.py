@@ -45,10 +45,10 @@ class Model:
 
     def digest(self) -> str:
         """Identifies the logits of a window, so not what is done around the networks."""
-        left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance", "int8"}
-        settings = self.card.model_dump(mode="json", exclude=left_out)
-        files = [*self.weights, *(file for each in self.weights if self.card.int8 for file in int8_files(each))]
-        return hashlib.sha256(json.dumps([settings, digest_of(files)], sort_keys=True).encode()).hexdigest()
+        left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance"}
+        # Results and classifiers store this digest, so a new version of the card must not change it.
+        settings = self.card.model_dump(mode="json", exclude=left_out) | {"format_version": 1}
+        return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()
 
     def networks(self) -> list[nn.Module]:
         return [self._network(path).eval().requires_grad_(False) for path in self.weights]
@@ -83,11 +83,6 @@ class Model:
         return classes[name]
 
 
-def int8_files(weights: Path) -> tuple[Path, Path]:
-    """OpenVINO's graph and its weights, beside a fold's own."""
-    return weights.with_suffix(".int8.xml"), weights.with_suffix(".int8.bin")
-
-
 def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:
     """`path` is an nnU-Net results folder, one fold's folder in it, or an exported model. No `folds` means all."""
     path, names = path.resolve(), [str(fold) for fold in folds]
@@ -95,7 +90,7 @@ def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:
         path, names = path.parent, [path.name.removeprefix("fold_")]
     try:
         if (path / CARD_FILE).exists():
-            card = ModelCard.model_validate(read_json(path / CARD_FILE))
+            card = ModelCard.from_stored(read_json(path / CARD_FILE))
             weights = _chosen(path, {fold: path / f"fold_{fold}.safetensors" for fold in card.folds}, names)
         elif (path / "plans.json").exists():
             weights = _chosen(path, final_checkpoints(path), names)

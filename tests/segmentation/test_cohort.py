@@ -204,7 +204,7 @@ def test_a_second_command_is_refused_and_a_folder_that_cannot_be_written_is_name
 
 def test_the_function_checks_its_options_and_keeps_no_model(study):
     slide = study.add("a")
-    with pytest.raises(nnunet_ext.UserError, match="--batch-size -1"):
+    with pytest.raises(nnunet_ext.UserError, match="batch_size=-1"):
         nnunet_ext.segment(slide, study.model, study.output, batch_size=-1)
     gc.collect()
     before = sum(type(each) is Backend for each in gc.get_objects())

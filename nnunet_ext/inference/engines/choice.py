@@ -12,7 +12,7 @@ from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
 from nnunet_ext.inference.engines.openvino_engine import OpenVinoEngine, has_openvino
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.models.model import Model, int8_files
+from nnunet_ext.models.model import Model
 from nnunet_ext.storage.cache import cache_entry
 from nnunet_ext.storage.files import digest_of, reuse_key
 from nnunet_ext.storage.work import atomic_folder, locked
@@ -32,8 +32,6 @@ def engines_for(model: Model, device: torch.device, exact: bool) -> list[Engine]
     networks = model.networks()
     if device.type == "cpu" and not exact and has_openvino():
         try:
-            if model.card.int8:
-                return [OpenVinoEngine(int8_files(each)[0], model.card.patch_size) for each in model.weights]
             return [_converted(*pair, model.card) for pair in zip(networks, model.weights, strict=True)]
         except (RuntimeError, OSError) as error:
             _log.warning("%s runs in torch, which is slower: OpenVINO failed (%s).", model.card.name, str(error)[:200])

@@ -1,4 +1,4 @@
-"""Runs one network in OpenVINO, from its ONNX graph or an 8-bit one."""
+"""Runs one network in OpenVINO, from its ONNX graph."""
 
 import importlib.util
 import sys
@@ -50,7 +50,7 @@ class OpenVinoEngine:
         self._requests = openvino.AsyncInferQueue(compiled)
         self._requests.set_callback(_keep_output)
         self.streams = len(self._requests)
-        self.name = f"OpenVINO {'int8' if graph.suffix == '.xml' else precision}"
+        self.name = f"OpenVINO {precision}"
 
     def __call__(self, windows: Tensor) -> Tensor:
         logits = torch.empty(len(windows), *self._output_shape)

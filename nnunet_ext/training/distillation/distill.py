@@ -17,7 +17,6 @@ from nnunet_ext.evaluation.overlap import foreground_dice
 from nnunet_ext.evaluation.summary import number
 from nnunet_ext.imaging.images import read_rgb
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.engines.int8 import refuse_without_nncf
 from nnunet_ext.inference.export import export_model, refuse_occupied
 from nnunet_ext.inference.large_windows import with_large_windows
 from nnunet_ext.inference.windows import Blender
@@ -35,7 +34,6 @@ from nnunet_ext.storage.names import identifier_key
 from nnunet_ext.storage.work import atomic_folder, locked, work_folder
 from nnunet_ext.trainers.plans import plans_section
 from nnunet_ext.training.distillation import scores
-from nnunet_ext.training.distillation.quantisation import Int8Trial, refuse_without_held_out_cases, try_int8
 from nnunet_ext.training.distillation.teacher_labels import UnlabelledSlide, unlabelled_slides, write_lessons
 from nnunet_ext.training.options import DistillOptions
 
@@ -59,7 +57,6 @@ class Distilled:
     teacher: Figures
     student: Figures
     cases: int
-    int8: Int8Trial | None
     warnings: list[str]
 
 
@@ -69,7 +66,7 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
     An interrupted run goes on from a hidden folder beside `output`.
     """
     teacher = load_model(options.model, options.folds)
-    output, settings, int8 = options.output, options.settings, options.int8
+    output, settings = options.output, options.settings
     refuse_occupied(output)
     if teacher.card.region_labels:
         raise FileError(teacher.folder, "has region labels, which a student cannot learn. Train it with plain labels.")
@@ -87,9 +84,6 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
             teacher.folder, "has no training images at hand. Give slides with tissue in them with --slides."
         )
     seen |= _seen_in(unlabelled, dataset)
-    if int8:
-        refuse_without_nncf()
-        refuse_without_held_out_cases(teacher, dataset, {"0": seen})
 
     work = output.absolute().with_name(f".distilling-{output.absolute().name}")
     inputs = file_stamps([*images, *(slide.file.path for slide in unlabelled)])
@@ -107,11 +101,10 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
         with atomic_folder(output) as draft:
             export_model(trained, draft)
             export_seen(seen, draft, 0)
-            trial = try_int8(draft, dataset, {"0": seen}) if int8 and dataset else None
             cases, warnings = _cases_to_score(dataset, seen)
             figures = _figures([teacher, load_model(draft)], dataset, cases, chosen)
     lock.unlink(missing_ok=True)
-    return Distilled(output, figures[0], figures[1], len(cases), trial, warnings)
+    return Distilled(output, figures[0], figures[1], len(cases), warnings)
 
 
 def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> Seen:
