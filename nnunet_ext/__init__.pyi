@@ -17,7 +17,6 @@ from nnunet_ext.errors import UserError as UserError
 from nnunet_ext.inference.export import Exported
 from nnunet_ext.inference.predictor import Predictor
 from nnunet_ext.runtime.slurm import Slurm
-from nnunet_ext.runtime.slurm import Slurm as Slurm
 from nnunet_ext.segmentation.results import open_results as open_results
 from nnunet_ext.segmentation.segment import Segmented
 from nnunet_ext.training.distillation.distill import Distilled

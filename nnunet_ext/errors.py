@@ -34,11 +34,12 @@ class OptionError(UserError, ValueError):
 
 
 def about_file(path: Path, error: UserError) -> FileError:
-    """For an error from work on `path`, which may not say which file that was."""
+    """An error from work on `path` as one that names a file."""
     return error if isinstance(error, FileError) else FileError(path, str(error))
 
 
 def is_disk_full(error: BaseException) -> bool:
+    """Whether an error says that the disk or the quota is full."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 

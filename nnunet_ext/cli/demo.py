@@ -21,12 +21,15 @@ _DATASET = "Dataset001_Synthetic"
 
 @dataclass(frozen=True)
 class DemoOutcome:
+    """What the demo made."""
+
     dice: float
     report: Path
     overlay: Path
 
 
 def run_demo(folder: Path, device: str | None, announce: Callable[[str], None]) -> DemoOutcome:
+    """Converts, trains and segments in `folder`, each with the real command."""
     on_device = ["--device", pick_device(device).type]
     folder = _claim(folder.absolute())
     announce(f"Generating synthetic images and a synthetic slide in {folder}")

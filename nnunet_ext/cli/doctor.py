@@ -31,6 +31,8 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 
 class Severity(StrEnum):
+    """How much a finding matters."""
+
     OK = "ok"
     WARNING = "warning"
     FAULT = "fault"
@@ -38,6 +40,8 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check."""
+
     topic: str
     detail: str
     severity: Severity = Severity.OK
@@ -59,6 +63,7 @@ def print_findings() -> None:
 
 
 def check_installation() -> list[Finding]:
+    """Makes every check."""
     return [
         Finding("Python", platform.python_version()),
         *(Finding(package, version(package)) for package in ("nnunet-ext", "nnunetv2", "torch")),

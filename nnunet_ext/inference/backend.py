@@ -18,6 +18,8 @@ _WINDOWS_A_STREAM = 8
 
 
 class Backend:
+    """A model's folds, each in its engine on one device, and the number of windows that they take at a time."""
+
     def __init__(self, engines: Sequence[Engine], device: torch.device, batch_size: int) -> None:
         self.engines, self.device, self.batch_size = engines, device, batch_size
 
@@ -25,12 +27,14 @@ class Backend:
     def for_model(
         cls, model: Model, device: torch.device, batch_size: int | None = None, exact: bool = False
     ) -> "Backend":
+        """With the fastest engines for this device."""
         return cls.for_engines(engines_for(model, device, exact), model.card.patch_size, device, batch_size)
 
     @classmethod
     def for_engines(
         cls, engines: Sequence[Engine], patch_size: tuple[int, int], device: torch.device, batch_size: int | None = None
     ) -> "Backend":
+        """With a batch size that suits the engines, unless one is given."""
         suitable = max(1, _PIXELS_A_BATCH[device.type] // math.prod(patch_size))
         if isinstance(engines[0], OpenVinoEngine):
             suitable = engines[0].streams * min(_WINDOWS_A_STREAM, 4 * suitable)
@@ -38,9 +42,10 @@ class Backend:
 
     @torch.inference_mode()
     def logits(self, windows: Tensor, mirror_axes: Sequence[int]) -> Tensor:
-        """(windows, folds, outputs, height, width), as the mean over every combination of `mirror_axes`.
+        """Runs every fold on the windows.
 
-        8-bit windows are taken to 0 to 1 on the device, to which they travel at a quarter of the size.
+        (windows, folds, outputs, height, width), as the mean over every combination of `mirror_axes`. 8-bit windows are
+        taken to 0 to 1 on the device, to which they travel at a quarter of the size.
         """
         while True:
             try:

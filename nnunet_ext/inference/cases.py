@@ -88,6 +88,7 @@ class CasePredictions:
         return self._stored_record in accepted and all(self._files(case)[0].exists() for case in self.cases)
 
     def complete(self, device: torch.device, exact: bool = False) -> None:
+        """Predicts the cases that are missing or out of date."""
         if self.is_complete:
             return
         if self._stored_record != self._record:
@@ -101,7 +102,7 @@ class CasePredictions:
             do_all(in_order(self._write, predicted))
 
     def write_cleaned(self, rules: Rules) -> None:
-        """The masks as they are scored, for use elsewhere."""
+        """Writes the masks as they are scored, for use elsewhere."""
         (self.folder / "cleaned").mkdir(exist_ok=True)
         predictions = self.predictions
         for case in self.cases:

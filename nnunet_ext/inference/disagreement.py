@@ -14,18 +14,18 @@ _MIN_MARKED_SHARE = 0.05
 
 
 def class_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None) -> Tensor:
-    """Folds that differ only on where a border lies agree."""
+    """Each pixel's class, with border labels merged into their class."""
     labels, outputs = labels_of(logits, card, cleanup)
     return outputs if card.has_borders else labels
 
 
 def sample_of(logits: Tensor) -> Tensor:
-    """(folds, outputs, pixels), from one window's (folds, outputs, height, width)."""
+    """Some of a window's pixels, as (folds, outputs, pixels)."""
     return logits[..., ::_STEP, ::_STEP].flatten(2).clone()
 
 
 def marked_and_dissenting(samples: Sequence[Tensor], card: ModelCard, cleanup: Cleanup | None) -> list[float]:
-    """Summed over the windows: the share that a fold or the ensemble marks, and the share on which a fold dissents."""
+    """The share of pixels that any fold marks, and the share on which one dissents, summed over the windows."""
     by_fold = torch.stack(list(samples), dim=2)
     agreed = class_of(by_fold.mean(0), card, cleanup)
     own = torch.stack([class_of(fold, card, cleanup) for fold in by_fold])
@@ -33,5 +33,5 @@ def marked_and_dissenting(samples: Sequence[Tensor], card: ModelCard, cleanup: C
 
 
 def disagreement(marked: float, dissenting: float, windows: int) -> float:
-    """Dissent over a few specks is not taken for dissent over all."""
+    """The share of marked pixels on which a fold dissents. A few specks do not count as all that is marked."""
     return round(dissenting / max(marked, _MIN_MARKED_SHARE * windows, 1e-9), 4)

@@ -33,12 +33,13 @@ def export(options: ExportOptions) -> Exported:
 
 
 def refuse_occupied(folder: Path) -> None:
+    """Refuses unless `folder` is new or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileError(folder, "exists already. Choose a new folder with -o.")
 
 
 def export_model(model: Model, folder: Path, *, onnx: bool = True) -> float:
-    """Returns the greatest difference between the ONNX graphs' logits and torch's, as a share of their range."""
+    """Writes an exported model. Returns how far ONNX's logits are from torch's at most, as a share of their range."""
     refuse_occupied(folder)
     card, differences = model.card.model_copy(deep=True), []
     with atomic_folder(folder) as written:

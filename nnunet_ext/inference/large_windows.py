@@ -12,7 +12,7 @@ _PROBE_SIDE, _MAX_CHANGE = 1024, 1e-4
 
 
 def with_large_windows(model: Model, case_side: int) -> Model:
-    """They are no larger than the training images, whose shorter side is `case_side`. Other models stay as they are."""
+    """The model with windows of up to `case_side`, the shorter side of its training images, if it allows them."""
     side, patch = min(case_side, _LARGEST_SIDE) // _STEP * _STEP, max(model.card.patch_size)
     if side <= patch or not _is_local(model):
         return model

@@ -15,7 +15,7 @@ Channels = NDArray[Any]
 
 
 def normalized(pixels: NDArray[np.uint8], card: ModelCard) -> NDArray[np.float32]:
-    """(3, height, width), by nnU-Net's own normalisers."""
+    """An RGB image as (3, height, width), normalised by nnU-Net's own normalisers."""
     channels = np.moveaxis(pixels, 2, 0).astype(np.float32, order="C")
     inside = np.where(create_nonzero_mask(channels), 0, -1) if any(card.normalize_without_black) else None
     if inside is not None and inside.max() < 0:
@@ -29,6 +29,7 @@ def normalized(pixels: NDArray[np.uint8], card: ModelCard) -> NDArray[np.float32
 
 
 def network_input(pixels: NDArray[np.uint8], card: ModelCard) -> Channels:
+    """An RGB image as the back end takes it: as bytes where the model only divides them by 255."""
     is_unit_rgb = set(card.normalization) == {"RGBTo01Normalization"}
     return np.moveaxis(pixels, 2, 0) if is_unit_rgb else normalized(pixels, card)
 
@@ -45,4 +46,5 @@ class WholeImage:
         self._channels = network_input(pixels[self.region.within(whole)], card)
 
     def cut(self, box: Box) -> Channels:
+        """The prepared pixels in `box`."""
         return self._channels[:, *box.within(self.region)]

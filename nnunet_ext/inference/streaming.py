@@ -32,11 +32,13 @@ from nnunet_ext.storage.files import read_json, write_json
 
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
-_MAX_KEEPERS = 4
+_MAX_WRITERS = 4
 
 
 @dataclass
 class Progress:
+    """How far a slide has been predicted, and the figures so far."""
+
     blocks: int = 0
     windows: int = 0
     seconds: float = 0.0
@@ -45,6 +47,7 @@ class Progress:
     dissenting: float = 0.0
 
     def add(self, other: "Progress") -> None:
+        """Adds one block's figures."""
         self.windows += other.windows
         self.marked += other.marked
         self.dissenting += other.dissenting
@@ -62,6 +65,7 @@ class Planes:
 
     @classmethod
     def inside(cls, folder: Path, box: Box, probabilities: int, disagreement: bool) -> "Planes":
+        """New planes in `folder`."""
         return cls(
             TileStore(folder / "labels", box),
             TileStore(folder / "confidence", box),
@@ -87,6 +91,8 @@ class _Predicted:
 
 
 class SlideStream:
+    """Runs a model over one slide, and writes what it predicts into `planes`."""
+
     def __init__(
         self,
         slide: Slide,
@@ -117,7 +123,7 @@ class SlideStream:
         self.grid = WindowGrid.over(self.image.region if self.image else frame.box, card.patch_size, overlap)
 
     def run(self, show_progress: bool) -> Progress:
-        """Some threads read ahead, this one runs the network, and others keep what it has predicted."""
+        """Predicts the blocks that are left. Threads read ahead, this one runs the network, and others write."""
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
         is_all_glass = not (self.tissue.mask.any() or self.tissue.is_crop)
@@ -126,7 +132,7 @@ class SlideStream:
         # Closing waits for the reads that are under way, which must end before the slide is closed.
         with (
             closing(in_order(self._prepare, blocks)) as prepared,
-            closing(in_order(self._finish, self._predicted(prepared), _MAX_KEEPERS)) as finished,
+            closing(in_order(self._finish, self._predicted(prepared), _MAX_WRITERS)) as finished,
         ):
             for block, gained in track(finished, self.slide.path.name, len(blocks)) if show_progress else finished:
                 progress.blocks += 1
@@ -160,8 +166,8 @@ class SlideStream:
         ]
 
     def _predicted(self, prepared: Iterable[tuple[Box, list[Box], Cut]]) -> Iterator[_Predicted]:
-        # No more blocks than these can still be in the hands of the keepers.
-        recent: deque[Event] = deque(maxlen=_MAX_KEEPERS + 1)
+        # At most this many blocks wait for a writer thread.
+        recent: deque[Event] = deque(maxlen=_MAX_WRITERS + 1)
         has_folds = len(self.blender.card.folds) > 1
         for block, windows, cut in prepared:
             predicted = _Predicted(block, Box.around([block, *windows]).overlap(self.frame.box), windows, list(recent))
@@ -216,7 +222,10 @@ class SlideStream:
         probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card, self.cleanup)
         foreground = [output for output, label in enumerate(card.class_outputs) if label]
         own = probabilities[foreground[0]] if len(foreground) == 1 else probabilities.gather(0, outputs[None].long())[0]
-        confidence = _in_bytes(own.logit(eps=1e-7).div_(LOG_ODDS_STEP).add_(128)).mul_(labels.clamp_max(1))
+        log_odds = own.logit(eps=1e-7)
+        confidence = _in_bytes(log_odds.div_(LOG_ODDS_STEP).add_(128))
+        # Background has no confidence, which keeps its tiles empty.
+        confidence.mul_(labels.clamp_max(1))
         kept = [(planes.labels, labels), (planes.confidence, confidence)]
         kept += [(store, _in_bytes(255 * probabilities[output])) for output, store in enumerate(planes.probabilities)]
         if planes.disagreement:

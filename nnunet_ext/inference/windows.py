@@ -33,7 +33,7 @@ Watch = Callable[[Tensor], None]
 
 @dataclass(frozen=True)
 class WindowGrid:
-    """Spaced evenly as nnU-Net spaces them. A region smaller than a window lies in the middle of one."""
+    """The windows over a region, spaced evenly as nnU-Net spaces them. A smaller region lies in the middle of one."""
 
     region: Box
     tops: list[int]
@@ -44,6 +44,7 @@ class WindowGrid:
 
     @classmethod
     def over(cls, region: Box, patch_size: tuple[int, int], overlap: float) -> "WindowGrid":
+        """The grid for windows of `patch_size`."""
 
         def starts(origin: int, length: int, side: int) -> list[int]:
             if length < side:
@@ -55,7 +56,7 @@ class WindowGrid:
         return cls(region, tops, lefts, height, width, overlap)
 
     def starting_in(self, block: Box) -> list[Box]:
-        """Each window starts in exactly one block of any tiling from (0, 0). Padding counts for the first."""
+        """The windows that start in `block`, or in padding before it. In a tiling from (0, 0), each has one block."""
 
         def between(starts: list[int], low: int, high: int) -> list[int]:
             first = bisect.bisect_left(starts, low) if low else 0
@@ -71,10 +72,11 @@ class WindowGrid:
 
 @lru_cache(maxsize=8)
 def window_weights(height: int, width: int, overlap: float, device: torch.device) -> Tensor:
-    """nnU-Net's Gaussian from its own overlap upwards.
+    """The weight of each pixel of a window in the blend.
 
-    With less overlap that one hands over to the next window within a few pixels, which shows as a seam where
-    they disagree. One of twice the width, lowered to reach zero at the rim, fades over the whole overlap.
+    From nnU-Net's own overlap upwards it is nnU-Net's Gaussian. With less overlap that one hands over to the next
+    window within a few pixels, which shows as a seam where they disagree. One of twice the width, lowered to reach zero
+    at the rim, fades over the whole overlap.
     """
     if overlap >= NNUNET_OVERLAP:
         return compute_gaussian((height, width), 1 / 8, dtype=torch.float32, device=torch.device("cpu")).to(device)
@@ -94,9 +96,10 @@ class Canvas:
 
 @dataclass(frozen=True)
 class Blender:
-    """Sums of weighted logits are (planes + 1, height, width), with the sum of the weights last.
+    """Runs windows through a model and blends their logits.
 
-    The planes are the outputs of each fold if `keeps_folds`, and else of the folds' mean.
+    Sums of weighted logits are (planes + 1, height, width), with the sum of the weights last. The planes are the
+    outputs of each fold if `keeps_folds`, and else of the folds' mean.
     """
 
     card: ModelCard
@@ -110,7 +113,7 @@ class Blender:
 
     @torch.inference_mode()
     def sums(self, canvases: Sequence[Canvas], watch: Watch | None = None) -> list[Tensor]:
-        """The canvases share batches. Nothing here waits for a GPU."""
+        """The weighted sums of each canvas. Canvases share batches, and nothing here waits for a GPU."""
         device = self.backend.device
         sums = [torch.zeros((self.planes + 1, each.box.height, each.box.width), device=device) for each in canvases]
         waiting = [(each, own, window) for each, own in zip(canvases, sums, strict=True) for window in each.windows]
@@ -145,7 +148,7 @@ class Blender:
         return inputs.permute(0, 3, 1, 2)
 
     def logits(self, sums: Tensor) -> Tensor:
-        """(folds or 1, outputs, height, width). Pixels that no window reached are surely background."""
+        """Blended logits, as (folds or 1, outputs, height, width). Pixels that no window reached are background."""
         logits = (sums[:-1] / sums[-1]).unflatten(0, (-1, len(self.card.output_labels)))
         total, least_weight = torch.stack([sums.sum(), sums[-1].min()]).tolist()
         if not math.isfinite(total):
@@ -158,12 +161,12 @@ class Blender:
         return torch.where(sums[-1] > 0, logits, background[:, None, None])
 
     def canvas(self, whole: Box, region: Box, cut: Cut, overlap: float) -> Canvas:
-        """For all of `whole`, which is background outside `region`."""
+        """A canvas for all of `whole`, which is background outside `region`."""
         grid = WindowGrid.over(region, self.card.patch_size, overlap)
         return Canvas(whole, grid, grid.starting_in(whole), cut)
 
     def image_canvas(self, pixels: NDArray[np.uint8], resolution: Resolution | None, overlap: float) -> Canvas:
-        """At the model's resolution, for an image at `resolution`. Without one, it is taken for the model's."""
+        """A canvas at the model's resolution, for an image at `resolution`. Without one, it has the model's."""
         whole, wanted = Box(0, 0, pixels.shape[1], pixels.shape[0]), self.card.resolution
         scales = (wanted.x / resolution.x, wanted.y / resolution.y) if wanted and resolution else (1, 1)
         if any(abs(scale - 1) > LEVEL_TOLERANCE for scale in scales):
@@ -173,7 +176,7 @@ class Blender:
         return self.canvas(whole, image.region, image.cut, overlap)
 
     def each_logits(self, canvases: Iterable[tuple[Key, Canvas]]) -> Iterator[tuple[Key, Tensor]]:
-        """(outputs, height, width) for each, in order. Small ones fill a batch together."""
+        """The logits of each canvas in turn, as (outputs, height, width). Small ones fill a batch together."""
         group: list[tuple[Key, Canvas]] = []
         for key, canvas in canvases:
             if sum(len(each.windows) for _, each in group) + len(canvas.windows) > self.backend.batch_size:
@@ -187,23 +190,25 @@ class Blender:
             yield key, mean_of_folds(self.logits(sums))
 
     def image_logits(self, pixels: NDArray[np.uint8], overlap: float, resolution: Resolution | None = None) -> Tensor:
-        """(outputs, height, width), at the image's own size."""
+        """An image's logits as (outputs, height, width), at its own size."""
         ((_, logits),) = self.each_logits([(None, self.image_canvas(pixels, resolution, overlap))])
         return resized(logits, pixels.shape[:2])
 
 
 def mean_of_folds(logits: Tensor) -> Tensor:
+    """The ensemble's logits, from (folds, outputs, height, width)."""
     return logits.mean(0) if len(logits) > 1 else logits[0]
 
 
 def resized(logits: Tensor, shape: Sequence[int]) -> Tensor:
+    """Logits at another (height, width)."""
     if tuple(logits.shape[1:]) == tuple(shape):
         return logits
     return functional.interpolate(logits[None].cpu(), tuple(shape), mode="bilinear", antialias=True)[0]
 
 
 def probabilities_of(logits: Tensor, card: ModelCard) -> Tensor:
-    """A plane for each of `card.class_outputs`. A class's probability includes its border's."""
+    """The probability of each of `card.class_outputs`. A class's includes its border's."""
     if card.region_labels:
         return logits.sigmoid()
     probabilities, classes = logits.softmax(0), len(card.classes)

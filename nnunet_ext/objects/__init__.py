@@ -1,1 +1,1 @@
-"""Objects in masks: their sizes, their borders, and the clean-up of predicted ones. No torch."""
+"""From labels to objects: the split at borders, the clean-up, outlines and measurements. No torch."""

@@ -21,6 +21,7 @@ _NARROWEST, _WIDEST = 2, 16
 
 
 def labels_with_borders(labels: Mapping[str, int]) -> dict[str, int]:
+    """nnU-Net's labels of a dataset, with a border for each class."""
     classes = class_names(labels, has_borders=False)
     borders = [BORDER_NAME] if len(classes) == 1 else [f"{name} {BORDER_NAME}" for name in classes]
     if taken := sorted(set(borders) & set(classes)):
@@ -38,7 +39,7 @@ def without_borders(mask: Labels, classes: int) -> Labels:
 
 
 def border_width(typical_diameter: float) -> int:
-    """In pixels."""
+    """The width of the border, in pixels, that suits objects of this diameter."""
     return min(max(round(typical_diameter * _SHARE_OF_DIAMETER), _NARROWEST), _WIDEST)
 
 

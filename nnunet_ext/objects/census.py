@@ -1,4 +1,4 @@
-"""Turns a slide's lesions into numbered, measured objects, and keeps their totals."""
+"""Turns a slide's traced outlines into numbered, measured objects, and keeps their totals."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,15 +11,16 @@ from nnunet_ext.objects.outline_files import Objects
 from nnunet_ext.objects.region_membership import Placed, RegionPlaces
 from nnunet_ext.objects.rings import Geometries, Indices
 from nnunet_ext.objects.simplification import with_corners
-from nnunet_ext.objects.tracing import Lesions
+from nnunet_ext.objects.tracing import TracedObjects
 from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box, Frame, Resolution
 
 
 class ObjectCensus:
-    """The totals have a column for each label. Their first row is of the slide, and the others of its regions.
+    """Numbers and measures a slide's objects, and keeps their totals.
 
-    `longest` is the greatest long axis, and `axis_of_largest` that of the object with most area, in micrometres.
+    The totals have a column for each label. Their first row is of the slide, and the others of its regions. `longest`
+    is the greatest long axis, and `axis_of_largest` that of the object with most area, in micrometres.
     """
 
     def __init__(self, frame: Frame, level0: Resolution, scanned: Box, places: RegionPlaces | None) -> None:
@@ -30,12 +31,13 @@ class ObjectCensus:
         self.counts, self.longest = np.zeros(shape, np.int64), np.zeros(shape)
         self.axis_of_largest, self._largest_area = np.zeros((2, 256))
 
-    def objects(self, found: Iterable[Lesions]) -> Iterator[Objects]:
-        for lesions, sizes, outlines in in_order(self._shaped, found):
+    def objects(self, found: Iterable[TracedObjects]) -> Iterator[Objects]:
+        """The traced objects with their simplified outlines and their rows of `objects.csv`."""
+        for traced, sizes, outlines in in_order(self._shaped, found):
             first_id = self._next_id
             self._next_id += len(outlines)
             x, y = (self._frame.to_level0(sizes.centre) - (self._scanned.left, self._scanned.top)).round(2).T
-            placed = self._places.place(lesions.polygons, sizes.long_axis) if self._places else None
+            placed = self._places.place(traced.polygons, sizes.long_axis) if self._places else None
             columns = {
                 "id": first_id + np.arange(len(outlines)),
                 "area_um2": sizes.area.round(3),
@@ -43,20 +45,20 @@ class ObjectCensus:
                 "long_axis_um": sizes.long_axis.round(3),
                 "x": x,
                 "y": y,
-                "probability": lesions.mean_probability.round(4),
+                "probability": traced.mean_probability.round(4),
                 "region": self._region_names(placed, len(outlines)),
                 "major_axis_um": sizes.major_axis.round(3),
                 "minor_axis_um": sizes.minor_axis.round(3),
                 "circularity": sizes.circularity.round(4),
                 "solidity": sizes.solidity.round(4),
-                "touches_edge": self._touches_edge(lesions.polygons).astype(int),
+                "touches_edge": self._touches_edge(traced.polygons).astype(int),
             }
-            self._add(lesions.labels, sizes, placed)
-            yield Objects(lesions, outlines, columns)
+            self._add(traced.labels, sizes, placed)
+            yield Objects(traced, outlines, columns)
 
-    def _shaped(self, lesions: Lesions) -> tuple[Lesions, Measurements, Geometries]:
-        outlines = shapely.transform(with_corners(lesions.polygons, lesions.kept), self._frame.to_level0)
-        return lesions, measure(lesions.polygons, self._resolution), outlines
+    def _shaped(self, traced: TracedObjects) -> tuple[TracedObjects, Measurements, Geometries]:
+        outlines = shapely.transform(with_corners(traced.polygons, traced.kept), self._frame.to_level0)
+        return traced, measure(traced.polygons, self._resolution), outlines
 
     def _region_names(self, placed: Placed | None, count: int) -> NDArray[np.object_]:
         """Of the smallest region that each counts in."""

@@ -25,9 +25,10 @@ _AN_AREA = "an area of 0 or more in square micrometres, as 200"
 
 
 class ClassCleanup(BaseModel):
-    """Objects below `min_size` are dropped, and holes up to `max_hole` filled.
+    """The clean-up of one class.
 
-    A pixel needs the probability `threshold` to be of this class, in a choice between it and background.
+    Objects below `min_size` are dropped, and holes up to `max_hole` filled. A pixel needs the probability `threshold`
+    to be of this class, in a choice between it and background.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -37,13 +38,14 @@ class ClassCleanup(BaseModel):
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
 
     def times(self, factor: float) -> Self:
+        """The same, with its areas multiplied by `factor`."""
         # Rounded, so that whole pixels are whole again after the way through micrometres.
         areas = {key: float(f"{getattr(self, key) * factor:.8g}") for key in ("min_size", "max_hole")}
         return self.model_copy(update=areas)
 
 
 class Cleanup(BaseModel):
-    """`classes` are in the order of their labels. Areas are in pixels where no resolution is known."""
+    """The clean-up of every class, in the order of their labels. Areas are in pixels without a resolution."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -51,7 +53,7 @@ class Cleanup(BaseModel):
     classes: dict[str, ClassCleanup]
 
     def overridden_by(self, overrides: CleanupOverrides) -> "Cleanup":
-        """With what a user changes. A value for one class wins over one for all."""
+        """This clean-up with what a user changes. A value for one class wins over one for all."""
         classes = dict(self.classes)
         for key in ClassCleanup.model_fields:
             for text in sorted(getattr(overrides, key), key=lambda text: "=" in text):
@@ -70,11 +72,12 @@ class Cleanup(BaseModel):
 
     @classmethod
     def off(cls, names: Sequence[str]) -> Self:
+        """A clean-up that changes nothing."""
         return cls(classes=dict.fromkeys(names, ClassCleanup()))
 
     @classmethod
     def of_specks(cls, names: Sequence[str], resolution: Resolution | None) -> "Cleanup":
-        """For a model with no stored choice."""
+        """The default for a model with no stored choice: it only drops specks and fills pinholes."""
         specks = ClassCleanup(min_size=SPECK_PIXELS, max_hole=SPECK_PIXELS)
         return cls(classes=dict.fromkeys(names, specks)).in_micrometres(resolution)
 
@@ -83,11 +86,13 @@ class Cleanup(BaseModel):
         return all(each == ClassCleanup() for each in self.classes.values())
 
     def in_micrometres(self, resolution: Resolution | None) -> "Cleanup":
+        """With areas in square micrometres, where the resolution is known."""
         if resolution is None or self.unit == "um2":
             return self
         return Cleanup(unit="um2", classes=self._times(resolution.x * resolution.y))
 
     def in_pixels(self, resolution: Resolution | None) -> "Cleanup":
+        """With areas in pixels of this resolution."""
         if self.unit == "px":
             return self
         assert resolution is not None
@@ -119,6 +124,7 @@ def clean_plane(plane: AnyPlane, cleanup: Cleanup, has_borders: bool, each: Map 
 
 
 def clean_mask(mask: Mask, cleanup: Cleanup, has_borders: bool) -> Mask:
+    """Cleans up a mask that is in memory."""
     plane = clean_plane(ArrayPlane(mask), cleanup, has_borders)
     return plane.pixels(plane.box)
 

@@ -17,7 +17,7 @@ _SMOOTHING = (3, 4)
 
 @dataclass(frozen=True)
 class Measurements:
-    """A value for each object, in micrometres, except that `centre` is an (x, y) in the mask's pixels."""
+    """Some objects' sizes and shapes, in micrometres. `centre` is an (x, y) in the mask's pixels."""
 
     area: Floats
     perimeter: Floats
@@ -30,7 +30,7 @@ class Measurements:
 
 
 def measure(polygons: Geometries, resolution: Resolution) -> Measurements:
-    """`polygons` run along the pixel edges of a mask at `resolution`."""
+    """Measures objects whose `polygons` run along the pixel edges of a mask at `resolution`."""
     rings, owners = shapely.get_rings(shapely.orient_polygons(polygons), return_index=True)
     is_outer = np.diff(owners, prepend=-1) > 0
     # Powers of a slide's coordinates would lose a small object's digits.

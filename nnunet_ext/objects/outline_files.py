@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from nnunet_ext.imaging.classes import EXCLUSION_NAME
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.objects.rings import Geometries
-from nnunet_ext.objects.tracing import Lesions
+from nnunet_ext.objects.tracing import TracedObjects
 from nnunet_ext.slides.annotations import stamps
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Frame
@@ -42,9 +42,12 @@ _OPENING = f'{{"type":"FeatureCollection","format_version":2,"notice":"{RESEARCH
 
 @dataclass(frozen=True)
 class Objects:
-    """`outlines` are simplified, in level-0 pixels. `columns` are those of `objects.csv`, but for the class."""
+    """Some objects, ready to be written.
 
-    lesions: Lesions
+    `outlines` are simplified, in level-0 pixels. `columns` are those of `objects.csv`, but for the class.
+    """
+
+    traced: TracedObjects
     outlines: Geometries
     columns: Mapping[str, NDArray[Any]]
 
@@ -65,9 +68,10 @@ def geojson_writer(
     run: str,
     editable: bool,
 ) -> Iterator[Write]:
-    """Many small objects become QuPath's detections, unless they must be `editable`. `run` goes into their stamps.
+    """Writes `outlines.geojson` for QuPath.
 
-    Only at the end is it known which classes those are, so the features wait in a file until then.
+    Many small objects become QuPath's detections, unless they must be `editable`. `run` goes into their stamps. Only at
+    the end is it known which classes those are, so the features wait in a file until then.
     """
     counts, small_minus_large = Counter[int](), np.zeros(256)
     measurements = ",".join(
@@ -77,12 +81,12 @@ def geojson_writer(
     line = f'%d "name":"%d {stamps.stamp_for_qupath(run)}",%s"measurements":{{{measurements}}}}},"geometry":%s}}\n'
 
     def write(objects: Objects) -> None:
-        labels, areas = objects.lesions.labels, objects.columns["area_um2"]
+        labels, areas = objects.traced.labels, objects.columns["area_um2"]
         counts.update(labels.tolist())
         np.add.at(small_minus_large, labels, np.where(areas < _SMALL_UM2, areas, -areas))
         regions = [f'"metadata":{{"region":{json.dumps(name)}}},' if name else "" for name in objects.columns["region"]]
         numbers = [objects.columns[column].tolist() for column in _IN_QUPATH]
-        numbers.append(objects.lesions.peak_probability.round(7).tolist())
+        numbers.append(objects.traced.peak_probability.round(7).tolist())
         numbers += [shapely.area(objects.outlines).round(2).tolist(), [codes[label] for label in labels.tolist()]]
         rows = zip(labels.tolist(), numbers[0], regions, *numbers, _as_geojson(objects.outlines, origin), strict=True)
         waiting.writelines(line % row for row in rows)
@@ -107,7 +111,7 @@ def geojson_writer(
 
 
 def write_regions(path: Path, regions: Sequence[Region], origin: tuple[int, int]) -> None:
-    """As QuPath's annotations. It refuses a class without a colour."""
+    """Writes regions as QuPath's annotations. QuPath refuses a class without a colour."""
     geometries = _as_geojson(np.array([region.geometry for region in regions], dtype=object), origin)
     features = []
     for region, geometry in zip(regions, geometries, strict=True):
@@ -119,12 +123,12 @@ def write_regions(path: Path, regions: Sequence[Region], origin: tuple[int, int]
 
 @contextmanager
 def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colour], run: str) -> Iterator[Write]:
-    """ASAP has no holes, so they are outlines of a group of their own."""
+    """Writes `outlines.xml` for ASAP. That has no holes, so they are outlines of a group of their own."""
     groups = {name: colours[label] for label, name in names.items()} | {EXCLUSION_NAME: (0, 0, 0)}
     attributes = {name: f'{quoteattr(name)} Color="#{bytes(colour).hex()}"' for name, colour in groups.items()}
 
     def write(objects: Objects) -> None:
-        for number, label, outline in zip(objects.columns["id"], objects.lesions.labels, objects.outlines, strict=True):
+        for number, label, outline in zip(objects.columns["id"], objects.traced.labels, objects.outlines, strict=True):
             for hole, ring in enumerate(shapely.get_rings(outline)):
                 name, group = (f"{number}, hole {hole}", EXCLUSION_NAME) if hole else (number, names[label])
                 corners = shapely.get_coordinates(ring)[:-1].round(3).tolist()
@@ -144,11 +148,12 @@ def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colo
 
 @contextmanager
 def objects_writer(path: Path, names: Mapping[int, str]) -> Iterator[Write]:
+    """Writes `objects.csv`."""
     cells = {label: as_cell(name) for label, name in names.items()}
 
     def write(objects: Objects) -> None:
         columns = {name: values.tolist() for name, values in objects.columns.items()}
-        columns["class"] = [cells[label] for label in objects.lesions.labels.tolist()]
+        columns["class"] = [cells[label] for label in objects.traced.labels.tolist()]
         columns["region"] = list(map(as_cell, columns["region"]))
         write_rows(zip(*(columns[name] for name in OBJECT_COLUMNS), strict=True))
 
@@ -158,12 +163,12 @@ def objects_writer(path: Path, names: Mapping[int, str]) -> Iterator[Write]:
 
 @contextmanager
 def detections_writer(path: Path, frame: Frame) -> Iterator[Write]:
-    """Each lesion's surest point in level-0 pixels."""
+    """Writes each object's surest point, in level-0 pixels."""
 
     def write(objects: Objects) -> None:
-        lesions = objects.lesions
-        x, y = frame.to_level0(lesions.peaks).astype(int).T.tolist()
-        write_rows(zip(lesions.peak_probability.round(7).tolist(), x, y, lesions.labels.tolist(), strict=True))
+        traced = objects.traced
+        x, y = frame.to_level0(traced.peaks).astype(int).T.tolist()
+        write_rows(zip(traced.peak_probability.round(7).tolist(), x, y, traced.labels.tolist(), strict=True))
 
     with table_writer(path, ("probability", "x", "y", "label")) as write_rows:
         yield write

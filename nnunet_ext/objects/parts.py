@@ -29,11 +29,15 @@ class ReadablePlane(Protocol):
     def blocks(self) -> list[Box]:
         """Row by row, the blocks of one grid that hold anything but zeros."""
 
-    def pixels(self, box: Box) -> Values: ...
+    def pixels(self, box: Box) -> Values:
+        """The values in `box`."""
 
 
 class Plane(ReadablePlane, Protocol):
-    def write(self, block: Box, pixels: Values) -> None: ...
+    """An image that is read and written in blocks."""
+
+    def write(self, block: Box, pixels: Values) -> None:
+        """Replaces the values in one block."""
 
     def blank(self, dtype: DTypeLike) -> Self:
         """A new plane of zeros, of the same size and grid."""
@@ -93,6 +97,7 @@ class Parts:
 
 
 def connected_parts(plane: ReadablePlane, key: Key) -> Iterator[Parts]:
+    """The connected parts of each block."""
     return from_parts(lambda parts: parts, plane, key)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nnunet_ext.objects.measurements import long_axes
 from nnunet_ext.objects.rings import Geometries, Indices
-from nnunet_ext.objects.tracing import Lesions
+from nnunet_ext.objects.tracing import TracedObjects
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.raster import pixel_centres
 from nnunet_ext.slides.regions import Regions
@@ -30,14 +30,14 @@ class Placed:
 class RegionPlaces:
     """Places the objects of a mask that was cut to its `regions`. `uncut` are those of the mask before that."""
 
-    def __init__(self, regions: Regions, frame: Frame, level0: Resolution, uncut: Iterable[Lesions]) -> None:
+    def __init__(self, regions: Regions, frame: Frame, level0: Resolution, uncut: Iterable[TracedObjects]) -> None:
         self.regions, self._frame, self._level0 = regions, frame, level0
         self._index = shapely.STRtree(regions.geometries)
         edges = shapely.boundary(regions.geometries)
         shapely.prepare(edges)
         crossing = [np.empty(0, object)]
-        for lesions in uncut:
-            polygons = shapely.transform(lesions.polygons, frame.to_level0)
+        for traced in uncut:
+            polygons = shapely.transform(traced.polygons, frame.to_level0)
             crossing.append(polygons[np.unique(shapely.STRtree(polygons).query(edges, predicate="intersects")[1])])
         self._whole = np.concatenate(crossing)
         self._whole_index = shapely.STRtree(self._whole)

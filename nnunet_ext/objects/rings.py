@@ -27,6 +27,7 @@ class Walks:
 
     @classmethod
     def along(cls, rings: Geometries) -> "Walks":
+        """The walks along shapely rings that follow pixel edges."""
         vertices, ring_of = shapely.get_coordinates(rings, return_index=True)
         vertices = vertices.astype(np.int64)
         sides = np.diff(vertices, axis=0)

@@ -18,7 +18,10 @@ from nnunet_ext.objects.cleanup import Cleanup, clean_mask
 
 @dataclass(frozen=True)
 class Segmenter:
-    """`cleanup` is in pixels. With `region_labels`, each of the network's outputs paints one of them."""
+    """Turns a model's logits into labels, and those into its finished mask.
+
+    `cleanup` is in pixels. With `region_labels`, each of the network's outputs paints one of them.
+    """
 
     cleanup: Cleanup
     has_borders: bool

@@ -15,7 +15,7 @@ _MAX_SURVEYED = 2000
 
 
 def surveyed(cases: Sequence[Item]) -> Sequence[Item]:
-    """All of them, or an even spread of a large dataset's."""
+    """The cases to measure objects in: all of them, or an even spread of a large dataset's."""
     return cases[:: max(1, math.ceil(len(cases) / _MAX_SURVEYED))]
 
 
@@ -54,13 +54,13 @@ def areas_of(objects: NDArray[Any], without_cut: bool = False) -> Areas:
 
 
 def areas_around_strokes(strokes: NDArray[Any]) -> Areas:
-    """A stroke has little area, but is about as long as the object that it marks is wide."""
+    """The areas that stroked objects probably have. A stroke is about as long as its object is wide."""
     lengths = [max(side.stop - side.start for side in box) for box in ndimage.find_objects(strokes)]
     return (np.square(lengths) * math.pi / 4).astype(np.int64)
 
 
 def typical_diameter(areas: Areas) -> float:
-    """That of a disc as large as the object in which the median foreground pixel lies, so crumbs do not count."""
+    """The diameter of the object, as a disc, in which the median foreground pixel lies. Crumbs do not count."""
     if not len(areas):
         return 0.0
     return 2 * math.sqrt(np.quantile(areas, 0.5, weights=areas, method="inverted_cdf") / math.pi)

@@ -26,7 +26,7 @@ _FACTS = np.dtype([("label", int), ("pixels", int), ("probability", float), ("pe
 
 
 @dataclass(frozen=True)
-class Lesions:
+class TracedObjects:
     """Some whole 4-connected parts of one label each, as `polygons` along the edges of the mask's pixels.
 
     `kept` has the keys of the corners that their simplified outlines keep.
@@ -63,7 +63,8 @@ class _Piece:
     kept: list[Indices]
 
 
-def find_lesions(labels: TileStore, confidence: TileStore, each: Map = in_order) -> Iterator[Lesions]:
+def trace_objects(labels: TileStore, confidence: TileStore, each: Map = in_order) -> Iterator[TracedObjects]:
+    """The objects of a mask, some at a time."""
     unfinished: list[_Piece] = []
     traced = each(partial(_parts_in, labels, confidence), list(filter(labels.holds_any, labels.box.tiles(_BLOCK))))
     for _, row in itertools.groupby(labels.box.tiles(_BLOCK), key=lambda block: block.top):
@@ -81,7 +82,7 @@ def find_lesions(labels: TileStore, confidence: TileStore, each: Map = in_order)
             reaches_next_row = block.bottom < labels.box.bottom and piece.filled.bounds[3] == block.bottom
             (unfinished if reaches_next_row else finished).append(piece)
         if finished:
-            yield Lesions(
+            yield TracedObjects(
                 np.array([shapely.polygons(piece.filled.exterior, piece.holes or None) for piece in finished]),
                 np.array([piece.facts for piece in finished], _FACTS),
                 np.concatenate([keys for piece in finished for keys in piece.kept]),
@@ -92,7 +93,7 @@ def _label_of(piece: _Piece) -> int:
     return int(piece.facts["label"])
 
 
-def _parts_in(labels: TileStore, confidence: TileStore, block: Box) -> tuple[Lesions, list[_Piece]]:
+def _parts_in(labels: TileStore, confidence: TileStore, block: Box) -> tuple[TracedObjects, list[_Piece]]:
     """Those that lie wholly inside the block, and those that reach its edge."""
     around = block.grown(1)
     with_rim = labels.pixels(around)
@@ -113,7 +114,7 @@ def _parts_in(labels: TileStore, confidence: TileStore, block: Box) -> tuple[Les
         _Piece(*_filled(polygons[index]), facts[index].copy(), [kept[first_kept[index] : first_kept[index + 1]].copy()])
         for index in np.flatnonzero(at_edge)
     ]
-    return Lesions(polygons[~at_edge], facts[~at_edge], kept), pieces
+    return TracedObjects(polygons[~at_edge], facts[~at_edge], kept), pieces
 
 
 def _facts_of(

@@ -16,7 +16,7 @@ from nnunet_ext.objects import outline_files
 from nnunet_ext.objects.census import ObjectCensus
 from nnunet_ext.objects.cleanup import clean_plane
 from nnunet_ext.objects.region_membership import RegionPlaces
-from nnunet_ext.objects.tracing import find_lesions
+from nnunet_ext.objects.tracing import trace_objects
 from nnunet_ext.runtime.workers import Map, in_order, in_processes
 from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.areas import measure_areas
@@ -45,7 +45,7 @@ _WORTH_PROCESSES = 2**25
 
 
 def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSummary:
-    """Does whichever of the first two stages is out of date. A killed prediction goes on where it was."""
+    """Predicts and extracts one slide, as far as those stages are out of date. A killed run goes on where it was."""
     folder = task.folder
     with task.locked():
         if (finished := read_summary(folder)) and task.is_done_by(finished):
@@ -78,7 +78,7 @@ def set_aside(folder: Path) -> None:
 def _map_for(survey: Survey) -> AbstractContextManager[Map]:
     if survey.tissue.mask.mean() * survey.frame.width * survey.frame.height < _WORTH_PROCESSES:
         return nullcontext(in_order)
-    return in_processes([clean_plane.__module__, find_lesions.__module__])
+    return in_processes([clean_plane.__module__, trace_objects.__module__])
 
 
 def _extract(
@@ -99,7 +99,7 @@ def _extract(
     )
     places = None
     if regions:
-        places = RegionPlaces(regions, frame, level0, find_lesions(labels, planes.confidence, map_blocks))
+        places = RegionPlaces(regions, frame, level0, trace_objects(labels, planes.confidence, map_blocks))
         outline_files.write_regions(result / files.REGIONS_FILE, regions.members, slide.origin)
     labels = _within_regions(labels, survey)
     pyramid = labels.pyramid(are_labels=True)
@@ -123,7 +123,7 @@ def _extract(
         )
         appearance = painter.submit(_appearance, slide, survey)
         writes = [stack.enter_context(writer) for writer in writers]
-        for objects in census.objects(find_lesions(labels, planes.confidence, map_blocks)):
+        for objects in census.objects(trace_objects(labels, planes.confidence, map_blocks)):
             for write in writes:
                 write(objects)
     preview.result()

@@ -43,6 +43,7 @@ class Survey:
 
     @classmethod
     def of(cls, task: SlideTask, slide: Slide) -> "Survey":
+        """Finds the tissue and reads the regions."""
         frame, tissue = slide.frame_at(task.method.mpp, task.level0), find_tissue(slide, task.level0)
         warnings = [] if tissue.mask.any() or tissue.is_crop else [_NO_TISSUE]
         if task.regions is None:

@@ -45,6 +45,7 @@ class TiledPlane(ABC):
         return bool(self._tiles_under(box))
 
     def pixels(self, box: Box) -> NDArray[Any]:
+        """The values in `box`."""
         pixels = np.zeros((box.height, box.width), self.dtype)
         for tile in self._tiles_under(box):
             stored = np.empty((TILE, TILE), self.dtype)
@@ -59,12 +60,13 @@ class TiledPlane(ABC):
         return list(filter(self._has, (Box(left, top, TILE, TILE) for top, left in itertools.product(tops, lefts))))
 
     def blocks(self) -> list[Box]:
+        """Row by row, the blocks of one grid that hold anything but zeros."""
         return list(filter(self.holds_any, self.box.tiles(_BLOCK)))
 
 
 @dataclass(frozen=True)
 class TileStore(TiledPlane):
-    """Tiles of zeros have no file, so glass costs nothing. The files are the TIFF's tiles, ready compressed."""
+    """A plane on disk, with a file for each tile that is not all zeros. They are a TIFF's tiles, ready compressed."""
 
     folder: Path
     box: Box
@@ -74,7 +76,7 @@ class TileStore(TiledPlane):
         return self.folder / f"{tile.top // TILE}_{tile.left // TILE}"
 
     def write(self, block: Box, pixels: NDArray[Any]) -> None:
-        """`block` starts on a tile's corner."""
+        """Writes the pixels of `block`, which starts on a tile's corner."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for tile in block.tiles(TILE):
             part = pixels[tile.within(block)]
@@ -92,10 +94,11 @@ class TileStore(TiledPlane):
         return self._file(tile).read_bytes()
 
     def blank(self, dtype: DTypeLike) -> "TileStore":
-        """Beside this one, so it goes when their common folder does."""
+        """A new plane of zeros beside this one, which goes when their common folder does."""
         return TileStore(Path(tempfile.mkdtemp(dir=self.folder.parent)), self.box, dtype)
 
     def encoded(self) -> Iterator[bytes]:
+        """Every tile, compressed, in the order of a TIFF."""
         for tile in self.box.tiles(TILE):
             yield self._compressed(tile) if self._has(tile) else _EMPTY_TILE
 
@@ -120,7 +123,7 @@ def _halved(box: Box) -> Box:
 def write_ome_tiff(
     path: Path, channels: Mapping[str, list[TileStore]], resolution: Resolution, description: str
 ) -> None:
-    """`channels` are pyramids by name."""
+    """Writes a pyramidal OME-TIFF. `channels` are pyramids by name."""
     levels = list(zip(*channels.values(), strict=True))
     metadata = {
         "axes": "CYX" if len(channels) > 1 else "YX",
@@ -169,10 +172,12 @@ class StoredPlane(TiledPlane):
 
 
 def read_pyramid(path: Path, channel: int = 0) -> list[StoredPlane]:
+    """The levels of one channel of a file from `write_ome_tiff`."""
     with naming_failures(path), tifffile.TiffFile(path) as file:
         return [StoredPlane(path, level.pages[channel]) for level in file.series[0].levels]
 
 
 def count_channels(path: Path) -> int:
+    """The number of channels in a file from `write_ome_tiff`."""
     with naming_failures(path), tifffile.TiffFile(path) as file:
         return len(file.series[0].pages)

@@ -8,7 +8,7 @@ from skimage import measure as skimage_measure
 
 from nnunet_ext.objects.measurements import measure
 from nnunet_ext.objects.simplification import with_corners
-from nnunet_ext.objects.tracing import find_lesions
+from nnunet_ext.objects.tracing import trace_objects
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.tile_store import TileStore
 
@@ -18,7 +18,7 @@ def traced(folder, mask):
     box = Box(0, 0, mask.shape[1], mask.shape[0])
     labels = TileStore(folder / "labels", box)
     labels.write(box, mask.astype(np.uint8))
-    found = list(find_lesions(labels, TileStore(folder / "confidence", box)))
+    found = list(trace_objects(labels, TileStore(folder / "confidence", box)))
     parts = [(each.labels, each.polygons, with_corners(each.polygons, each.kept)) for each in found]
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 

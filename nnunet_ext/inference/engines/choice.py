@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class Engine(Protocol):
+    """One network, ready to run."""
+
     name: str
 
     def __call__(self, windows: Tensor) -> Tensor:
@@ -28,7 +30,7 @@ class Engine(Protocol):
 
 
 def engines_for(model: Model, device: torch.device, exact: bool) -> list[Engine]:
-    """One for each fold. `exact` means torch in fp32."""
+    """An engine for each fold. `exact` means torch in fp32."""
     networks = model.networks()
     if device.type == "cpu" and not exact and has_openvino():
         try:

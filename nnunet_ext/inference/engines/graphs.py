@@ -20,12 +20,12 @@ _TOLERANCE = 1e-3
 
 
 def is_faithful(difference: float) -> bool:
-    """For what `write_graph` returns. NaN is not."""
+    """Whether a graph whose logits differ by this much from torch's can be used. With NaN it cannot."""
     return difference <= _TOLERANCE
 
 
 def write_graph(network: nn.Module, card: ModelCard, path: Path) -> float:
-    """Returns the greatest difference between the graph's logits and torch's, as a share of their range."""
+    """Writes a network as ONNX. Returns how far its logits are from torch's at most, as a share of their range."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     # Which of its overloads is in the graph depends on the release of torch.
     resize = torch.ops.aten._upsample_bicubic2d_aa

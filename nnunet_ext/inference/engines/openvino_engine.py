@@ -13,11 +13,12 @@ from nnunet_ext.runtime.devices import cpu_has_bf16
 
 
 def has_openvino() -> bool:
+    """Whether OpenVINO is installed, which it is not on every platform."""
     return importlib.util.find_spec("openvino") is not None
 
 
 def import_openvino() -> ModuleType:
-    """Importing OpenVINO sends a usage event, unless its telemetry package cannot be imported."""
+    """Imports OpenVINO so that it sends no usage event, by hiding its telemetry package."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
@@ -25,9 +26,10 @@ def import_openvino() -> ModuleType:
 
 
 class OpenVinoEngine:
-    """bf16 where the processor has it, unless `exact`. `cache` is a folder for the compiled model.
+    """Runs an ONNX graph on the CPU.
 
-    Windows run one at a time in parallel streams, which is faster than batches and keeps each in a core's cache.
+    bf16 where the processor has it, unless `exact`. `cache` is a folder for the compiled model. Windows run one at a
+    time in parallel streams, which is faster than batches and keeps each in a core's cache.
     """
 
     def __init__(

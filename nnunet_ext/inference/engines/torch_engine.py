@@ -12,9 +12,10 @@ _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 class TorchEngine:
-    """Half precision on CUDA, unless `exact`, and fp32 elsewhere.
+    """Runs a network on any device.
 
-    It never compiles: that takes longer than most slides do, and would make results depend on the size of the job.
+    Half precision on CUDA, unless `exact`, and fp32 elsewhere. It never compiles: that takes longer than most slides
+    do, and would make results depend on the size of the job.
     """
 
     def __init__(self, network: nn.Module, device: torch.device, exact: bool = False) -> None:
