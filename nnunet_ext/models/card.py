@@ -22,10 +22,11 @@ Scheme = Literal[
 
 
 class ModelCard(BaseModel):
-    """`labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them.
+    """What a model predicts and how its input is prepared. An export stores it as `model.json`.
 
-    `cleanup` is the one that was chosen for the model, if any was. `colours` are those that its classes were drawn
-    in, and `appearance` is that of its training images.
+    `labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them. `cleanup` is the
+    one that was chosen for the model, if any was. `colours` are those that its classes were drawn in, and
+    `appearance` is that of its training images.
     """
 
     format_version: Literal[2] = 2
@@ -51,10 +52,11 @@ class ModelCard(BaseModel):
     def from_stored(cls, content: Any) -> Self:
         """The card in an exported model's `model.json`, of any release."""
         if isinstance(content, dict) and content.get("format_version", 1) == 1:
-            # Release 0.1.0 gave borders only to GlaS. Release 0.2.0's 8-bit graphs lie beside the whole weights.
-            has_borders = list(content["labels"]) == [BACKGROUND_NAME, "gland", BORDER_NAME]
-            content = {"has_borders": has_borders} | content | {"format_version": 2}
-            content.pop("int8", None)
+            # Release 0.1.0 stored no `has_borders`, and gave borders only to GlaS. The key `int8` of release 0.2.0 is
+            # ignored, since the whole weights lie beside the 8-bit graphs.
+            labels = content.get("labels")
+            is_glas = isinstance(labels, dict) and list(labels) == [BACKGROUND_NAME, "gland", BORDER_NAME]
+            content = {"has_borders": is_glas} | content | {"format_version": 2}
         return cls.model_validate(content)
 
     @model_validator(mode="after")
@@ -65,7 +67,7 @@ class ModelCard(BaseModel):
 
     @property
     def class_names(self) -> list[str]:
-        """Without background and borders."""
+        """The classes' names, without background and borders."""
         return class_names(self.labels, self.has_borders)
 
     @property
@@ -75,6 +77,7 @@ class ModelCard(BaseModel):
 
     @property
     def shipped_cleanup(self) -> Cleanup:
+        """The chosen clean-up, or else the default one, in square micrometres."""
         return (self.cleanup or Cleanup.of_specks(self.class_names, None)).in_micrometres(self.resolution)
 
     @property
@@ -88,22 +91,22 @@ class ModelCard(BaseModel):
 
     @property
     def class_outputs(self) -> list[int]:
-        """The same without the borders."""
+        """As `output_labels`, without the borders."""
         return self.region_labels or list(self.classes.values())
 
     def cleanup_as_asked(self, is_on: bool, overrides: CleanupOverrides, resolution: Resolution | None) -> Cleanup:
-        """`resolution` is the one that the model works at. `overrides` also apply where the rest is off."""
+        """The shipped clean-up or none, with the user's `overrides`, for a model that works at `resolution`."""
         cleanup = self.shipped_cleanup if is_on else Cleanup.off(self.class_names)
         return cleanup.in_micrometres(resolution).overridden_by(overrides)
 
     def cleanup_in_pixels(self, cleanup: Cleanup, resolution: Resolution | None) -> Cleanup:
-        """For a mask at `resolution`, with an entry for every value up to the highest, since regions can skip some."""
-        by_label = {self.labels[name]: each for name, each in cleanup.in_pixels(resolution).classes.items()}
+        """The clean-up for a mask at `resolution`, with an entry for every label, since regions can skip some."""
+        by_label = {self.labels[name]: own for name, own in cleanup.in_pixels(resolution).classes.items()}
         labels = range(1, max(by_label) + 1)
         return Cleanup(classes={str(label): by_label.get(label, ClassCleanup()) for label in labels})
 
     def segmenter(self, cleanup: Cleanup | None) -> Segmenter:
-        """`cleanup` is as `cleanup_in_pixels` gives it. Without one, the most probable label wins."""
+        """What turns logits into a mask, given `cleanup_in_pixels`. With None, the most probable label wins."""
         cleanup = cleanup or self.cleanup_in_pixels(Cleanup.off(self.class_names), None)
         return Segmenter(cleanup, self.has_borders, self.region_labels)
 
@@ -117,13 +120,11 @@ def describe(
 ) -> ModelCard:
     """The card of what `trainer` makes of these plans and this dataset, with no fold yet."""
     labels = {name: value for name, value in description["labels"].items() if name != IGNORE_NAME}
-    regions = (
-        description.get("regions_class_order") if any(isinstance(each, list) for each in labels.values()) else None
-    )
+    has_regions = any(isinstance(value, list) for value in labels.values())
+    regions = description.get("regions_class_order") if has_regions else None
     if regions:
-        labels = {BACKGROUND_NAME: 0} | dict(
-            zip([name for name in labels if name != BACKGROUND_NAME], regions, strict=True)
-        )
+        names = [name for name in labels if name != BACKGROUND_NAME]
+        labels = {BACKGROUND_NAME: 0} | dict(zip(names, regions, strict=True))
     recipe = our_section(plans.plans, "plans.json").get("recipes", {}).get(trainer, {})
     return ModelCard(
         name=trainer,

@@ -31,6 +31,7 @@ _HARMLESS: list[Any] = [
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """A checkpoint's weights and log, on the CPU. A file that holds anything but data is refused."""
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -44,7 +45,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def checkpoint_stamp(path: Path) -> str:
-    """Changes with the weights and not with a copy. It reads only the checksums that the file lists for its tensors."""
+    """A cheap hash of a checkpoint's weights, from the checksums that the file lists. A copy has the same."""
     try:
         with zipfile.ZipFile(path) as archive:
             return reuse_key([entry.CRC for entry in archive.infolist() if "/data/" in entry.filename])
@@ -53,7 +54,7 @@ def checkpoint_stamp(path: Path) -> str:
 
 
 def final_checkpoints(model: Path) -> dict[str, Path]:
-    """By fold. `fold_all` counts only where there is no numbered fold."""
+    """The checkpoint of each finished fold. `fold_all` counts only where there is no numbered fold."""
     found = {path.parent.name.removeprefix("fold_"): path for path in model.glob(f"fold_*/{FINAL_CHECKPOINT}")}
     numbered = {fold: found[fold] for fold in sorted(filter(str.isdecimal, found), key=int)}
     return numbered or {fold: path for fold, path in found.items() if fold == "all"}

@@ -16,18 +16,18 @@ CLEANUP_FILE = "cleanup.json"
 
 
 class PatientsCleanup(BaseModel):
-    """The choice that was made without these `patients`."""
+    """The clean-up that was chosen without these `patients`, and so can be scored on them."""
 
     patients: list[str]
     cleanup: Cleanup
 
 
 class ChosenCleanup(BaseModel):
-    """The model ships with `cleanup`. Each fold that it was chosen on is scored with the choice made `without_fold`.
+    """The `cleanup` that a model ships with, and the choices that score it on patients who took no part in them.
 
-    If that was a single fold, its patients are scored with the choices made `without_patients`. `data` is the hash of
-    the dataset, `key` identifies the predictions, and `weights` those of each fold. Version 1 lacks `weights` and
-    `without_patients`.
+    Each fold is scored with the choice made `without_fold`, and a single fold with those made `without_patients`.
+    `data` is the hash of the dataset, `key` identifies the predictions, and `weights` those of each fold. Version 1
+    lacks `weights` and `without_patients`.
     """
 
     format_version: Literal[1, 2] = 2
@@ -39,13 +39,13 @@ class ChosenCleanup(BaseModel):
     weights: dict[int, str] = {}
 
     def for_scoring(self, fold: int, patient: str | None) -> Cleanup:
-        """A choice that the `patient`, whom `fold` held out, took no part in. With None, none of its patients did."""
+        """A choice made without the `patient`, whom `fold` held out. With None, one made without all of the fold."""
         if self.without_patients and patient is not None:
-            return next((each.cleanup for each in self.without_patients if patient in each.patients), self.cleanup)
+            return next((own.cleanup for own in self.without_patients if patient in own.patients), self.cleanup)
         return self.without_fold.get(fold, self.cleanup)
 
     def is_for_the_folds_of(self, model: Path) -> bool:
-        """False once a fold that it was chosen on has been trained again, or none of them is left."""
+        """Whether a fold that it was chosen on is left in `model`, and none of them has been trained again."""
         stamps = weight_stamps(model, self.without_fold)
         if not stamps:
             return False
@@ -56,7 +56,7 @@ class ChosenCleanup(BaseModel):
 
 
 def weight_stamps(model: Path, folds: Iterable[int]) -> dict[int, str]:
-    """For those of the `folds` that are finished."""
+    """A hash of the weights of each of the `folds` that is finished."""
     files = final_checkpoints(model)
     return {fold: checkpoint_stamp(files[str(fold)]) for fold in folds if str(fold) in files}
 
@@ -68,13 +68,13 @@ def validation_key(model: Path, folds: Iterable[int]) -> str | None:
 
 
 def held_out_cleanup(model: Path, fold: int, classes: list[str], patient: str | None) -> Cleanup | None:
-    """As `ChosenCleanup.for_scoring`, for the model in that results folder."""
+    """The clean-up that scores a `patient` whom `fold` held out, if one was chosen for that results folder."""
     chosen = read_chosen_cleanup(model, data_hash(read_json(model / DESCRIPTION_FILE)), classes)
     return chosen.for_scoring(fold, patient) if chosen else None
 
 
 def read_chosen_cleanup(model: Path, data: str | None, classes: list[str]) -> ChosenCleanup | None:
-    """None too where the folder has been trained again since, on the same `data` or on other."""
+    """A results folder's chosen clean-up. None if it has none, or has since been trained again, on any `data`."""
     file = model / CLEANUP_FILE
     if not file.exists():
         return None

@@ -37,20 +37,21 @@ _LAYERS = {
 
 @dataclass(frozen=True)
 class Model:
-    """`weights` has a file for each of the card's folds."""
+    """A trained model: its card, and a file of `weights` for each of the card's folds."""
 
     folder: Path
     card: ModelCard
     weights: Sequence[Path]
 
     def digest(self) -> str:
-        """Identifies the logits of a window, so not what is done around the networks."""
+        """A hash of all that decides a window's logits. What is done around the networks does not count."""
         left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance"}
         # Results and classifiers store this digest, so a new version of the card must not change it.
         settings = self.card.model_dump(mode="json", exclude=left_out) | {"format_version": 1}
         return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()
 
     def networks(self) -> list[nn.Module]:
+        """Builds each fold's network with its weights, ready to predict."""
         return [self._network(path).eval().requires_grad_(False) for path in self.weights]
 
     def _network(self, weights: Path) -> nn.Module:
@@ -84,32 +85,30 @@ class Model:
 
 
 def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:
-    """`path` is an nnU-Net results folder, one fold's folder in it, or an exported model. No `folds` means all."""
-    path, names = path.resolve(), [str(fold) for fold in folds]
+    """Opens an nnU-Net results folder, one fold's folder in it, or an exported model. No `folds` means all."""
+    path = path.resolve()
     if path.name.startswith("fold_") and (path.parent / "plans.json").exists():
-        path, names = path.parent, [path.name.removeprefix("fold_")]
+        folds = [path.name.removeprefix("fold_")]
+        path = path.parent
+    names = [str(fold) for fold in folds]
     try:
         if (path / CARD_FILE).exists():
             card = ModelCard.from_stored(read_json(path / CARD_FILE))
-            weights = _chosen(path, {fold: path / f"fold_{fold}.safetensors" for fold in card.folds}, names)
+            weights = _chosen_folds(path, {fold: path / f"fold_{fold}.safetensors" for fold in card.folds}, names)
         elif (path / "plans.json").exists():
-            weights = _chosen(path, final_checkpoints(path), names)
+            weights = _chosen_folds(path, final_checkpoints(path), names)
             card = _card_of_results(path, next(iter(weights.values())))
             card.appearance = read_usual_appearance([file.parent for file in weights.values()])
+        elif inside := [plans.parent.name for plans in path.glob("*/plans.json")]:
+            raise FileError(path, f"is not a model. Give one of its folders: {some_of(inside)}.")
         else:
-            inside = [each.parent.name for each in path.glob("*/plans.json")]
-            hint = (
-                f"Give one of its folders: {some_of(inside)}."
-                if inside
-                else "Give a folder with plans.json or model.json."
-            )
-            raise FileError(path, f"is not a model. {hint}")
+            raise FileError(path, "is not a model. Give a folder with plans.json or model.json.")
     except (ValidationError, KeyError) as error:
         raise FileError(path, f"is damaged, or from a newer nnunet-ext: {error}") from error
     return Model(path, card.model_copy(update={"folds": list(weights)}), list(weights.values()))
 
 
-def _chosen(folder: Path, available: dict[str, Path], folds: Sequence[str]) -> dict[str, Path]:
+def _chosen_folds(folder: Path, available: dict[str, Path], folds: Sequence[str]) -> dict[str, Path]:
     if not available:
         raise FileError(folder, "has no finished fold. Finish training with `nnUNetv2_train ... --c`.")
     if missing := [fold for fold in folds if fold not in available]:
@@ -118,7 +117,8 @@ def _chosen(folder: Path, available: dict[str, Path], folds: Sequence[str]) -> d
 
 
 def _card_of_results(folder: Path, checkpoint_file: Path) -> ModelCard:
-    checkpoint, description = read_checkpoint(checkpoint_file), read_json(folder / DESCRIPTION_FILE)
+    checkpoint = read_checkpoint(checkpoint_file)
+    description = read_json(folder / DESCRIPTION_FILE)
     plans = PlansManager(read_json(folder / "plans.json"))
     configuration = plans.get_configuration(checkpoint["init_args"]["configuration"]).configuration
     if len(configuration["patch_size"]) != 2 or len(configuration["normalization_schemes"]) != 3:

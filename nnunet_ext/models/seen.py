@@ -32,11 +32,11 @@ class Candidate:
 
 
 class Seen(BaseModel):
-    """Where patients are not named, slides or images stand for them. `pixels` are hashes of the slides or images: of
-    a thumbnail and, since version 2, of the file's bytes too.
+    """The patients, slides and hashes of all that a fold or a classifier has been trained on.
 
-    Unless it `has_all_hashes`, some slides or images can be known again only by their names.
-    `started_from` is the hash of the checkpoint that a fine-tuned fold began with.
+    Where patients are not named, slides or images stand for them. `pixels` are hashes of the slides or images: of a
+    thumbnail and, since version 2, of the file's bytes too. Unless it `has_all_hashes`, some can be known again only by
+    their names. `started_from` is the hash of the checkpoint that a fine-tuned fold began with.
     """
 
     format_version: Literal[1, 2] = 2
@@ -48,6 +48,7 @@ class Seen(BaseModel):
 
     @classmethod
     def read(cls, file: Path) -> "Seen":
+        """Reads a `seen.json` of any version."""
         try:
             return cls.model_validate(read_json(file))
         except ValidationError as error:
@@ -55,6 +56,7 @@ class Seen(BaseModel):
 
     @classmethod
     def of(cls, dataset: RawDataset, cases: Sequence[str]) -> "Seen":
+        """What a model has seen once it is trained on these `cases`."""
         patients, slides, hashes = zip(*(identities(dataset, case) for case in cases), strict=True)
         other_names = [name for name, own in dataset.other_patient_names.items() if identifier_key(own) in patients]
         return cls(
@@ -80,14 +82,16 @@ class Seen(BaseModel):
         return set(self.patients), set(self.slides), set(self.pixels)
 
     def includes(self, patient: str, slide: str, hashes: Collection[str], by_name: bool = True) -> bool:
+        """Whether a slide was trained on, going by its `hashes` and, if `by_name`, by its name or its patient's."""
         patients, slides, all_pixels = self._sets
         has_name = identifier_key(patient) in patients or identifier_key(slide) in slides
         return not all_pixels.isdisjoint(hashes) or (by_name and has_name)
 
 
 def identities(dataset: RawDataset, case: str) -> tuple[str, str, tuple[str, ...]]:
-    """Its patient, its slide, and whichever hashes are known that copies share."""
-    row, hashes = dataset.manifest.get(case, {}), dataset.slide_hashes(case)
+    """A case's patient, its slide, and whichever hashes are known that its copies share."""
+    row = dataset.manifest.get(case, {})
+    hashes = dataset.slide_hashes(case)
     if not hashes and not dataset.is_tiled:
         ending = dataset.description["file_ending"]
         file = dataset.training_images.get(case) or dataset.folder / "imagesTs" / f"{case}_0000{ending}"
@@ -102,7 +106,7 @@ def is_as_trained_on(dataset: RawDataset, model: Path) -> bool:
 
 
 def read_seen(model: Path, fold: int | str) -> Seen:
-    """For a fold without the file, this is worked out from its dataset, if that is still as it was."""
+    """What a fold was trained on. Without `seen.json`, that is worked out from its dataset, if that is unchanged."""
     file = model / f"fold_{fold}" / SEEN_FILE
     if file.is_file():
         return Seen.read(file)
@@ -118,15 +122,15 @@ def read_seen(model: Path, fold: int | str) -> Seen:
     )
 
 
-def exported_seen_file(model: Path, fold: int | str) -> Path:
+def _exported_file(model: Path, fold: int | str) -> Path:
     return model / f"fold_{fold}.{SEEN_FILE}"
 
 
 def recorded_seen(model: Path, fold: int | str) -> Seen | None:
-    """For a results folder or an exported model. None where nothing says what the fold was trained on."""
-    files = [model / f"fold_{fold}" / SEEN_FILE, exported_seen_file(model, fold)]
-    if file := next(filter(Path.is_file, files), None):
-        return Seen.read(file)
+    """What a fold of a results folder or of an exported model was trained on. None where nothing says."""
+    for file in (model / f"fold_{fold}" / SEEN_FILE, _exported_file(model, fold)):
+        if file.is_file():
+            return Seen.read(file)
     if (model / "plans.json").is_file():
         with suppress(UserError):
             return read_seen(model, fold)
@@ -134,7 +138,6 @@ def recorded_seen(model: Path, fold: int | str) -> Seen | None:
 
 
 def export_seen(seen: Seen, model: Path, fold: int | str) -> None:
-    """Only the hashes, since a model that is handed over must name no patient or slide."""
-    write_json(
-        exported_seen_file(model, fold), Seen(pixels=seen.pixels, has_all_hashes=seen.has_all_hashes).model_dump()
-    )
+    """Writes a fold's hashes into an exported `model`, which must name no patient or slide."""
+    nameless = Seen(pixels=seen.pixels, has_all_hashes=seen.has_all_hashes)
+    write_json(_exported_file(model, fold), nameless.model_dump())

@@ -24,7 +24,7 @@ _BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "is_pretrained
 
 @dataclass(frozen=True)
 class TrainedFold:
-    """`cases` are those that it was validated on. The curves have a value an epoch."""
+    """A finished fold, with the `cases` that it was validated on. `losses` and `dice` have a value an epoch."""
 
     number: int
     validation: Path
@@ -37,12 +37,14 @@ class TrainedFold:
 
     @cached_property
     def logits(self) -> Path | None:
-        """Only our own validation keeps them."""
+        """The folder of the validation's logits, which only our own trainers keep."""
         return self.validation.with_name(LOGITS_FOLDER) if self.record.get("prediction") else None
 
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """A results folder, named TRAINER__PLANS__CONFIGURATION by nnU-Net, with its validated folds."""
+
     name: str
     folder: Path
     folds: list[TrainedFold]
@@ -71,7 +73,7 @@ class TrainedModel:
 
     @property
     def arguments(self) -> list[str]:
-        """Those of the command that planned it. Release 0.1.0 and nnU-Net's own commands record none."""
+        """The arguments of the command that planned it. Release 0.1.0 and nnU-Net's own commands record none."""
         return list(self.section.get("arguments", {}).get(self.trainer, []))
 
     @property
@@ -80,19 +82,15 @@ class TrainedModel:
 
 
 def find_models(dataset_name: str) -> list[TrainedModel]:
-    """A model is named by its plans where that says enough, and else by its trainer too."""
+    """Every model of a dataset. Each is named by its plans where that says enough, and else by its trainer too."""
     results = folders.root(folders.RESULTS) / dataset_name
     found = [path.parent for path in sorted(results.glob("*/plans.json")) if path.parent.name.count("__") == 2]
-    models = []
-    for folder in found:
-        name = _name_of(folder, found)
-        folds = [
-            _fold(int(fold), path) for fold, path in final_checkpoints(folder).items() if _is_validated(path.parent)
-        ]
-        models.append(
-            TrainedModel(name, folder, folds, read_json(folder / "plans.json"), read_json(folder / DESCRIPTION_FILE))
-        )
-    return models
+    return [_model(_name_of(folder, found), folder) for folder in found]
+
+
+def _model(name: str, folder: Path) -> TrainedModel:
+    folds = [_fold(int(fold), path) for fold, path in final_checkpoints(folder).items() if _is_validated(path.parent)]
+    return TrainedModel(name, folder, folds, read_json(folder / "plans.json"), read_json(folder / DESCRIPTION_FILE))
 
 
 def _name_of(folder: Path, every_model: list[Path]) -> str:
@@ -113,7 +111,8 @@ def _is_validated(fold: Path) -> bool:
 
 
 def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
-    folder, checkpoint = checkpoint_file.parent, read_checkpoint(checkpoint_file)
+    folder = checkpoint_file.parent
+    checkpoint = read_checkpoint(checkpoint_file)
     log = checkpoint["logging"]
     scored = read_json(folder / VALIDATION_FOLDER / "summary.json")["metric_per_case"]
     # nnU-Net's U-Net lists each tensor under several names.

@@ -23,7 +23,7 @@ _MIN_SLIDES = 10
 
 
 def describe_training_images(fold: Path, dataset: RawDataset, cases: Sequence[str]) -> None:
-    """Writes nothing where the raw images are not at hand, or are not one RGB file each."""
+    """Writes a fold's `appearance.json`, unless the raw images are not at hand or not one RGB file each."""
     files = dataset.training_images
     samples = [[files[case] for case in sample if case in files] for sample in _samples(dataset, cases)]
     ending = dataset.description["file_ending"]
@@ -34,7 +34,7 @@ def describe_training_images(fold: Path, dataset: RawDataset, cases: Sequence[st
 
 
 def _samples(dataset: RawDataset, cases: Sequence[str]) -> list[list[str]]:
-    """The cases that stand for one slide each."""
+    """Groups the cases by slide, or leaves each alone where there are few slides."""
     by_slide = defaultdict(list)
     for case in sorted(cases):
         by_slide[dataset.manifest[case]["slide"] if dataset.is_tiled else case].append(case)
@@ -49,6 +49,7 @@ def _patches(files: Sequence[Path]) -> Iterator[NDArray[np.uint8]]:
 
 
 def read_usual_appearance(folds: Sequence[Path]) -> UsualAppearance | None:
+    """The joint appearance of those `folds` that record one."""
     found = []
     for file in filter(Path.exists, (fold / APPEARANCE_FILE for fold in folds)):
         try:

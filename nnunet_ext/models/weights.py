@@ -14,6 +14,7 @@ def _names_by_tensor(network: nn.Module) -> list[list[str]]:
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
+    """Writes each of the network's tensors under its first name."""
     state = network.state_dict()
     tensors = {names[0]: state[names[0]].contiguous() for names in _names_by_tensor(network)}
     # safetensors' own writer leaves a file that only its owner can read.
@@ -21,7 +22,7 @@ def save_weights(network: nn.Module, path: Path) -> None:
 
 
 def load_weights(network: nn.Module, path: Path) -> None:
-    """Strictly. The file may hold each tensor under any one of its names."""
+    """Loads every tensor of the network, or raises. The file may hold each under any one of its names."""
     stored = safetensors.torch.load_file(path)
     for names in _names_by_tensor(network):
         if present := [name for name in names if name in stored]:

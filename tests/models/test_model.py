@@ -9,6 +9,8 @@ import pytest
 import tifffile
 import torch
 
+from nnunet_ext.errors import FileError
+from nnunet_ext.inference.export import export_model
 from nnunet_ext.models.model import load_model
 from tests.encoders import TINY_DINOV2, stand_in_weights
 from tests.pyramids import painted_slide, write_pyramid
@@ -68,8 +70,60 @@ def test_an_exported_model_stands_alone(workspace, slide):
     workspace.ext("segment", slide, "-m", exported, "-o", workspace.root / "b")
     first, second = (tifffile.imread(workspace.root / name / "s" / "mask.ome.tif") for name in "ab")
     assert first.any() and np.array_equal(first, second)
-    (exported / "model.json").write_text(json.dumps(load(exported / "model.json") | {"format_version": 2}))
+    (exported / "model.json").write_text(json.dumps(load(exported / "model.json") | {"format_version": 3}))
     assert "newer nnunet-ext" in workspace.refusal("segment", slide, "-m", exported, "-o", workspace.root / "c")
+
+
+def test_a_card_of_version_1_with_int8_opens_as_the_same_model(tmp_path):
+    exported = tmp_path / "exported"
+    export_model(load_model(write_model(tmp_path / "m")), exported, onnx=False)
+    current, card = load_model(exported), load(exported / "model.json") | {"format_version": 1}
+    for stored in (card, card | {"int8": True}):
+        (exported / "model.json").write_text(json.dumps(stored))
+        model = load_model(exported)
+        assert model.card == current.card
+        assert model.digest() == current.digest()
+        assert same_weights(model.networks()[0].state_dict(), current.networks()[0].state_dict())
+
+
+def write_first_card(folder, **changes):
+    """An export with only the keys that every card has. Its weights can be hashed, and not loaded."""
+    card = {
+        "format_version": 1,
+        "name": "m",
+        "dataset": "Dataset001_Glands",
+        "labels": {"background": 0, "gland": 1, "border": 2},
+        "mpp": [0.5, 0.5],
+        "patch_size": [64, 64],
+        "normalization": ["RGBTo01Normalization"] * 3,
+        "normalize_without_black": [False] * 3,
+        "intensities": {},
+        "mirror_axes": [0, 1],
+        "architecture": {"network_class_name": "nnunet_ext.networks.HTNet"},
+        "folds": ["0"],
+    }
+    (folder / "model.json").write_text(json.dumps(card | changes))
+    (folder / "fold_0.safetensors").write_bytes(b"weights")
+    return folder
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_digest_is_the_one_that_earlier_results_stored(tmp_path, version):
+    digest = load_model(write_first_card(tmp_path, format_version=version)).digest()
+    assert digest == "d1e830a27e74db072fbfe34cf681f46f9f6acc18f663de58d1606d6fb4ac7af5"
+
+
+@pytest.mark.parametrize(
+    ("changes", "classes"),
+    [({}, ["gland"]), ({"has_borders": False}, ["gland", "border"]), ({"format_version": 2}, ["gland", "border"])],
+)
+def test_only_a_card_of_version_1_that_does_not_say_gets_the_borders_of_glas(tmp_path, changes, classes):
+    assert load_model(write_first_card(tmp_path, **changes)).card.class_names == classes
+
+
+def test_a_card_of_version_1_with_damaged_labels_is_refused(tmp_path):
+    with pytest.raises(FileError, match="is damaged"):
+        load_model(write_first_card(tmp_path, labels=None))
 
 
 @pytest.mark.slow
