@@ -166,10 +166,13 @@ class RecordingHub(http.server.BaseHTTPRequestHandler):
 @pytest.mark.slow
 def test_the_hub_is_asked_only_for_the_file_even_if_it_was_imported_first(tmp_path):
     script = """
+import os
 import huggingface_hub.file_download
 import nnunet_ext.trainers.catalogue
 from nnunet_ext.networks.encoders.weights import from_hub
+assert not {"HF_HUB_DISABLE_TELEMETRY", "HF_XET_TELEMETRY_ENABLED"} & set(os.environ)
 assert from_hub("lab/model", "config.json").read_text() == "{}"
+assert os.environ["HF_XET_TELEMETRY_ENABLED"] == "0"
 """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "DO_NOT_TRACK"))}
     with http.server.HTTPServer(("127.0.0.1", 0), RecordingHub) as server:

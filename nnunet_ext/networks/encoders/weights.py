@@ -13,12 +13,9 @@ from torch import Tensor
 
 from nnunet_ext.errors import FileError, UserError, some_of
 
-# No telemetry, from the hub or from its downloader. The hub reads its variable on import, which may have happened.
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_XET_TELEMETRY_ENABLED="0")
-huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-
 
 def read_weights(file: Path, recipe_key: str) -> dict[str, Tensor]:
+    """The tensors in a file of weights, read as data. `recipe_key` is the setting that an error names."""
     if not file.is_file():
         raise FileError(file, f"there is no such weights file. Correct {recipe_key}.")
     try:
@@ -32,7 +29,7 @@ def read_weights(file: Path, recipe_key: str) -> dict[str, Tensor]:
 
 
 def fetch_weights(name: str, published: Mapping[str, Any], recipe_key: str) -> Path:
-    """From the cache if they are there. `published` is the model's `pretrained_cfg`."""
+    """The file of a model's published weights, downloaded unless cached. `published` is its `pretrained_cfg`."""
     use_a_file = f"give a downloaded file with `--set {recipe_key}=FILE`"
     repository, url = published.get("hf_hub_id"), published.get("url")
     if not repository and not url:
@@ -54,6 +51,10 @@ def fetch_weights(name: str, published: Mapping[str, Any], recipe_key: str) -> P
 
 
 def from_hub(repository: str, filename: str) -> Path:
+    """A file of the Hugging Face hub, from its cache if it is there. All our requests to the hub start here."""
+    # No telemetry, from the hub or from its downloader. The hub has read its own variable on import.
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_XET_TELEMETRY_ENABLED="0")
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, filename), str):
         return Path(cached)
     # This fails at once where the download itself would retry for a minute.
@@ -71,13 +72,14 @@ def _from_url(url: str) -> Path:
 
 
 def without_classifier(state: Mapping[str, Tensor], published: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The weights without those of the classifier that the model's `pretrained_cfg` names."""
     heads = published["classifier"]
     prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
     return {key: value for key, value in state.items() if not key.startswith(prefixes)}
 
 
 def refuse_misfit(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> None:
-    """Raises a ValueError that names what differs."""
+    """Raises a ValueError that names what differs, unless `state` is finite and has just the `wanted` tensors."""
     faults = {
         "it lacks": [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")],
         "the model has no place for": [key for key in state if key not in wanted],
