@@ -12,10 +12,10 @@ _POLAR_STEPS = 32
 
 
 def total_correlation(first: Tensor, second: Tensor) -> Tensor:
-    """The sum of the singular values of S11^(-1/2) S12 S22^(-1/2), for views of (..., samples, features).
+    """The canonical correlations of two views of (..., samples, features), summed.
 
-    That is the matrix's inner product with its polar factor, which is also the gradient. Newton-Schulz steps find
-    the factor, since a singular value decomposition would wait for a GPU.
+    They are the singular values of S11^(-1/2) S12 S22^(-1/2), whose sum is the matrix's inner product with its polar
+    factor. Newton-Schulz steps find that factor, which is also the gradient, since an SVD would wait for a GPU.
     """
     # MPS has no float64.
     one, two = (_whitened((view.cpu() if view.is_mps else view).double()) for view in (first, second))
@@ -27,7 +27,10 @@ def total_correlation(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _whitened(view: Tensor) -> Tensor:
-    """A Cholesky factor gives the same singular values as the root, and its gradient survives equal eigenvalues."""
+    """A view with uncorrelated features, as (..., features, samples).
+
+    A Cholesky factor gives the same singular values as the root, and its gradient survives equal eigenvalues.
+    """
     centred = (view - view.mean(-2, keepdim=True)).mT / max(view.shape[-2] - 1, 1) ** 0.5
     covariance = centred @ centred.mT + RIDGE * torch.eye(view.shape[-1], dtype=view.dtype, device=view.device)
     return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(covariance).L, centred, upper=False)
@@ -43,8 +46,9 @@ def dcca_loss(first: Tensor, second: Tensor, dimensions: int) -> Tensor:
 
 
 def danet_loss(output: Output, target: Tensor, dcca_weight: float, dimensions: int) -> Tensor:
+    """Cross-entropy, plus a DCCA loss between the image's branch and each auxiliary branch."""
     loss = functional.cross_entropy(output.logits.float(), target)
     if dcca_weight and len(output.vectors) > 1:
-        for part in AUXILIARY:
-            loss = loss + dcca_weight * dcca_loss(output.vectors[MAIN], output.vectors[part], dimensions)
+        for branch in AUXILIARY:
+            loss = loss + dcca_weight * dcca_loss(output.vectors[MAIN], output.vectors[branch], dimensions)
     return loss

@@ -11,7 +11,7 @@ IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
 
 class SegmentationNetwork(nn.Module):
-    """Pads the input to a multiple of `stride`, runs `logits` and crops each output back.
+    """A network for any size: pads the input to a multiple of `stride`, runs `logits` and crops each output back.
 
     With `deep_supervision` the result is a list that starts with the full-size logits
     (batch, classes, height, width); without, it is those logits alone.
@@ -30,7 +30,7 @@ class SegmentationNetwork(nn.Module):
         """Loads the pretrained parts that no checkpoint has supplied. Most networks have none."""
 
     def encoder_parameters(self) -> list[nn.Parameter]:
-        """Those that are fine-tuned at a lower rate than the rest."""
+        """The parameters that are fine-tuned at a lower rate than the rest."""
         return []
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:

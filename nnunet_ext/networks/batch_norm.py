@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class _NormThenActivation(nn.Module):
-    """Its weights keep the names that they have in the fused layer, so checkpoints fit both."""
+    """A `BatchNormAct2d` as two layers. Its weights keep their names, so checkpoints fit both."""
 
     def __init__(self, fused: BatchNormAct2d) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ def _load_from_fused(module: Any, state: dict[str, Any], prefix: str, *_: object
 
 
 def separate_activations(network: nn.Module) -> nn.Module:
-    """Changes `network` in place, and returns it."""
+    """Splits every fused BatchNorm and activation of `network` in place, and returns the network."""
     for name, child in list(network.named_children()):
         if isinstance(child, BatchNormAct2d):
             network.add_module(name, _NormThenActivation(child))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def recomputed(block: Callable[..., Any], *inputs: Any, above: int = 2**25) -> Any:
-    """Where the first input has more values than `above`, the block runs again in the backward pass to save memory.
+    """Runs `block`, and again in the backward pass to save memory if the first input has more values than `above`.
 
     The gradients are the same. BatchNorm's running statistics see such a batch twice.
     """
@@ -21,6 +21,7 @@ def recomputed(block: Callable[..., Any], *inputs: Any, above: int = 2**25) -> A
 
 
 def conv_norm_act(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Sequential:
+    """A padded convolution, BatchNorm and ReLU."""
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False),
         nn.BatchNorm2d(outputs),
@@ -29,6 +30,7 @@ def conv_norm_act(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -
 
 
 def double_conv(inputs: int, outputs: int) -> nn.Sequential:
+    """U-Net's block: two 3 x 3 convolutions, each with BatchNorm and ReLU."""
     return nn.Sequential(conv_norm_act(inputs, outputs), conv_norm_act(outputs, outputs))
 
 
@@ -47,11 +49,13 @@ class PooledEncoder(nn.Module):
 
 
 def channel_means(features: Tensor) -> Tensor:
+    """Global average pooling, to (batch, channels, 1, 1)."""
     # The gradient of `mean` comes in another memory layout than channels-last features, which is slow to add.
     return features.sum((2, 3), keepdim=True) / (features.shape[2] * features.shape[3])
 
 
 def channel_bottleneck(channels: int, hidden: int) -> nn.Sequential:
+    """The two layers of a channel attention, from `channels` to `hidden` and back."""
     return nn.Sequential(
         nn.Conv2d(channels, hidden, 1, bias=False),
         nn.ReLU(inplace=True),

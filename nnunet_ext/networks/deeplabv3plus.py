@@ -12,7 +12,7 @@ _ATROUS_RATES = (6, 12, 18)
 
 
 class DeepLabV3Plus(SegmentationNetwork):
-    """Trained from scratch, with one output. `encoder` is a name from segmentation-models-pytorch."""
+    """DeepLabV3+ from random weights, with one output. `encoder` is a name from segmentation-models-pytorch."""
 
     def __init__(
         self,

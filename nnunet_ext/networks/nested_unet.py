@@ -12,7 +12,7 @@ from nnunet_ext.networks.blocks import ClassHeads, PooledEncoder, double_conv, r
 
 
 class NestedDecoder(nn.Module):
-    """From maps, fine to coarse, to features at the finest scale. `nodes[j - 1][i]` computes the papers' x(i, j)."""
+    """UNet++'s decoder, from maps at all scales to the finest. `nodes[j - 1][i]` computes the papers' x(i, j)."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class NestedDecoder(nn.Module):
         )
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        x = [[each] for each in maps]
+        x = [[features] for features in maps]
         for j, column in enumerate(self.nodes, start=1):
             for i, node in enumerate(column.children()):
                 x[i].append(recomputed(partial(_joined, node), *x[i], x[i + 1][j - 1]))
@@ -30,7 +30,7 @@ class NestedDecoder(nn.Module):
 
 
 def _joined(node: nn.Module, *maps: Tensor) -> Tensor:
-    """The last of the maps is the one from below."""
+    """Runs a node on the maps of its row and the one from below, which comes last."""
     below = functional.interpolate(maps[-1], scale_factor=2, mode="bilinear", align_corners=True)
     return node(torch.cat([below.to(maps[0].dtype), *maps[:-1]], dim=1))
 

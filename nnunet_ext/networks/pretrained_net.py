@@ -16,7 +16,7 @@ def _resized(maps: Tensor, like: Tensor) -> Tensor:
 
 
 class PyramidDecoder(nn.Module):
-    """From coarse to fine, each map goes to `width` channels, gains the coarser result and passes a 3 x 3 convolution.
+    """Joins an encoder's maps from coarse to fine, with `width` channels and one 3 x 3 convolution a scale.
 
     Maps at half the image's size have the most pixels, and get a third of the channels.
     """
@@ -30,22 +30,23 @@ class PyramidDecoder(nn.Module):
             nn.Identity() if before == after else nn.Conv2d(before, after, 1)
             for before, after in zip([own[0], *own], own, strict=False)
         )
-        self.refine = nn.ModuleList(conv_norm_act(each, each) for each in own)
+        self.refine = nn.ModuleList(conv_norm_act(channels, channels) for channels in own)
 
     def forward(self, maps: list[Tensor]) -> Tensor:
         result = None
-        for each, project, narrow, refine in zip(reversed(maps), self.project, self.narrow, self.refine, strict=True):
-            each = project(each)
-            result = refine(each if result is None else each + _resized(narrow(result), each))
+        for skip, project, narrow, refine in zip(reversed(maps), self.project, self.narrow, self.refine, strict=True):
+            skip = project(skip)
+            result = refine(skip if result is None else skip + _resized(narrow(result), skip))
         assert result is not None
         return result
 
 
 class PretrainedNet(SegmentationNetwork):
-    """Shrinks the image by `scale`, so that it takes and gives the dataset's own pixels, as nnU-Net's commands need.
+    """A pretrained encoder under a `PyramidDecoder`. Strided convolutions add the fine maps that it lacks.
 
-    Strided convolutions supply the fine maps that the encoder lacks. Under `deep_supervision` a second output has
-    the logits at the working scale. The encoder is random until `load_pretrained` is called or a state dict is loaded.
+    It shrinks the image by `scale` itself, so it takes and gives the dataset's own pixels, as nnU-Net's commands need.
+    Under `deep_supervision` a second output has the logits at the working scale. The encoder is random until
+    `load_pretrained` is called or a state dict is loaded.
     """
 
     def __init__(
@@ -69,7 +70,8 @@ class PretrainedNet(SegmentationNetwork):
         if min(scale, width) < 1 or coarsest_stride not in (8, 16, 32):
             raise ValueError("scale and width must be 1 or more, and coarsest_stride 8, 16 or 32")
         super().__init__(stride=scale * max(16, coarsest_stride), deep_supervision=deep_supervision)
-        self.scale, self.encoder_weights = scale, encoder_weights
+        self.scale = scale
+        self.encoder_weights = encoder_weights
         spec = encoder_spec(encoder, encoder_options, encoder_mean, encoder_deviation, encoder_repository)
         is_unit_rgb = unit_rgb_input and input_channels == 3
         self.encoder = (
@@ -100,4 +102,5 @@ class PretrainedNet(SegmentationNetwork):
         (logits,) = self.heads(self.decoder(details[1:] + self.encoder(working)))
         # Few channels resize several times as fast in this layout, and half precision would show as steps.
         logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
-        return [_resized(logits, each) for each in ((image, working) if self.deep_supervision else (image,))]
+        full_size = _resized(logits, image)
+        return [full_size, _resized(logits, working)] if self.deep_supervision else [full_size]

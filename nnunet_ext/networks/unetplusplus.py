@@ -8,7 +8,7 @@ from nnunet_ext.networks.blocks import ClassHeads
 
 
 class UNetPlusPlus(SegmentationNetwork):
-    """Trained from scratch, with one output. `encoder` is a name from segmentation-models-pytorch."""
+    """UNet++ from random weights, with one output. `encoder` is a name from segmentation-models-pytorch."""
 
     def __init__(
         self,

@@ -72,7 +72,7 @@ class _Step(nn.Module):
 
 
 class WNet(SegmentationNetwork):
-    """Under deep supervision it returns logits at 1, 1/2, 1/4, 1/8 and 1/16."""
+    """nnWNet. Under deep supervision it returns logits at 1, 1/2, 1/4, 1/8 and 1/16."""
 
     def __init__(
         self,
@@ -85,7 +85,8 @@ class WNet(SegmentationNetwork):
         super().__init__(stride=16, deep_supervision=deep_supervision)
         if min(widths) < 2:
             raise ValueError("each of widths must be 2 or more")
-        local, half = widths, [width // 2 for width in widths]
+        local = widths
+        half = [width // 2 for width in widths]
         joined = [width + width // 2 for width in widths]
         # The coarsest scale has no bridge yet when the second pass starts.
         second = [*joined[:4], local[4]]

@@ -41,7 +41,7 @@ class Backbone(nn.Module):
         return maps.permute(0, 3, 1, 2) if getattr(self.model, "output_fmt", "") == "NHWC" else maps
 
     def load_pretrained(self, file: Path | None) -> None:
-        """Whole or not at all, from `file` or else as published."""
+        """Loads the weights in `file`, or else the published ones, whole or not at all."""
         published = self.model.pretrained_cfg
         file = file or fetch_weights(self.name, published, _RECIPE_KEY)
         state = without_classifier(read_weights(file, _RECIPE_KEY), published)

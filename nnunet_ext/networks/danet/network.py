@@ -17,7 +17,7 @@ AUXILIARY = ("nuclei", "non-nuclei")
 
 
 class Output(NamedTuple):
-    """`vectors` are the pooled maps by branch. `attention` is (batch, branches), in the same order."""
+    """DANet's logits, with the pooled maps by branch as `vectors`. `attention` is (batch, branches)."""
 
     logits: Tensor
     vectors: dict[str, Tensor]
@@ -25,6 +25,7 @@ class Output(NamedTuple):
 
 
 def decompose(image: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    """The image, its nuclei alone and the rest alone, by the name of the branch that sees each."""
     return dict(zip((MAIN, *AUXILIARY), (image, image * mask, image * (1 - mask)), strict=True))
 
 
@@ -51,16 +52,15 @@ class DANet(nn.Module):
         self.projections = nn.ModuleDict(
             {part: conv_norm_act(channels, width, 1) if projection else nn.Identity() for part in parts}
         )
-        self.fusions = nn.ModuleDict(
-            {
-                part: nn.Sequential(conv_norm_act(2 * width, width, 1), conv_norm_act(width, width, 3))
-                for part in (AUXILIARY if fusion and inputs == "all" else ())
-            }
-        )
+        self.fusions = nn.ModuleDict()
+        if fusion and inputs == "all":
+            for part in AUXILIARY:
+                self.fusions[part] = nn.Sequential(conv_norm_act(2 * width, width, 1), conv_norm_act(width, width, 3))
         self.selection = BranchSelection(selection, len(self.backbones) + len(self.fusions), width)
         self.classifier = nn.Linear(self.selection.output_width, num_classes)
 
     def load_pretrained(self, file: Path | None) -> None:
+        """Gives every backbone the weights in `file`, or else the published ones."""
         for backbone in self.backbones.values():
             assert isinstance(backbone, Backbone)
             backbone.load_pretrained(file)
@@ -73,6 +73,6 @@ class DANet(nn.Module):
         }
         for part, fuse in self.fusions.items():
             maps[f"{MAIN} + {part}"] = fuse(torch.cat([maps[MAIN], maps[part]], dim=1))
-        vectors = {branch: channel_means(each).flatten(1) for branch, each in maps.items()}
+        vectors = {branch: channel_means(features).flatten(1) for branch, features in maps.items()}
         selected, attention = self.selection(torch.stack(list(vectors.values()), dim=1))
         return Output(self.classifier(selected), vectors, attention)

@@ -9,7 +9,7 @@ _ATTENTION_WIDTH = 128
 
 
 class BranchSelection(nn.Module):
-    """Takes (batch, branches, width). Also gives each branch's weight, (batch, branches), if there is attention."""
+    """Joins (batch, branches, width) into one vector an image. With attention, it also gives each branch's weight."""
 
     def __init__(self, method: Method, branches: int, width: int) -> None:
         super().__init__()
@@ -26,4 +26,6 @@ class BranchSelection(nn.Module):
             return (weights * vectors).sum(1), weights[..., 0]
         if self.method == "concatenation":
             return vectors.flatten(1), None
-        return vectors.amax(1) if self.method == "max" else vectors.mean(1), None
+        if self.method == "max":
+            return vectors.amax(1), None
+        return vectors.mean(1), None

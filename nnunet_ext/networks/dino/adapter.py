@@ -82,15 +82,15 @@ class Adapter(nn.Module):
 
     def forward(self, image: Tensor, layers: Sequence[Tensor]) -> list[Tensor]:
         finest, *coarse = self.prior(image)
-        grids = [(each.shape[2], each.shape[3]) for each in coarse]
+        grids = [(prior.shape[2], prior.shape[3]) for prior in coarse]
         positions = torch.cat([cell_centres(*grid, image.device) for grid in grids])
         embedding = self.level_embedding.to(finest.dtype)[:, :, None, None]
-        tokens = _to_tokens([each + embedding[level] for level, each in enumerate(coarse)])
+        tokens = _to_tokens([prior + embedding[level] for level, prior in enumerate(coarse)])
         for interaction, layer in zip(self.interactions, self._LAYER_OF_INTERACTION, strict=True):
             tokens = recomputed(interaction, tokens, grids, positions, layers[layer])
         refined = _to_maps(tokens, grids)
         maps = [finest + self.upsample(refined[0]), *refined]
         return [
-            norm(each + functional.interpolate(layer, each.shape[2:], mode="bilinear").to(each.dtype))
-            for norm, each, layer in zip(self.norms, maps, layers, strict=True)
+            norm(prior + functional.interpolate(layer, prior.shape[2:], mode="bilinear").to(prior.dtype))
+            for norm, prior, layer in zip(self.norms, maps, layers, strict=True)
         ]

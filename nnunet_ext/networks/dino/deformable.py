@@ -55,6 +55,6 @@ class DeformableAttention(nn.Module):
 
 
 def cell_centres(rows: int, columns: int, device: torch.device) -> Tensor:
-    """(rows * columns, 2): x and y as fractions of the image, row by row."""
+    """The centres of a grid's cells, row by row, as (rows * columns, 2): x and y as fractions of the image."""
     ys, xs = ((torch.arange(side, device=device) + 0.5) / side for side in (rows, columns))
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1).flatten(0, 1)

@@ -23,4 +23,4 @@ class DinoEncoder(nn.Module):
 
     def forward(self, image: Tensor) -> list[Tensor]:
         maps = self.projection(self.adapter(image, self.vit(image)))
-        return [double(double(each)) for double, each in zip(self.upsample, maps, strict=True)]
+        return [double(double(features)) for double, features in zip(self.upsample, maps, strict=True)]

@@ -34,4 +34,4 @@ class FAPM(nn.Module):
         self.scales = nn.ModuleList(_ScaleProjection(width, rank, each) for each in outputs)
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        return [scale(each, self.context(each)) for scale, each in zip(self.scales, maps, strict=True)]
+        return [scale(features, self.context(features)) for scale, features in zip(self.scales, maps, strict=True)]

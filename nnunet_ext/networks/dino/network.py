@@ -1,12 +1,12 @@
 """Dino-UNet (Gao et al., 2025) and Dino-NestedUNet."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 from torch import Tensor, nn
 
 from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.networks.blocks import ClassHeads
-from nnunet_ext.networks.dino.decoders import plain_decoder
 from nnunet_ext.networks.dino.encoder import DinoEncoder
 from nnunet_ext.networks.encoders.catalogue import Options, Triple, encoder_spec
 from nnunet_ext.networks.encoders.vit import ViT
@@ -51,7 +51,26 @@ class DinoUNet(SegmentationNetwork):
         self.heads = ClassHeads([width], num_classes, single_logit)
 
     def build_decoder(self, widths: Sequence[int]) -> nn.Module:
-        return plain_decoder(widths)
+        """nnU-Net's own decoder, without its heads. It takes maps from fine to coarse, and gives the finest."""
+        # Imported here, so that the other networks need only torch and timm.
+        from dynamic_network_architectures.building_blocks.unet_decoder import UNetDecoder
+
+        skips = SimpleNamespace(
+            output_channels=list(widths),
+            strides=[2] * len(widths),
+            kernel_sizes=[3] * len(widths),
+            conv_op=nn.Conv2d,
+            conv_bias=True,
+            norm_op=nn.InstanceNorm2d,
+            norm_op_kwargs={"eps": 1e-5, "affine": True},
+            dropout_op=None,
+            dropout_op_kwargs=None,
+            nonlin=nn.LeakyReLU,
+            nonlin_kwargs={"inplace": True},
+        )
+        decoder = UNetDecoder(skips, num_classes=1, n_conv_per_stage=2, deep_supervision=False)
+        decoder.seg_layers = nn.ModuleList([nn.Identity()])
+        return decoder
 
     def load_pretrained(self) -> None:
         self.encoder.vit.load_pretrained(self.encoder_weights)

@@ -15,10 +15,10 @@ _RECIPE_KEY = "network.encoder_weights"
 
 
 class Encoder(nn.Module):
-    """Gives maps of `widths` channels at 1 / `strides` of the image. A `frozen` one stays in eval mode.
+    """A pretrained model that gives maps of `widths` channels at 1 / `strides` of the image.
 
-    It is built with random weights and never downloads. `is_pretrained` travels in the state dict, so a
-    trainer can tell whether any checkpoint has supplied the weights.
+    It is built with random weights and never downloads. `is_pretrained` travels in the state dict, so a trainer can
+    tell whether any checkpoint has supplied the weights. A `frozen` one stays in eval mode.
     """
 
     is_pretrained: Tensor
@@ -27,7 +27,8 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: EncoderSpec, model: Any, unit_rgb_input: bool, frozen: bool) -> None:
         super().__init__()
-        self.spec, self.frozen = spec, frozen
+        self.spec = spec
+        self.frozen = frozen
         self.model = model.requires_grad_(not frozen).train(not frozen)
         scaling = Standardize(spec.mean or model.pretrained_cfg["mean"], spec.deviation or model.pretrained_cfg["std"])
         self.scale_input = scaling if unit_rgb_input else nn.Identity()
@@ -37,10 +38,11 @@ class Encoder(nn.Module):
         return super().train(mode and not self.frozen)
 
     def maps(self, image: Tensor) -> list[Tensor]:
+        """The maps of an RGB image that is scaled as the model expects, from fine to coarse."""
         raise NotImplementedError
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """Whole, or raises an error that says what does not fit."""
+        """Loads published weights whole, or raises an error that says what does not fit."""
         raise NotImplementedError
 
     def forward(self, image: Tensor) -> list[Tensor]:
@@ -49,7 +51,7 @@ class Encoder(nn.Module):
         return self.maps(self.scale_input(image.detach()))
 
     def load_pretrained(self, weights: str | None) -> None:
-        """From the file `weights`, or else from the hub or its cache; not at all if a checkpoint has supplied them."""
+        """Loads the file `weights`, or else the published ones, unless a checkpoint has supplied them."""
         if self.is_pretrained:
             return
         spec = self.spec

@@ -19,8 +19,9 @@ _NON_COMMERCIAL = "gated; CC BY-NC-ND 4.0, for non-commercial academic research 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """A timm `architecture` with its constructor's `options`, where `swiglu` and `norm_eps` stand for classes.
+    """How an encoder is built, how its input is scaled and where its weights are.
 
+    `options` are for the constructor of the timm `architecture`, with `swiglu` and `norm_eps` standing for classes.
     What is None is as timm publishes it for that name. `file` holds the weights in the hub's `repository`.
     """
 
@@ -38,7 +39,7 @@ class EncoderSpec:
         return builder.__module__.rpartition(".")[2] in _VIT_MODULES
 
     def build(self, **arguments: Any) -> Any:
-        """With random weights. It never downloads."""
+        """The timm model, with random weights. It never downloads."""
         options: dict[str, Any] = dict(self.options)
         if options.pop("swiglu", False):
             options |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
@@ -121,12 +122,12 @@ PATHOLOGY_ENCODERS = {
 
 
 def hub_repository(name: str) -> str | None:
-    """timm takes both spellings of the prefix."""
+    """The repository in a name such as `hf-hub:OWNER/MODEL`, or None. Like timm, it takes `hf_hub:` too."""
     return name[len(HUB_PREFIX) :] if name.lower().replace("_", "-").startswith(HUB_PREFIX) else None
 
 
 def pathology_encoder(name: str) -> EncoderSpec | None:
-    """By its short name, or by its repository's, whose configuration alone would not build every one."""
+    """A pathology encoder by its short name, or by its repository, whose configuration alone may not build it."""
     wanted = (hub_repository(name) or name).lower()
     named = (spec for short, spec in PATHOLOGY_ENCODERS.items() if wanted in (short, str(spec.repository).lower()))
     return next(named, None)
@@ -139,7 +140,7 @@ def encoder_spec(
     deviation: Triple | None = None,
     repository: str | None = None,
 ) -> EncoderSpec:
-    """From a network's arguments, which override what the name brings."""
+    """The encoder that a network's arguments describe. They override what the name brings."""
     spec = pathology_encoder(name) or EncoderSpec(name)
     # timm downloads a configuration for names such as "hf-hub:...". `plan` has replaced those.
     if ":" in spec.architecture or not timm.is_model(spec.architecture):

@@ -16,10 +16,12 @@ def arguments_of(repository: str) -> Json:
     try:
         if "architecture" in configuration:
             published = configuration.get("pretrained_cfg", configuration)
-            architecture, mean, deviation = configuration["architecture"], published["mean"], published["std"]
+            architecture = configuration["architecture"]
+            mean, deviation = published["mean"], published["std"]
             options = _numbers_in(configuration.get("model_args", {}), repository)
         else:
-            architecture, options = "vit_base_patch16_224", _options_of_transformer(configuration, repository)
+            architecture = "vit_base_patch16_224"
+            options = _options_of_transformer(configuration, repository)
             preprocessing = _fetch(repository, "preprocessor_config.json")
             mean, deviation = preprocessing["image_mean"], preprocessing["image_std"]
     except KeyError as error:
@@ -48,9 +50,9 @@ def _fetch(repository: str, name: str) -> Json:
 
 
 def _numbers_in(arguments: Json, repository: str) -> Options:
-    """Without those of the classifier, which is not used."""
-    options = {key: value for key, value in arguments.items() if key not in ("num_classes", "global_pool")}
-    options.pop("dynamic_img_size", None)
+    """A timm model's arguments, without those of the classifier, which is not used."""
+    unused = ("num_classes", "global_pool", "dynamic_img_size")
+    options = {key: value for key, value in arguments.items() if key not in unused}
     if others := [key for key, value in options.items() if not isinstance(value, int | float)]:
         raise UserError(f"{repository} needs the arguments {', '.join(others)}, which are not numbers. Use another.")
     return options

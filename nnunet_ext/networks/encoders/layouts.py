@@ -22,18 +22,16 @@ _RENAMED = (
 _UNUSED = re.compile(r"^(pooler|classifier)\.|mask_token|attention\.attention\.(key|value)\.")
 
 
-def is_from_transformers(state: dict[str, Tensor]) -> bool:
-    return any(key.endswith("embeddings.patch_embeddings.projection.weight") for key in state)
-
-
 def from_transformers(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """timm keeps queries, keys and values in one matrix."""
+    """The weights under timm's names. Those that are not in the transformers layout are returned as they are."""
+    if not any(key.endswith("embeddings.patch_embeddings.projection.weight") for key in state):
+        return state
     state = {re.sub(r"^(vit|dinov2)\.", "", key): value for key, value in state.items()}
     converted = {}
     for key, value in state.items():
         if _UNUSED.search(key):
             continue
-        if ".query." in key:
+        if ".query." in key:  # timm keeps queries, keys and values in one matrix.
             value = torch.cat([state[key.replace("query", part)] for part in ("query", "key", "value")])
         for pattern, replacement in _RENAMED:
             key = re.sub(pattern, replacement, key)

@@ -13,7 +13,7 @@ from nnunet_ext.networks.encoders.weights import refuse_misfit, without_classifi
 
 
 class PyramidEncoder(Encoder):
-    """The stages down to `coarsest` stride, of which those down to `frozen_stride` do not learn."""
+    """A timm model's stages down to `coarsest` stride, of which those down to `frozen_stride` do not learn."""
 
     def __init__(
         self, spec: EncoderSpec, unit_rgb_input: bool, frozen: bool, coarsest: int, frozen_stride: int
@@ -34,29 +34,30 @@ class PyramidEncoder(Encoder):
     def maps(self, image: Tensor) -> list[Tensor]:
         if self.fixed_size:
             image = functional.interpolate(image, self.fixed_size, mode="bilinear")
-        return [each.permute(0, 3, 1, 2) if self.channels_come_last else each for each in self.model(image)]
+        maps = self.model(image)
+        return [features.permute(0, 3, 1, 2) for features in maps] if self.channels_come_last else list(maps)
 
     def _freeze_early_and_unused_layers(self, frozen_stride: int) -> None:
-        """Found by following gradients, since timm's families name their layers differently."""
+        """Finds the layers by following gradients, since timm's families name them differently."""
         parameters = list(self.model.parameters())
 
         def behind(maps: Sequence[Tensor]) -> list[bool]:
             if not maps:
                 return [False] * len(parameters)
-            sums = [each.sum() for each in maps]
+            sums = [features.sum() for features in maps]
             found = torch.autograd.grad(sums, parameters, retain_graph=True, allow_unused=True)
             return [gradient is not None for gradient in found]
 
         self.eval()
         with torch.enable_grad():
             maps = self.maps(torch.zeros(1, 3, 64, 64))
-            early = [each for each, stride in zip(maps, self.strides, strict=True) if stride <= frozen_stride]
+            early = [features for features, stride in zip(maps, self.strides, strict=True) if stride <= frozen_stride]
             for parameter, is_used, is_early in zip(parameters, behind(maps), behind(early), strict=True):
                 parameter.requires_grad_(is_used and not is_early)
         self.train()
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """The file must fit the whole model, though only the first stages are kept."""
+        """Loads the stages that are kept. The weights must still fit the whole model."""
         whole = self.spec.build(num_classes=0)
         state = without_classifier(state, whole.pretrained_cfg)
         refuse_misfit(state, whole.state_dict())

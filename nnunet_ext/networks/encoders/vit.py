@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from nnunet_ext.networks.encoders.base import Encoder
 from nnunet_ext.networks.encoders.catalogue import EncoderSpec
-from nnunet_ext.networks.encoders.layouts import from_transformers, is_from_transformers
+from nnunet_ext.networks.encoders.layouts import from_transformers
 from nnunet_ext.networks.encoders.weights import refuse_misfit
 
 TOKEN_STRIDE = 16
@@ -41,8 +41,9 @@ class ViT(Encoder):
         return self.model.forward_intermediates(image, indices=self.layers, norm=True, intermediates_only=True)
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """In timm's, Meta's or the transformers layout."""
-        state, wanted = from_transformers(state) if is_from_transformers(state) else state, self.model.state_dict()
+        """Loads weights in timm's, Meta's or the transformers layout."""
+        state = from_transformers(state)
+        wanted = self.model.state_dict()
         self._refuse_what_timm_would_adapt(state, wanted)
         with contextlib.redirect_stdout(io.StringIO()):
             converted = sys.modules[type(self.model).__module__].checkpoint_filter_fn(state, self.model)
@@ -57,7 +58,7 @@ class ViT(Encoder):
             raise ValueError(f"its patches are {patches.shape[-1]} pixels wide, not {self.patch}")
         if "pos_embed" in state and "pos_embed" in wanted:
             # The root drops the few class and register tokens.
-            given, needed = (math.isqrt(each["pos_embed"].shape[1]) * self.patch for each in (state, wanted))
+            given, needed = (math.isqrt(own["pos_embed"].shape[1]) * self.patch for own in (state, wanted))
             if given != needed:
                 raise ValueError(
                     f"its position embedding is for images of {given} pixels, not {needed}, "

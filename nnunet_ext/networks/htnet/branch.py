@@ -9,6 +9,8 @@ from nnunet_ext.networks.blocks import conv_norm_act, double_conv
 
 
 class Stage(nn.Module):
+    """Two convolutions and an `attention`, with the projected input added if it is `residual`."""
+
     def __init__(self, inputs: int, outputs: int, attention: nn.Module, residual: bool) -> None:
         super().__init__()
         self.convolutions = double_conv(inputs, outputs)
@@ -21,7 +23,7 @@ class Stage(nn.Module):
 
 
 class Branch(nn.Module):
-    """Returns each stage's map before pooling (1 to 1/8 of the input), then the pooled last one (1/16)."""
+    """An encoder of four stages. It gives their maps before pooling (1 to 1/8), then the pooled last one (1/16)."""
 
     def __init__(
         self,
@@ -45,5 +47,5 @@ class Branch(nn.Module):
 
 
 def auxiliary_head(channels: int) -> nn.Sequential:
-    """One logit a pixel, whatever the number of classes."""
+    """The layers that supervise a branch: one logit a pixel, whatever the number of classes."""
     return nn.Sequential(conv_norm_act(channels, channels // 4), nn.Conv2d(channels // 4, 1, 1))

@@ -9,7 +9,7 @@ from nnunet_ext.networks.blocks import double_conv
 
 
 class Decoder(nn.Module):
-    """The three width lists run from the coarsest stage to the finest."""
+    """From the bottleneck and the branches' maps to logits. The lists of widths run from coarse to fine."""
 
     def __init__(
         self,

@@ -7,6 +7,8 @@ from nnunet_ext.networks.blocks import double_conv
 
 
 class AdaptiveFusion(nn.Module):
+    """Mixes the head's and the tail's maps with weights that sum to 1 at each pixel."""
+
     def __init__(self, channels: int, dropout: float) -> None:
         super().__init__()
         self.project_head = nn.Conv2d(channels, channels, 1)

@@ -7,7 +7,7 @@ from nnunet_ext.networks.blocks import channel_bottleneck, channel_means, conv_n
 
 
 class HMSA(nn.Module):
-    """(batch, channels, height, width) in and out."""
+    """Weighs a map by a learnt mix of channel and spatial attention. Its shape stays."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -21,10 +21,12 @@ class HMSA(nn.Module):
         self.balance = nn.Parameter(torch.tensor(0.5))
 
     def channel_attention(self, features: Tensor) -> Tensor:
+        """A weight for each channel, from three bottlenecks of different widths."""
         pooled = channel_means(features)
         return torch.stack([pathway(pooled) for pathway in self.pathways]).mean(0).sigmoid()
 
     def spatial_attention(self, features: Tensor) -> Tensor:
+        """A weight for each pixel, from three convolutions of different dilations."""
         reduced = self.reduce(features)
         near, middle, far = (convolution(reduced) for convolution in self.dilated)
         return self.to_map(near + middle + far).sigmoid()

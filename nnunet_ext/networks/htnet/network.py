@@ -46,7 +46,8 @@ class HTNet(SegmentationNetwork):
             attention = SqueezeExcitation if variant == "dual-se" else HMSA
             self.tail = Branch(input_channels, widths, attention, residual=True)
             self.bottleneck = AdaptiveFusion(8 * width, dropout)
-            skips, outputs = [2 * each for each in downward], [each // 2 for each in downward]
+            skips = [2 * channels for channels in downward]
+            outputs = [channels // 2 for channels in downward]
             self.decoder = Decoder(8 * width, downward, skips, outputs, num_classes)
         self.head_auxiliary = auxiliary_head(8 * width) if variant == "full" else None
         self.tail_auxiliaries = nn.ModuleList(map(auxiliary_head, widths if variant == "full" else []))

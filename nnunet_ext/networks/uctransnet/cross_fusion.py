@@ -44,7 +44,8 @@ class _ScaleAttention(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, widths: Sequence[int], heads: int, dropout: float) -> None:
         super().__init__()
-        total, self.heads = sum(widths), heads
+        self.heads = heads
+        total = sum(widths)
         self.norm = _layer_norm(total)
         self.keys_and_values = nn.Linear(total, 2 * heads * total, bias=False)
         self.scales = nn.ModuleList(_ScaleAttention(width, heads, dropout) for width in widths)
@@ -52,7 +53,7 @@ class _Layer(nn.Module):
     def forward(self, tokens: Sequence[Tensor]) -> list[Tensor]:
         joined = self.keys_and_values(self.norm(torch.cat(list(tokens), dim=2)))
         keys, values = joined.unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-        return [scale(each, keys, values) for scale, each in zip(self.scales, tokens, strict=True)]
+        return [scale(own, keys, values) for scale, own in zip(self.scales, tokens, strict=True)]
 
 
 class _Patches(nn.Module):
@@ -87,6 +88,6 @@ class CrossFusion(nn.Module):
         self.layers = nn.Sequential(*(_Layer(widths, heads, dropout) for _ in range(layers)))
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        scales = [each for each in self.patches if isinstance(each, _Patches)]
+        scales = [scale for scale in self.patches if isinstance(scale, _Patches)]
         tokens = self.layers([scale.tokens_of(features) for scale, features in zip(scales, maps, strict=True)])
-        return [scale.added_to(features, each) for scale, features, each in zip(scales, maps, tokens, strict=True)]
+        return [scale.added_to(features, own) for scale, features, own in zip(scales, maps, tokens, strict=True)]

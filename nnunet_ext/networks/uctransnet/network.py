@@ -25,7 +25,7 @@ class _DecoderStage(nn.Module):
 
 
 class UCTransNet(SegmentationNetwork):
-    """It has one output. `layers`, `heads` and `dropout` are the transformer's."""
+    """A U-Net with one output whose skips pass a transformer. `layers`, `heads` and `dropout` are the latter's."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class UCTransNet(SegmentationNetwork):
         self.scale_input = input_scaling(input_channels, unit_rgb_input)
         self.encoder = PooledEncoder(input_channels, [*widths, widths[-1]])
         self.fusion = CrossFusion(widths, layers, heads, dropout)
-        self.decoder = nn.ModuleList(_DecoderStage(each, max(each // 2, width)) for each in reversed(widths))
+        self.decoder = nn.ModuleList(_DecoderStage(skip, max(skip // 2, width)) for skip in reversed(widths))
         self.heads = ClassHeads([width], num_classes, single_logit)
 
     def logits(self, image: Tensor) -> list[Tensor]:

@@ -10,14 +10,14 @@ from torch.nn import functional
 from nnunet_ext.networks.blocks import recomputed
 from nnunet_ext.networks.vmunet.scan import selective_scan
 
-_SHORTEST_STEP, _LONGEST_STEP = 1e-3, 1e-1
+_MIN_STEP, _MAX_STEP = 1e-3, 1e-1
 _WAYS = 4
 # A scan holds a few values for each value of its states. Larger ones run in parts, and again in the backward pass.
 _MAX_KEPT_STATES, _MAX_STATES_AT_ONCE = 2**24, 2**26
 
 
 def _weights(inputs: int, outputs: int) -> nn.Parameter:
-    """A linear layer's for each way."""
+    """A linear layer's weights for each way."""
     return nn.Parameter(torch.empty(_WAYS, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
 
 
@@ -32,7 +32,7 @@ class FourWayScan(nn.Module):
         self.sizes = [rank, states, states]
         self.selection = _weights(channels, sum(self.sizes))
         self.step_weights = _weights(rank, channels)
-        first_steps = torch.empty(_WAYS, 1, channels).uniform_(math.log(_SHORTEST_STEP), math.log(_LONGEST_STEP)).exp()
+        first_steps = torch.empty(_WAYS, 1, channels).uniform_(math.log(_MIN_STEP), math.log(_MAX_STEP)).exp()
         # The inverse of softplus.
         self.step_bias = nn.Parameter(first_steps.expm1().log())
         self.log_rates = nn.Parameter(torch.arange(1.0, states + 1).log()[:, None].repeat(_WAYS, 1, 1, channels))
@@ -47,17 +47,15 @@ class FourWayScan(nn.Module):
         return along_rows.unflatten(1, (rows, columns)) + along_columns.unflatten(1, (columns, rows)).transpose(1, 2)
 
     def _scanned(self, sequences: Tensor) -> Tensor:
-        """Of (batch, ways, length, channels)."""
+        """Scans (batch, ways, length, channels) along its length."""
         low_rank, writes, reads = (sequences @ self.selection).split(self.sizes, dim=3)
-        steps, rates = (
-            functional.softplus((low_rank @ self.step_weights).float() + self.step_bias),
-            -self.log_rates.exp(),
-        )
+        steps = functional.softplus((low_rank @ self.step_weights).float() + self.step_bias)
+        rates = -self.log_rates.exp()
         batch, states = sequences.shape[0], self.sizes[1]
         inputs = [sequences, steps, writes, reads]
         # An exported graph has a symbol for its batch, and so is not cut.
         size = max(1, _MAX_STATES_AT_ONCE // (states * sequences.shape[1:].numel()))
-        parts = zip(*(each.split(size) for each in inputs), strict=True) if isinstance(batch, int) else [inputs]
+        parts = zip(*(tensor.split(size) for tensor in inputs), strict=True) if isinstance(batch, int) else [inputs]
         scanned = [
             recomputed(
                 selective_scan, values, own_steps, rates, own_writes, own_reads, above=_MAX_KEPT_STATES // states

@@ -11,7 +11,7 @@ from nnunet_ext.networks.vmunet.block import VSSBlock
 
 
 class _Merging(nn.Module):
-    """Half the size, and twice the width."""
+    """Halves the size, and doubles the width."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class _Merging(nn.Module):
 
 
 class _Expanding(nn.Module):
-    """`factor` times the size, and that many times fewer channels."""
+    """Multiplies the size by `factor`, and divides the width by it."""
 
     def __init__(self, width: int, factor: int) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _Expanding(nn.Module):
 
 
 def _stages(widths: Sequence[int], depths: Sequence[int], states: int, first: float, last: float) -> nn.ModuleList:
-    """The chance of dropping a block goes evenly from `first` to `last`."""
+    """A stage of blocks for each width. The chance of dropping a block goes evenly from `first` to `last`."""
     chances = iter(torch.linspace(first, last, sum(depths), device="cpu").tolist())
     return nn.ModuleList(
         nn.Sequential(*(VSSBlock(width, states, next(chances)) for _ in range(depth)))
@@ -47,7 +47,7 @@ def _stages(widths: Sequence[int], depths: Sequence[int], states: int, first: fl
 
 
 class VMUNet(SegmentationNetwork):
-    """Four scales from 1/4 to 1/32, with skips that are added. It has one output, and starts from random weights."""
+    """A U-Net of state-space blocks from 1/4 to 1/32, with added skips, one output and no pretrained weights."""
 
     def __init__(
         self,
@@ -81,7 +81,8 @@ class VMUNet(SegmentationNetwork):
 
     def logits(self, image: Tensor) -> list[Tensor]:
         cells = self.embedding_norm(self.embedding(self.scale_input(image)).permute(0, 2, 3, 1))
-        cells, skips = self.encoder[0](cells), []
+        cells = self.encoder[0](cells)
+        skips = []
         for scale, merging in enumerate(self.mergings, start=1):
             skips.append(merging(cells))
             cells = self.encoder[scale](skips[-1])

@@ -21,7 +21,7 @@ def selective_scan(values: Tensor, steps: Tensor, rates: Tensor, writes: Tensor,
 
 
 class _Recurrence(torch.autograd.Function):
-    """Its gradient is the same recurrence run backwards, so none of the halved sequences is kept."""
+    """`_states` with its gradient, which is the same recurrence run backwards, so no halved sequence is kept."""
 
     @staticmethod
     def forward(context: Any, decays: Tensor, inputs: Tensor) -> Tensor:
@@ -55,5 +55,5 @@ def _states(decays: Tensor, inputs: Tensor) -> Tensor:
 
 
 def _delayed(sequence: Tensor) -> Tensor:
-    """By one step, with 0 at the start."""
+    """The sequence one step later, with 0 at the start."""
     return functional.pad(sequence, (0, 0, 0, 0, 1, 0))[..., :-1, :, :]
