@@ -24,12 +24,12 @@ _MIN_SAMPLES = 5
 
 @dataclass(frozen=True)
 class _Trait:
-    """`least_deviation` keeps a very uniform training set from flagging differences that nobody could see."""
+    """One number of an appearance. `min_deviation` keeps uniform training images from flagging what nobody sees."""
 
     kind: str
     if_lower: str
     if_higher: str
-    least_deviation: float
+    min_deviation: float
 
 
 # Each is the logarithm of a density or of a ratio.
@@ -42,18 +42,19 @@ _TRAITS = {
 }
 
 
-def evenly(items: Sequence[Item], most: int) -> list[Item]:
-    return [items[index * len(items) // most] for index in range(most)] if len(items) > most else list(items)
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of `items`, spread evenly over them."""
+    return [items[index * len(items) // count] for index in range(count)] if len(items) > count else list(items)
 
 
 def patches_of(whole: Box) -> list[Box]:
-    """Without the slivers at its far edges."""
-    least_width, least_height = min(PATCH // 2, whole.width), min(PATCH // 2, whole.height)
-    return [box for box in whole.tiles(PATCH) if box.width >= least_width and box.height >= least_height]
+    """Splits a box into patches, without the slivers at its far edges."""
+    min_width, min_height = min(PATCH // 2, whole.width), min(PATCH // 2, whole.height)
+    return [box for box in whole.tiles(PATCH) if box.width >= min_width and box.height >= min_height]
 
 
 def appearance_of(patches: Iterable[NDArray[np.uint8]]) -> Appearance | None:
-    """The median over the patches that show stain, which are at the model's resolution. None if none does."""
+    """Each trait's median over the stained `patches`, which are at the model's resolution. None if none is stained."""
     rows = [traits for patch in patches if (traits := _traits_of(patch)) is not None]
     return dict(zip(_TRAITS, np.median(rows, axis=0).tolist(), strict=True)) if rows else None
 
@@ -74,33 +75,35 @@ def _traits_of(pixels: NDArray[np.uint8]) -> NDArray[np.float64] | None:
 
 
 class UsualAppearance(BaseModel):
-    """The `ranges` in which a further image like the training images lies, by trait."""
+    """How a model's training images look: by trait, the range in which a further image like them lies."""
 
     format_version: Literal[1] = 1
     ranges: dict[str, tuple[float, float]]
 
     @classmethod
     def of(cls, samples: Sequence[Appearance]) -> Self:
-        """Student's prediction interval. Too few samples give no range."""
-        if (count := len(samples)) < _MIN_SAMPLES:
+        """Fits the ranges as Student's prediction intervals. Too few samples give none."""
+        count = len(samples)
+        if count < _MIN_SAMPLES:
             return cls(ranges={})
         deviations = stats.t.ppf(_CONFIDENCE, count - 1) * math.sqrt(1 + 1 / count)
         ranges = {}
         for name, trait in _TRAITS.items():
             values = np.array([sample[name] for sample in samples])
-            reach = deviations * max(values.std(ddof=1), trait.least_deviation)
+            reach = deviations * max(values.std(ddof=1), trait.min_deviation)
             ranges[name] = (values.mean() - reach, values.mean() + reach)
         return cls(ranges=ranges)
 
     @classmethod
     def of_ensemble(cls, folds: Sequence[Self]) -> Self | None:
+        """The mean ranges of the folds that have any, or None."""
         known = [fold.ranges for fold in folds if fold.ranges]
         if not known:
             return None
-        return cls(ranges={name: tuple(np.mean([each[name] for each in known], axis=0)) for name in known[0]})
+        return cls(ranges={name: tuple(np.mean([ranges[name] for ranges in known], axis=0)) for name in known[0]})
 
     def departures(self, appearance: Mapping[str, float]) -> dict[str, str]:
-        """How it is unlike the training images, by `stain`, `sharpness` and `resolution`."""
+        """Words for how `appearance` is unlike the training images, by `stain`, `sharpness` and `resolution`."""
         found: dict[str, list[str]] = {}
         for name, trait in _TRAITS.items():
             low, high = self.ranges.get(name, (-math.inf, math.inf))

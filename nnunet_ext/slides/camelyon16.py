@@ -26,7 +26,7 @@ WITHDRAWN = {
 
 
 def mask_convention(values: Collection[int]) -> dict[int, Meaning]:
-    """The release's masks have 1 for normal tissue and 2 for tumour. Those made with ASAP have 1 or 255 for tumour."""
+    """What masks' values mean. The release has 1 for normal tissue and 2 for tumour; ASAP has 1 or 255 for tumour."""
     return {1: 0, 2: 1, 255: 1} if 2 in values else {1: 1}
 
 
@@ -46,13 +46,13 @@ def annotated(file: SlideFile, annotation: Path | None, normal_slides: Collectio
 
 
 def official_name(stem: str) -> str | None:
-    """`tumor_001` for `Tumor_1`, and None for a name from outside the cohort."""
+    """A slide's name in the cohort, as `tumor_001` for `Tumor_1`. None for a name from outside it."""
     found = re.fullmatch(r"(normal|tumor|test)_(\d+)", stem.lower())
     return f"{found[1]}_{int(found[2]):03d}" if found else None
 
 
 def normal_test_slides(files: Iterable[Path]) -> set[str]:
-    """From any `reference.csv` among `files`, with or without a header and in any order of columns."""
+    """The slides that any `reference.csv` among `files` calls normal, whatever its header and order of columns."""
     lines = [line for path in files if path.name.lower() == "reference.csv" for line in read_text(path).splitlines()]
     rows = [set(re.findall(r"\w+", line.lower())) for line in lines]
     return {name for row in rows if "normal" in row and "tumor" not in row for name in map(official_name, row) if name}

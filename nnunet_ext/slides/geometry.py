@@ -22,6 +22,7 @@ LEVEL_TOLERANCE = 0.01
 
 
 def checked_mpp(mpp: float, option: str) -> float:
+    """Returns `mpp`, or refuses it in the name of `option` if no scanner could give it."""
     if not FINEST_MPP <= mpp <= COARSEST_MPP:
         raise UserError(
             f"{option} {mpp:g} is no plausible resolution. Give micrometres per pixel, from {FINEST_MPP:g} to "
@@ -46,11 +47,12 @@ class Resolution(NamedTuple):
 
 
 def plausible(recorded: Resolution | None) -> Resolution | None:
-    """What a file records, unless that is absurd."""
-    return recorded if recorded and all(FINEST_MPP <= each <= _COARSEST_RECORDED_MPP for each in recorded) else None
+    """The resolution that a file records, or None where that is absurd."""
+    return recorded if recorded and all(FINEST_MPP <= mpp <= _COARSEST_RECORDED_MPP for mpp in recorded) else None
 
 
 def parse_resolution(text: str, option: str) -> Resolution:
+    """Reads "0.5" or "1.88x1.26". Errors name `option`."""
     try:
         x, _, y = text.lower().partition("x")
         return Resolution(checked_mpp(float(x), option), checked_mpp(float(y or x), option))
@@ -85,6 +87,7 @@ class Box:
 
     @classmethod
     def around(cls, boxes: Sequence["Box"]) -> "Box":
+        """The smallest box that holds all `boxes`."""
         left, top = min(box.left for box in boxes), min(box.top for box in boxes)
         return cls(left, top, max(box.right for box in boxes) - left, max(box.bottom for box in boxes) - top)
 
@@ -101,11 +104,13 @@ class Box:
         return self.width == 0 or self.height == 0
 
     def overlap(self, other: "Box") -> "Box":
+        """What both boxes share, which may be empty."""
         left, top = max(self.left, other.left), max(self.top, other.top)
         right, bottom = min(self.right, other.right), min(self.bottom, other.bottom)
         return Box(left, top, max(right - left, 0), max(bottom - top, 0))
 
     def grown(self, margin: int) -> "Box":
+        """This box with `margin` added on every side."""
         return Box(self.left - margin, self.top - margin, self.width + 2 * margin, self.height + 2 * margin)
 
     def within(self, outer: "Box") -> tuple[slice, slice]:
@@ -115,10 +120,16 @@ class Box:
         return rows, columns
 
     def tiles(self, side: int) -> Iterator["Box"]:
-        """Row by row, cut off at this box's edges."""
+        """Splits this box into squares, row by row, cut off at its edges."""
         for top in range(self.top, self.bottom, side):
             for left in range(self.left, self.right, side):
                 yield Box(left, top, side, side).overlap(self)
+
+    def grid_tiles(self, width: int, height: int) -> Iterator[tuple[int, int, "Box"]]:
+        """The row, column and whole box of each tile that this box reaches, in a grid that starts at (0, 0)."""
+        for row in range(self.top // height, math.ceil(self.bottom / height)):
+            for column in range(self.left // width, math.ceil(self.right / width)):
+                yield row, column, Box(column * width, row * height, width, height)
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,7 @@ class Frame:
 
     @classmethod
     def over(cls, level0: Box, scale_x: float, scale_y: float) -> "Frame":
+        """The frame of that scale over a slide whose whole area is `level0`."""
         return cls(max(1, round(level0.width / scale_x)), max(1, round(level0.height / scale_y)), scale_x, scale_y)
 
     @property
@@ -139,13 +151,15 @@ class Frame:
         return Box(0, 0, self.width, self.height)
 
     def resolution(self, level0: Resolution) -> Resolution:
+        """The resolution of this frame, on a slide whose own is `level0`."""
         return Resolution(level0.x * self.scale_x, level0.y * self.scale_y)
 
     def to_level0(self, points: ArrayLike) -> NDArray[np.float64]:
-        """Of (x, y) positions in this frame."""
+        """Converts (x, y) positions in this frame to level-0 pixels."""
         return np.multiply(points, (self.scale_x, self.scale_y))
 
     def extent(self, box: Box) -> Extent:
+        """Converts a box of this frame to level-0 pixels."""
         return Extent(
             box.left * self.scale_x, box.top * self.scale_y, box.right * self.scale_x, box.bottom * self.scale_y
         )
@@ -156,6 +170,7 @@ class Frame:
         return (centres / self.scale_y).astype(np.intp).clip(0, self.height - 1)
 
     def columns_under(self, other: "Frame", box: Box) -> NDArray[np.intp]:
+        """As `rows_under`, for columns."""
         centres = (np.arange(box.left, box.right) + 0.5) * other.scale_x
         return (centres / self.scale_x).astype(np.intp).clip(0, self.width - 1)
 

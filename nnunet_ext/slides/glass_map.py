@@ -16,21 +16,23 @@ _BLOCK = 1024
 
 
 class GlassMap(BaseModel, frozen=True):
-    """`bits` has one for each pixel of the thumbnail's `frame`, row by row, compressed and in Base64."""
+    """A slide's glass: a bit for each pixel of the thumbnail's `frame`, row by row, compressed and in Base64."""
 
     frame: Frame
     bits: str
 
     @classmethod
     def of(cls, tissue: Tissue) -> Self:
-        whole, glass = tissue.frame.box, np.empty_like(tissue.mask)
+        """Packs the glass around `tissue`."""
+        whole = tissue.frame.box
+        glass = np.empty_like(tissue.mask)
         for block in whole.tiles(_BLOCK):
             glass[block.within(whole)] = tissue.glass(tissue.frame, block)
         packed = np.packbits(glass, axis=1).tobytes()
         return cls(frame=tissue.frame, bits=base64.b64encode(zlib.compress(packed)).decode())
 
     def glass(self, frame: Frame, box: Box) -> NDArray[np.bool_]:
-        """As `Tissue.glass` gives it."""
+        """Which pixels of `box` are surely glass, as `Tissue.glass` gives them."""
         rows = np.unpackbits(_packed_rows(self)[self.frame.rows_under(frame, box)], axis=1)
         return rows.take(self.frame.columns_under(frame, box), axis=1).astype(bool)
 

@@ -15,7 +15,7 @@ _BLOCK, _MAX_LEVELS_IN_A_BLOCK = 8, 16
 
 
 def content_hash(file: SlideFile) -> str:
-    """Of all its bytes or, so that a slide of gigabytes need not be read whole, of 16 MB spread over them."""
+    """A hash of a slide's bytes: of all or, so that gigabytes need not be read, of 16 MB spread over them."""
     if file.size <= _SAMPLES * _SAMPLE_BYTES and not file.scene:
         return file.digest()[:16]
     sizes = sorted((path.stat().st_size, path) for path in file.files)

@@ -1,16 +1,17 @@
 """Finds the slides that a command was given, by content, whether each is a file, a folder or a series."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.slides.reader import Slide, naming_failures
+from nnunet_ext.slides.sources.base import scans_among
 from nnunet_ext.slides.sources.dicom import series_uid
 from nnunet_ext.slides.sources.formats import Format, format_of, scenes_of
-from nnunet_ext.slides.sources.scenes import scans_among
 from nnunet_ext.storage.files import digest_of, read_text
 from nnunet_ext.storage.names import match_key
 from nnunet_ext.storage.pairing import masks_among, stem_of
@@ -22,6 +23,7 @@ SLIDE_SUFFIXES = IMAGE_SUFFIXES | {
 }
 # How far below a folder its DICOM files are looked for: exports nest them by study and series.
 _DICOM_DEPTH = 3
+_NO_SLIDE = "as no slides or images"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class SlideFile:
 
     @classmethod
     def at(cls, path: Path) -> "SlideFile":
+        """The slide in one file, with no side files and no choice of scene."""
         return cls(path, stem_of(path))
 
     @property
@@ -60,36 +63,38 @@ class SlideFile:
 
     @property
     def files(self) -> list[Path]:
-        return [
-            file
-            for part in (self.path, *self.parts)
-            for file in (sorted(filter(Path.is_file, part.rglob("*"))) if part.is_dir() else [part])
-        ]
+        files = []
+        for part in (self.path, *self.parts):
+            files += sorted(filter(Path.is_file, part.rglob("*"))) if part.is_dir() else [part]
+        return files
 
     @property
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
     def digest(self) -> str:
+        """A hash of every byte of its files."""
         return digest_of(self.files)
 
     def open(self) -> Slide:
+        """Opens the scan for reading."""
         return Slide(self.path, self.scene)
 
     def failure(self, problem: str) -> FileError:
+        """An error about this scan, which names its scene where the file has several."""
         return FileError(self.path, problem if self.scene_number is None else f"scene {self.scene_number} {problem}")
 
 
 @dataclass
 class FoundSlides:
-    """`passed_over` pairs an input with the reason."""
+    """What a search for slides found. `passed_over` pairs a path with the reason."""
 
     slides: list[SlideFile] = field(default_factory=list)
     failures: list[FileError] = field(default_factory=list)
     passed_over: list[tuple[Path, str]] = field(default_factory=list)
 
     def notes(self, used: Collection[Path | None] = ()) -> list[str]:
-        """A line for each reason, with every file that it holds for, except those `used` for something else."""
+        """Says what was passed over, a line for each reason, except the files that were `used` for something else."""
         by_reason = defaultdict(list)
         for path, reason in self.passed_over:
             if path not in used:
@@ -98,37 +103,35 @@ class FoundSlides:
 
 
 def find_slides(inputs: Sequence[Path], *, recursive: bool = False, leave_out: Collection[Path] = ()) -> FoundSlides:
-    """Each slide once. In a folder, the mask of another file is passed over."""
-    found, seen = FoundSlides(), set[tuple[Path, int]]()
-    for each in (path.absolute() for path in inputs):
-        here = FoundSlides()
-        if not each.exists():
-            here.failures.append(FileError(each, "does not exist. Check the path."))
-        elif each.is_dir() and not format_of(each):
-            _search_folder(each, here, recursive, leave_out)
-            if not here.slides and not here.failures:
-                here.failures.append(FileError(each, "holds no slide or image. Check the path."))
+    """Finds the slides among files and folders, each once. In a folder, the mask of another file is passed over."""
+    found = FoundSlides()
+    for path in map(Path.absolute, inputs):
+        if not path.exists():
+            found.failures.append(FileError(path, "does not exist. Check the path."))
+        elif path.is_dir() and not format_of(path):
+            count = len(found.slides) + len(found.failures)
+            _search_folder(path, found, recursive, leave_out)
+            if len(found.slides) + len(found.failures) == count:
+                found.failures.append(FileError(path, "holds no slide or image. Check the path."))
         else:
-            _add_named_file(each, here)
-        for slide in here.slides:
-            if (identity := (slide.path.resolve(), slide.scene)) not in seen:
-                seen.add(identity)
-                found.slides.append(slide)
-        found.failures += here.failures
-        found.passed_over += here.passed_over
-    return found
+            _add_named_file(path, found)
+    firsts: dict[tuple[Path, int], SlideFile] = {}
+    for slide in found.slides:
+        firsts.setdefault((slide.path.resolve(), slide.scene), slide)
+    return replace(found, slides=list(firsts.values()))
 
 
 def copies_among(slides: Sequence[SlideFile]) -> list[tuple[SlideFile, SlideFile]]:
-    """Each slide whose files have the same bytes as an earlier one's, after that one. Only equal sizes are read."""
+    """Pairs of a slide and a later one with the same bytes. Only slides of equal size are read."""
     by_size = defaultdict(list)
     for slide in slides:
         by_size[slide.size, slide.scene].append(slide)
     copies = []
-    for rivals in (rivals for rivals in by_size.values() if len(rivals) > 1):
-        firsts: dict[str, SlideFile] = {}
-        pairs = [(firsts.setdefault(slide.digest(), slide), slide) for slide in rivals]
-        copies += [(first, slide) for first, slide in pairs if first != slide]
+    for rivals in by_size.values():
+        if len(rivals) > 1:
+            firsts: dict[str, SlideFile] = {}
+            pairs = [(firsts.setdefault(slide.digest(), slide), slide) for slide in rivals]
+            copies += [(first, slide) for first, slide in pairs if first != slide]
     return copies
 
 
@@ -136,17 +139,25 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(folder.glob("[!.]*"))
 
 
-def _add_named_file(path: Path, found: FoundSlides) -> None:
+@contextmanager
+def _noting_failure(path: Path, found: FoundSlides) -> Iterator[None]:
+    """Adds a failure to read `path` to `found`, so that the search can go on."""
     try:
+        with naming_failures(path):
+            yield
+    except FileError as problem:
+        found.failures.append(problem)
+
+
+def _add_named_file(path: Path, found: FoundSlides) -> None:
+    with _noting_failure(path, found):
         if _format(path) is not Format.DICOM:
             _add_scans(SlideFile(path, stem_of(path), _side_files(path)), found)
             return
-        siblings = [each for each in _visible(path.parent) if each == path or _format(each) is Format.DICOM]
+        siblings = [file for file in _visible(path.parent) if file == path or _format(file) is Format.DICOM]
         series = _dicom_series(siblings, FoundSlides())
         own = [slide for slide in series if path in (slide.path, *slide.parts)]
         found.slides += own or [SlideFile.at(path)]
-    except FileError as problem:
-        found.failures.append(problem)
 
 
 def _format(path: Path) -> Format | None:
@@ -156,11 +167,10 @@ def _format(path: Path) -> Format | None:
 
 def _search_folder(folder: Path, found: FoundSlides, recursive: bool, leave_out: Collection[Path]) -> None:
     formats = {}
-    for path in (path for path in _visible(folder) if path not in leave_out):
-        try:
-            formats[path] = _format(path)
-        except FileError as problem:
-            found.failures.append(problem)
+    for path in _visible(folder):
+        if path not in leave_out:
+            with _noting_failure(path, found):
+                formats[path] = format_of(path)
     images = [path for path, kind in formats.items() if kind and kind is not Format.DICOM]
     sides = {path: _side_files(path) for path in images}
     taken = {part for parts in sides.values() for part in parts}
@@ -172,9 +182,10 @@ def _search_folder(folder: Path, found: FoundSlides, recursive: bool, leave_out:
         if path in masks:
             found.passed_over.append((path, "as masks of other files"))
         elif kind or (path.is_file() and path.suffix.lower() in SLIDE_SUFFIXES):
-            _add_scans(SlideFile(path, stem_of(path), sides.get(path, ())), found)
+            with _noting_failure(path, found):
+                _add_scans(SlideFile(path, stem_of(path), sides.get(path, ())), found)
         elif path.is_file():
-            found.passed_over.append((path, "as no slides or images"))
+            found.passed_over.append((path, _NO_SLIDE))
         elif recursive:
             _search_folder(path, found, recursive, leave_out)
         else:
@@ -191,7 +202,7 @@ def _search_for_dicom(folder: Path, found: FoundSlides) -> None:
             files = [path for path in entries if _format(path) is Format.DICOM]
             series = _dicom_series(files, found)
             found.slides += [replace(series[0], stem=folder.name)] if len(series) == 1 else series
-            found.passed_over += [(path, "as no slides or images") for path in entries if path not in files]
+            found.passed_over += [(path, _NO_SLIDE) for path in entries if path not in files]
             return
         subfolders = list(filter(Path.is_dir, entries))
         if len(subfolders) != 1:
@@ -204,16 +215,11 @@ def _dicom_series(files: Sequence[Path], found: FoundSlides) -> list[SlideFile]:
     """The `files` of one folder. A series is named by its largest file or, if it fills the folder, by that."""
     by_series = defaultdict(list)
     for path in files:
-        try:
-            with naming_failures(path):
-                series = series_uid(path)
-        except FileError as problem:
-            found.failures.append(problem)
-            continue
-        if series:
-            by_series[series].append(path)
-        else:
-            found.passed_over.append((path, "as no slides or images"))
+        with _noting_failure(path, found):
+            if series := series_uid(path):
+                by_series[series].append(path)
+            else:
+                found.passed_over.append((path, _NO_SLIDE))
     slides = []
     for members in by_series.values():
         largest, *others = sorted(members, key=lambda path: -path.stat().st_size)
@@ -231,22 +237,14 @@ def _side_files(path: Path) -> tuple[Path, ...]:
             return tuple(filter(Path.is_dir, [path.with_name(f"_{path.stem}_")]))
         case ".vms" | ".vmu":
             listed = {match_key(line.partition("=")[2]) for line in read_text(path).splitlines()}
-            return tuple(each for each in _visible(path.parent) if match_key(each.name) in listed)
+            return tuple(file for file in _visible(path.parent) if match_key(file.name) in listed)
     return ()
 
 
 def _add_scans(file: SlideFile, found: FoundSlides) -> None:
     if file.path.suffix.lower() in (".mrxs", ".vsi") and not file.parts:
-        found.failures.append(
-            file.failure("holds only previews: the folder with its scan is not beside it. Copy both.")
-        )
-        return
-    try:
-        with naming_failures(file.path):
-            scenes = scenes_of(file.path)
-    except FileError as problem:
-        found.failures.append(problem)
-        return
+        raise file.failure("holds only previews: the folder with its scan is not beside it. Copy both.")
+    scenes = scenes_of(file.path)
     if len(scenes) <= 1:
         found.slides.append(file)
         return

@@ -1,7 +1,7 @@
 """What a slide's annotations mean once their classes and holes are resolved, over all rounds of correction."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,12 +66,16 @@ class Labelling:
     tells_objects_apart: bool = True
     keeps_grid: bool = False
     reviews: Sequence[Review] = ()
-    runs: frozenset[str] = field(default_factory=frozenset)
+    runs: frozenset[str] = frozenset()
 
     @classmethod
     def drawn(cls, annotations: Annotations, classes: ClassMap, **fields: Any) -> "Labelling":
-        """Where shapes overlap, background and ignored ones cut all but their islands, and then the smaller wins."""
-        meanings, ignore_label = classes.resolve(annotations.names, annotations.from_mask), classes.ignore_label
+        """The labelling that one file's shapes give. `fields` are further fields of it.
+
+        Where shapes overlap, background and ignored ones cut all but their islands, and then the smaller wins.
+        """
+        meanings = classes.resolve(annotations.names, annotations.from_mask)
+        ignore_label = classes.ignore_label
         marks, regions = [], []
         for shape in annotations.shapes:
             meaning = meanings[shape.name]
@@ -84,7 +88,8 @@ class Labelling:
         of_classes = [position for position, mark in enumerate(marks) if 0 < mark.label < ignore_label]
         if annotations.from_mask:
             # A mask's values cannot overlap, so its classes lie beside its region and not in it.
-            regions += [mark.geometry for mark in marks] if regions else []
+            if regions:
+                regions += [mark.geometry for mark in marks]
             has_objects = all(marks[position].instance is not None for position in of_classes)
         else:
             exclusions = [mark.geometry for mark in marks if mark.label in (0, ignore_label)]
@@ -100,11 +105,11 @@ class Labelling:
         return self.is_drafted or bool(self.reviews)
 
     def is_of_a_class(self, mark: Mark) -> bool:
-        """False for background and for what is ignored."""
+        """Whether `mark` is neither background nor ignored."""
         return 0 < mark.label < self.ignore_label
 
     def as_reference(self) -> "Labelling":
-        """What may be scored: it ignores all that a model had a hand in."""
+        """The labelling that may be scored, which ignores all that a model had a hand in."""
         if self.is_drafted:
             return Labelling(self.ignore_label, is_exhaustive=False)
         ignored = [Review(review.box, [Mark(review.box, self.ignore_label)]) for review in self.reviews]
@@ -120,11 +125,12 @@ class Labelling:
 
 
 def geometries_of(marks: Iterable[Mark | Shape]) -> NDArray[np.object_]:
+    """The geometries of marks or shapes, as an array for shapely's functions."""
     return np.array([mark.geometry for mark in marks], dtype=object)
 
 
 def polygons_of(geometry: BaseGeometry) -> BaseGeometry:
-    """Without the lines and points that cutting can leave."""
+    """`geometry` without the lines and points that cutting can leave."""
     if not isinstance(geometry, shapely.GeometryCollection):
         return geometry if geometry.area else shapely.Polygon()
     return shapely.union_all([part for part in geometry.geoms if part.area])
@@ -139,7 +145,8 @@ def inside(marks: Sequence[Mark], box: BaseGeometry, index: shapely.STRtree) -> 
 
 def outside(marks: Sequence[Mark], boxes: Sequence[BaseGeometry]) -> list[Mark]:
     """The marks, without what lies in any of `boxes`."""
-    kept, covered = list(marks), shapely.union_all(boxes)
+    kept = list(marks)
+    covered = shapely.union_all(boxes)
     for position in shapely.STRtree(geometries_of(marks)).query(covered, predicate="intersects"):
         kept[position] = replace(kept[position], geometry=polygons_of(kept[position].geometry.difference(covered)))
     return [mark for mark in kept if mark.geometry.area]
@@ -158,7 +165,7 @@ def chained(layers: Iterable[Iterable[Mark]]) -> list[Mark]:
 
 
 def joined_at_seams(layers: Sequence[Sequence[Mark]]) -> list[Mark]:
-    """The marks of areas that lie side by side. An object that goes on from one area into the next stays one."""
+    """Joins the marks of areas that lie side by side, so that an object that crosses a seam stays one."""
     marks = chained(layers)
     layer_of = np.repeat(np.arange(len(layers)), [len(layer) for layer in layers])
     labels, geometries = np.array([mark.label for mark in marks]), geometries_of(marks)
@@ -211,16 +218,16 @@ def as_one_object(marks: Sequence[Mark], pairs: Pairs) -> list[Mark]:
     return joined
 
 
-def alike(first: NDArray[np.object_], second: NDArray[np.object_], least_overlap: float) -> Pairs:
-    """The pairs of a geometry of each whose intersection is at least that share of their union."""
+def alike(first: NDArray[np.object_], second: NDArray[np.object_], min_iou: float) -> Pairs:
+    """The pairs of positions in `first` and `second` whose intersection over union is at least `min_iou`."""
     pairs = shapely.STRtree(second).query(first).T
     areas = np.column_stack([shapely.area(first)[pairs[:, 0]], shapely.area(second)[pairs[:, 1]]])
     # The overlap of their bounds rules out most neighbours at little cost.
     bounds = shapely.bounds(first)[pairs[:, 0]], shapely.bounds(second)[pairs[:, 1]]
     sides = np.minimum(*bounds)[:, 2:] - np.maximum(*bounds)[:, :2]
-    is_possible = np.minimum(sides.prod(axis=1), areas.min(axis=1)) >= least_overlap * areas.max(axis=1)
+    is_possible = np.minimum(sides.prod(axis=1), areas.min(axis=1)) >= min_iou * areas.max(axis=1)
     if first is second:
         is_possible &= pairs[:, 0] < pairs[:, 1]
     pairs, areas = pairs[is_possible], areas[is_possible]
     shared = shapely.area(shapely.intersection(first[pairs[:, 0]], second[pairs[:, 1]]))
-    return np.asarray(pairs[shared >= least_overlap * (areas.sum(axis=1) - shared)])
+    return np.asarray(pairs[shared >= min_iou * (areas.sum(axis=1) - shared)])

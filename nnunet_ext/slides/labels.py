@@ -1,4 +1,4 @@
-"""From one slide's labelling to its lesions, and to the labels of any region."""
+"""From one slide's labelling to its objects, and to the labels of any region."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -21,7 +21,8 @@ class SlideLabels:
     """
 
     def __init__(self, labelling: Labelling, tissue: Tissue | None = None) -> None:
-        self.labelling, self._tissue = labelling, tissue
+        self.labelling = labelling
+        self._tissue = tissue
         self.ignore_label, self.is_partial = labelling.ignore_label, labelling.is_partial
         self.reviewed: BaseGeometry = shapely.union_all([review.box for review in labelling.reviews])
         self.region = labelling.region
@@ -52,17 +53,20 @@ class SlideLabels:
 
     @cached_property
     def background_marks(self) -> list[shapely.Polygon]:
-        """What a partly marked slide has, besides its lesions, to learn from."""
+        """The areas of a partly marked slide that are known to be background, or were checked in full."""
+        if not self.is_partial:
+            return []
         marks = [*self.drawn_background, self.reviewed if self.region is None else self.region]
-        return [part for part in shapely.get_parts(marks) if part.area > 0] if self.is_partial else []
+        return [part for part in shapely.get_parts(marks) if part.area > 0]
 
     @cached_property
     def lesions(self) -> list[shapely.Polygon]:
-        """Each connected area of one class inside the region of interest, however many shapes it was stored as."""
+        """The objects: each connected area of one class in the region of interest, however many shapes it is."""
         areas = []
         for label in range(1, self.ignore_label):
             areas += _joined([mark.geometry for mark in self._marks if mark.label == label])
-        if (region := self.region) is not None and not self.is_partial:
+        region = self.region
+        if region is not None and not self.is_partial:
             reached = [area for area in areas if region.intersects(area)]
             areas = [area if region.contains_properly(area) else area.intersection(region) for area in reached]
         return [part for area in areas for part in shapely.get_parts(area) if part.area > 0]
@@ -82,15 +86,16 @@ class SlideLabels:
         return {hit: self._marks[hit] for hit in hits.tolist()}
 
     def rasterize(self, frame: Frame, box: Box) -> NDArray[np.uint8]:
+        """The label of each pixel of `box`."""
         labels = np.full((box.height, box.width), 0 if self.labelling.is_exhaustive else self.ignore_label, np.uint8)
         if self.is_partial:
             assert self._tissue
             labels[self._tissue.within(frame, box, with_margin=True)] = self.ignore_label
-            burn(labels, [] if self.region is None else [(self.region, 0)], frame, box)
+            if self.region is not None:
+                burn(labels, [(self.region, 0)], frame, box)
         painted = [(self.reviewed, 0)] if self.labelling.reviews else []
-        burn(
-            labels, painted + [(mark.geometry, mark.label) for mark in self._marks_in(frame, box).values()], frame, box
-        )
+        painted += [(mark.geometry, mark.label) for mark in self._marks_in(frame, box).values()]
+        burn(labels, painted, frame, box)
         if self.region is not None and not self.is_partial:
             labels[~pixels_inside(self.region, frame, box)] = self.ignore_label
         return labels

@@ -9,7 +9,7 @@ _MIN_PADDING, _MAX_PADDING = 16, 1024
 
 
 def true_downsamples(sizes: Sequence[Size], tile: int) -> dict[int, float]:
-    """By level. `sizes` are (width, height) from level 0 on, and `tile` is the side of the file's tiles.
+    """Each level's downsample, from the (width, height) of all levels and the side of the file's tiles.
 
     Sizes are rounded, and some writers pad them too: 57.375 by size can be a true 64. A level that could have either
     of two downsamples is left out. Such levels are small, so reading a finer one costs little.
@@ -17,10 +17,10 @@ def true_downsamples(sizes: Sequence[Size], tile: int) -> dict[int, float]:
     downsamples = {0: 1.0}
     for level, size in enumerate(sizes[1:], start=1):
         above = max(downsamples.values())
-        candidates = [each for each in possible_downsamples(sizes[0], size, tile) if each > above]
+        candidates = [factor for factor in possible_downsamples(sizes[0], size, tile) if factor > above]
         # Pyramids go down in whole steps, and most in powers of two.
-        candidates = [each for each in candidates if each % above == 0] or candidates
-        exact = [each for each in candidates if is_rounded_from(sizes[0], size, each)]
+        candidates = [factor for factor in candidates if factor % above == 0] or candidates
+        exact = [factor for factor in candidates if is_rounded_from(sizes[0], size, factor)]
         if is_power_of_two(above) and (above > 1 or any(map(is_power_of_two, exact))):
             candidates = list(filter(is_power_of_two, candidates)) or candidates
         if len(candidates) == 1:
@@ -29,15 +29,17 @@ def true_downsamples(sizes: Sequence[Size], tile: int) -> dict[int, float]:
 
 
 def is_power_of_two(downsample: float) -> bool:
+    """Whether `downsample` is 1, 2, 4, 8 and so on."""
     return math.log2(downsample).is_integer()
 
 
 def is_rounded_from(full: Size, size: Size, downsample: float) -> bool:
+    """Whether `size` is `full` divided by `downsample`, rounded either way."""
     return all(abs(side / downsample - reduced) < 1 for side, reduced in zip(full, size, strict=True))
 
 
 def possible_downsamples(full: Size, size: Size, tile: int) -> list[float]:
-    """Each by which an image of `size` could have been made from one of `full`."""
+    """The downsamples by which an image of `size` could have been made from one of `full`."""
     # Padding can even give the exact size of a finer level: 256 pixels in a tile of 512, for one.
     fills_whole_tiles = all(side % tile == 0 for side in size)
     by_size = max(full) / size[full.index(max(full))]
@@ -52,9 +54,9 @@ def possible_downsamples(full: Size, size: Size, tile: int) -> list[float]:
 
 def _whole_downsamples(full: Size, size: Size, padding: int) -> list[float]:
     """The whole numbers that give `size` once it has grown by less than `padding`."""
-    least = max(1, int(max(side / (reduced + 1) for side, reduced in zip(full, size, strict=True))))
+    lowest = max(1, int(max(side / (reduced + 1) for side, reduced in zip(full, size, strict=True))))
     return [
-        float(each)
-        for each in range(least, 4 * least + 4)
-        if all(-1 < reduced - side / each < padding for side, reduced in zip(full, size, strict=True))
+        float(factor)
+        for factor in range(lowest, 4 * lowest + 4)
+        if all(-1 < reduced - side / factor < padding for side, reduced in zip(full, size, strict=True))
     ]

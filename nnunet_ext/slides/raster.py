@@ -17,7 +17,7 @@ from nnunet_ext.slides.geometry import Box, Frame
 # Whole-number outlines often run exactly through pixel centres. This gives each such pixel to one side.
 _NUDGE = 1e-4
 # GDAL goes through all of a polygon's edges for each row, so an intricate one is painted in strips.
-_MAX_VERTICES, _FEWEST_ROWS = 10_000, 32
+_MAX_VERTICES, _MIN_ROWS = 10_000, 32
 # rasterio and shapely's `is_valid` change the warning filters, which all threads share.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -42,7 +42,7 @@ def _burn(canvas: NDArray[Any], geometries: NDArray[np.object_], values: NDArray
     parts, values = parts[has_area], values[owners[has_area]]
     if not len(parts):
         return
-    if box.height > _FEWEST_ROWS and shapely.get_num_coordinates(parts).max() > _MAX_VERTICES:
+    if box.height > _MIN_ROWS and shapely.get_num_coordinates(parts).max() > _MAX_VERTICES:
         upper = Box(box.left, box.top, box.width, box.height // 2)
         for half in (upper, Box(box.left, upper.bottom, box.width, box.height - upper.height)):
             _burn(canvas[half.within(box)], parts, values, frame, half)
@@ -57,6 +57,7 @@ def _burn(canvas: NDArray[Any], geometries: NDArray[np.object_], values: NDArray
 
 
 def pixels_inside(geometry: BaseGeometry, frame: Frame, box: Box) -> NDArray[np.bool_]:
+    """Which pixels of `box` have their centre in `geometry`."""
     inside = np.zeros((box.height, box.width), np.uint8)
     burn(inside, [(geometry, 1)], frame, box)
     return inside.view(bool)
@@ -68,7 +69,7 @@ def pixel_centres(points: NDArray[np.float64], frame: Frame) -> NDArray[np.objec
 
 
 def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
-    """A valid polygon along pixel edges for each 4-connected part of `values` that is not 0, and each one's value."""
+    """Outlines each 4-connected area of `values` that is not 0, as valid polygons along pixel edges, with values."""
     if values.min() == values.max():
         count = int(values[0, 0] != 0)
         return np.full(count, shapely.box(*frame.extent(box))), np.full(count, values[0, 0], np.int64)
@@ -77,7 +78,7 @@ def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> tuple[NDArray[np
     outlines = [outline["coordinates"] for outline, _ in found]
     rings = list(itertools.chain.from_iterable(outlines))
     numbers = itertools.chain.from_iterable(itertools.chain.from_iterable(rings))
-    offsets = tuple(np.cumsum([0, *map(len, each)]) for each in (rings, outlines))
+    offsets = tuple(np.cumsum([0, *map(len, lists)]) for lists in (rings, outlines))
     polygons = shapely.from_ragged_array(
         shapely.GeometryType.POLYGON, np.fromiter(numbers, float).reshape(-1, 2), offsets
     )

@@ -17,24 +17,25 @@ from nnunet_ext.slides.sources.base import Source
 from nnunet_ext.slides.sources.formats import ImageSource, open_source
 from nnunet_ext.slides.sources.jpeg_tiles import REDUCTIONS
 
-_LARGEST_READ = 2048
+_MAX_READ_SIDE = 2048
 # A reduction may be this much too coarse: most scans at 40x are a little above 0.25 um a pixel.
 _ENLARGEMENT = 1.05
 
 
 @contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
-    """The readers of damaged files raise errors of many unrelated types, none of which names the file."""
+    """Turns any error in reading `path` into a `FileError`. Readers raise many types, and none names the file."""
     try:
         yield
     except (UserError, MemoryError):
         raise
     except Exception as error:
-        raise FileError(path, f"cannot be read ({error or type(error).__name__}). Copy or export it again.") from error
+        cause = str(error) or type(error).__name__
+        raise FileError(path, f"cannot be read ({cause}). Copy or export it again.") from error
 
 
 class Slide:
-    """Can be shared between threads, not processes. After a failed read, open the slide again."""
+    """An open slide of any format. Threads can share it, but not processes. After a failed read, open it again."""
 
     def __init__(self, path: Path, scene: int = 0, source: Source | None = None) -> None:
         """With a `source` that is open already, `path` only names the slide in errors."""
@@ -57,6 +58,7 @@ class Slide:
         self._source.close()
 
     def frame_at(self, wanted: Resolution, level0: Resolution) -> Frame:
+        """The frame at the `wanted` resolution, or that of a level which is within `LEVEL_TOLERANCE` of it."""
         scales = (wanted.x / level0.x, wanted.y / level0.y)
         for downsample in self._source.downsamples.values():
             if all(abs(scale / downsample - 1) <= LEVEL_TOLERANCE for scale in scales):
@@ -64,29 +66,32 @@ class Slide:
         return Frame.over(self.box, *scales)
 
     def thumbnail_frame(self, longest_side: int, finest_scale: float = 1) -> Frame:
+        """The finest frame that fits in `longest_side` and has a scale of at least `finest_scale`."""
         scale = max(self.box.width / longest_side, self.box.height / longest_side, finest_scale, 1)
         return Frame.over(self.box, scale, scale)
 
     def read(self, frame: Frame, box: Box, directly: bool = True) -> NDArray[np.uint8]:
-        """(height, width, 3). What is unscanned or outside the slide has the slide's background colour.
+        """The RGB pixels of `box`, as (height, width, 3). What is unscanned or outside has the background colour.
 
         Unless read `directly`, every pixel comes from the format's own reader at the full size of its level.
         """
         finest = min(frame.scale_x, frame.scale_y)
         downsamples = self._source.downsamples if directly else self._source.thumbnail_downsamples
-        number = max((key for key, each in downsamples.items() if each <= finest * (1 + LEVEL_TOLERANCE)), default=0)
+        max_downsample = finest * (1 + LEVEL_TOLERANCE)
+        number = max((number for number in downsamples if downsamples[number] <= max_downsample), default=0)
         too_fine_by = finest / downsamples[number] if directly else None
         level = _Level(self._source, number, downsamples[number], self.box, too_fine_by)
         step_x, step_y = frame.scale_x / level.downsample, frame.scale_y / level.downsample
-        parts = list(box.overlap(frame.box).tiles(max(1, int(_LARGEST_READ / max(step_x, step_y, 1)))))
+        block_side = max(1, int(_MAX_READ_SIDE / max(step_x, step_y, 1)))
+        blocks = list(box.overlap(frame.box).tiles(block_side))
         with naming_failures(self.path):
-            if parts == [box]:
+            if blocks == [box]:
                 return level.resampled(box, step_x, step_y)
             pixels = np.empty((box.height, box.width, 3), np.uint8)
             if box.overlap(frame.box) != box:
                 pixels[:] = self._source.background
-            for part in parts:
-                pixels[part.within(box)] = level.resampled(part, step_x, step_y)
+            for block in blocks:
+                pixels[block.within(box)] = level.resampled(block, step_x, step_y)
         return pixels
 
 
@@ -96,15 +101,13 @@ class _Level:
     def __init__(self, source: Source, number: int, downsample: float, level0: Box, too_fine_by: float | None) -> None:
         self._source, self._number = source, number
         self._tiles = source.jpeg_tiles.get(number) if too_fine_by else None
-        fitting = [each for each in REDUCTIONS if self._tiles and too_fine_by and each <= too_fine_by * _ENLARGEMENT]
-        self._reduction = max(fitting, default=1)
+        self._reduction = 1
+        if self._tiles and too_fine_by:
+            self._reduction = max((factor for factor in REDUCTIONS if factor <= too_fine_by * _ENLARGEMENT), default=1)
         self.downsample = downsample * self._reduction
-        width, height = (side // self._reduction for side in source.sizes[number])
         # Without any padding.
-        width, height = (
-            min(width, int(level0.width / self.downsample)),
-            min(height, int(level0.height / self.downsample)),
-        )
+        width = min(source.sizes[number][0] // self._reduction, int(level0.width / self.downsample))
+        height = min(source.sizes[number][1] // self._reduction, int(level0.height / self.downsample))
         self._box = Box(0, 0, max(width, 1), max(height, 1))
 
     def resampled(self, box: Box, step_x: float, step_y: float) -> NDArray[np.uint8]:

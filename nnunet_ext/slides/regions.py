@@ -17,7 +17,7 @@ from nnunet_ext.imaging.classes import ANY_OTHER, EXCLUSION_NAME, REVIEWED_NAME,
 from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME
 from nnunet_ext.options.shared import AnnotationOptions
 from nnunet_ext.slides.annotations.finding import find_annotations
-from nnunet_ext.slides.annotations.loading import AnnotatedSlide, LabelSource, LoadedLabels, label_sources
+from nnunet_ext.slides.annotations.loading import AnnotatedSlide, LabelSource, label_sources
 from nnunet_ext.slides.annotations.shapes import UNCLASSIFIED, Annotations, Shape, cut_out, is_island
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.inputs import SlideFile
@@ -62,7 +62,9 @@ class RegionFiles:
     reading: AnnotationOptions = AnnotationOptions()
 
     def for_slides(self, slides: Sequence[SlideFile]) -> dict[SlideFile, LabelSource]:
-        found, heading = find_annotations(slides, self.folder), "Nothing was segmented:"
+        """Finds and checks each slide's file. A slide without one stops the run."""
+        found = find_annotations(slides, self.folder)
+        heading = "Nothing was segmented:"
         lacking = f"has no regions in {self.folder}. Add a file of its name, or leave the slide out."
         refuse_all(heading, found.problems or [slide.failure(lacking) for slide in slides if slide not in found.of])
         annotated = [AnnotatedSlide(slide, found.of[slide]) for slide in slides]
@@ -73,7 +75,8 @@ class RegionFiles:
             # Masks that are not black and white have a value for each region.
             sources, _ = label_sources(annotated, REGION_CLASSES, reading.but(instances=True), heading)
             sources = [
-                replace(each, legend=each.legend and replace(each.legend, shares_values=True)) for each in sources
+                replace(source, legend=replace(source.legend, shares_values=True)) if source.legend else source
+                for source in sources
             ]
         return dict(zip(slides, sources, strict=True))
 
@@ -97,12 +100,12 @@ class Regions:
 
     def __init__(self, members: Sequence[Region]) -> None:
         self.members = list(members)
-        self.geometries = np.array([each.geometry for each in members], dtype=object)
+        self.geometries = np.array([region.geometry for region in members], dtype=object)
         self._index = shapely.STRtree(self.geometries)
 
     @classmethod
     def drawn_as(cls, annotations: Annotations) -> "Regions":
-        """Every outline that is no hole, as in the files that `segment` writes. `load_regions` reads a user's."""
+        """The regions in a file that `segment` wrote: every outline but holes. `load_regions` reads a user's."""
         return cls([region for region in _regions_of(annotations) if region.geometry.area > 0])
 
     @cached_property
@@ -111,17 +114,17 @@ class Regions:
 
     @cached_property
     def edge(self) -> BaseGeometry:
-        """Of all together, ready for many questions."""
+        """The boundary of all regions together, prepared for many queries."""
         edge = self.union.boundary
         shapely.prepare(edge)
         return edge
 
     def meeting(self, frame: Frame, box: Box) -> list[int]:
-        """The numbers of those that `box` may reach."""
+        """The numbers of the regions that `box` may reach."""
         return sorted(self._index.query(shapely.box(*frame.extent(box)), predicate="intersects").tolist())
 
     def within(self, frame: Frame, box: Box) -> NDArray[np.bool_]:
-        """Which pixels of `box` lie in any."""
+        """Which pixels of `box` lie in any region."""
         inside = np.zeros((box.height, box.width), bool)
         for number in self.meeting(frame, box):
             inside |= pixels_inside(self.geometries[number], frame, box)
@@ -150,9 +153,8 @@ def load_regions(source: LabelSource, slide: Slide, tissue: Tissue) -> tuple[Reg
     warnings += [f"{path.name} {doubt}" for doubt in _doubts(regions, found.shapes, shapes)]
     # Only what is measured must lie on tissue: missing cores mostly do not.
     marks = [Mark(geometry, 1) for geometry in regions.geometries]
-    loaded = LoadedLabels(found, SlideLabels(Labelling(REGION_CLASSES.ignore_label, marks), tissue), warnings=warnings)
-    source.check_placement(path, slide, tissue, loaded.labels, loaded)
-    return regions, loaded.warnings
+    labels = SlideLabels(Labelling(REGION_CLASSES.ignore_label, marks), tissue)
+    return regions, warnings + source.check_placement(path, slide, tissue, labels)
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,7 @@ def _is_hole(shape: Shape) -> bool:
 
 
 def _is_draft(shape: Shape) -> bool:
-    """By its stamp alone: a model's earlier outline can follow a region's edge, so likeness would drop real regions."""
+    """Whether a model drew it, by its stamp alone: a draft can follow a region's edge, so likeness would mislead."""
     if _is_hole(shape):
         # Any other hole is the user's, also a draft that they gave the class of one.
         return bool(_HOLE_OF_A_DRAFT.match(shape.title))
@@ -234,10 +236,12 @@ def _doubts(regions: Regions, in_file: Sequence[Shape], used: Sequence[Shape]) -
 
 
 def _regions_of(annotations: Annotations) -> list[Region]:
-    """Each with a name of its own. One that holes cover wholly is empty, so that the others keep their numbers."""
+    """A uniquely named region for each object. One that holes cover is empty, so that others keep their numbers."""
     shapes = _in_mask(annotations) if annotations.from_mask else _outlined(annotations.shapes)
     titles = [shape.title or ("region" if shape.name == UNCLASSIFIED else shape.name) for shape in shapes]
-    uses, last_number, taken, regions = Counter(titles), Counter[str](), set(titles), []
+    uses, last_number = Counter(titles), Counter[str]()
+    taken = set(titles)
+    regions = []
     for shape, title in zip(shapes, titles, strict=True):
         name = title
         while uses[title] > 1 and name in taken:
@@ -267,7 +271,8 @@ def _outlined(shapes: Sequence[Shape]) -> list[Shape]:
     holes = [shape for shape in shapes if _is_hole(shape)]
     whole = [shapely.union_all([part.geometry for part in parts]) for parts in objects]
     remains = cut_out(whole, [hole.geometry for hole in holes if _allows_islands(hole)])
-    index, outlined = shapely.STRtree(geometries_of(holes)), []
+    index = shapely.STRtree(geometries_of(holes))
+    outlined = []
     for (first, *_), geometry in zip(objects, remains, strict=True):
         near = [holes[hit] for hit in np.sort(index.query(geometry, predicate="intersects"))]
         # Nobody draws a core as an island.

@@ -19,8 +19,9 @@ Override = Resolution | Path | Mapping[str, Resolution]
 
 @dataclass(frozen=True)
 class StatedResolution:
-    """`override` beats what files record: for all, or by slide from a table. `fill` is for those that record none.
+    """What is said of the slides' resolution, beside what their files record.
 
+    `override` beats the files: for all, or by slide from a table. `fill` is for those that record none.
     `assumed` is a last resort that the user did not state, such as a cohort's published resolution.
     """
 
@@ -31,7 +32,7 @@ class StatedResolution:
 
 @dataclass
 class Resolutions:
-    """Of level 0. `notes` name the slides whose resolution is not their file's."""
+    """Each slide's level-0 resolution, or its failure. `notes` name the slides where it is not their file's."""
 
     of: dict[SlideFile, Resolution] = field(default_factory=dict)
     failures: list[FileError] = field(default_factory=list)

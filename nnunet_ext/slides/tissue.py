@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
 from nnunet_ext.slides.reader import Slide
-from nnunet_ext.slides.sources.formats import ArraySource
+from nnunet_ext.slides.sources.formats import ImageSource
 
 _THUMBNAIL_MPP = 8.0
 # Wider than any glass at that resolution. A coarser thumbnail would average the walls of fat away.
@@ -33,6 +33,8 @@ _UNEVEN_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Tissue:
+    """Where a slide has tissue: a `mask` over its `thumbnail`, both in `frame`."""
+
     frame: Frame
     thumbnail: NDArray[np.uint8]
     mask: NDArray[np.bool_]
@@ -81,15 +83,17 @@ class Tissue:
         return ~self.within(frame, box, with_margin=True)
 
     def digest(self) -> str:
-        """Equal for copies of one slide."""
+        """A hash of the thumbnail, which is equal for copies of one slide."""
         return hashlib.sha256(np.ascontiguousarray(self.thumbnail).data).hexdigest()[:16]
 
     def share_of(self, extent: Extent) -> float:
+        """The share of `extent` that is tissue, from 0 to 1."""
         box = self.frame.covering(extent)
         return 0.0 if box.is_empty else float(self.mask[box.within(self.frame.box)].mean())
 
 
 def find_tissue(slide: Slide, level0: Resolution) -> Tissue:
+    """Reads a slide's thumbnail and finds the tissue on it."""
     frame = slide.thumbnail_frame(_THUMBNAIL_SIDE, finest_scale=_THUMBNAIL_MPP / max(level0))
     # Datasets and models know a slide by the hash of these very pixels.
     thumbnail = slide.read(frame, frame.box, directly=False)
@@ -97,29 +101,30 @@ def find_tissue(slide: Slide, level0: Resolution) -> Tissue:
 
 
 def glass_in_image(pixels: NDArray[np.uint8], resolution: Resolution) -> NDArray[np.bool_]:
-    """What `segment` would take for glass in a file of these pixels."""
-    slide = Slide(Path("The image"), source=ArraySource(pixels))
+    """Which pixels of an image in memory `segment` would take for glass."""
+    slide = Slide(Path("The image"), source=ImageSource((pixels.shape[1], pixels.shape[0]), lambda: pixels))
     return find_tissue(slide, resolution).glass(Frame.over(slide.box, 1, 1), slide.box)
 
 
 def tissue_mask(thumbnail: NDArray[np.uint8], mpp: float) -> NDArray[np.bool_]:
-    """Stained pixels, and the fat and lumina that they enclose."""
+    """Which pixels of a thumbnail are tissue: stained ones, and the fat and lumina that they enclose."""
     step = max(3, max(thumbnail.shape) // 700)
     glass = _glass_colour(thumbnail[::step, ::step].reshape(-1, 3).astype(np.int16))
     whole = Box(0, 0, thumbnail.shape[1], thumbnail.shape[0])
     mask = np.empty(thumbnail.shape[:2], bool)
-    for part in whole.tiles(512):
-        around = part.grown(8).overlap(whole)
-        mask[part.within(whole)] = stained(thumbnail[around.within(whole)], glass)[part.within(around)]
+    for block in whole.tiles(512):
+        around = block.grown(8).overlap(whole)
+        mask[block.within(whole)] = stained(thumbnail[around.within(whole)], glass)[block.within(around)]
     reach = 2 * round(_GAP / mpp / 2) + 1
     # With glass all around, so that the gap between tissue and the slide's edge stays open.
     closed = ndimage.minimum_filter(ndimage.maximum_filter(np.pad(mask, reach), reach), reach)
     mask = closed[reach:-reach, reach:-reach]
-    mask = ~_without_small_parts(~mask, (_LUMEN / mpp) ** 2, (_CUT_LUMEN / mpp) ** 2)
-    return _without_small_parts(mask, (_SPECK / mpp) ** 2, (_SPECK / mpp) ** 2)
+    mask = ~_without_small_areas(~mask, (_LUMEN / mpp) ** 2, (_CUT_LUMEN / mpp) ** 2)
+    return _without_small_areas(mask, (_SPECK / mpp) ** 2, (_SPECK / mpp) ** 2)
 
 
 def stained(pixels: NDArray[np.uint8], glass: NDArray[np.int16]) -> NDArray[np.bool_]:
+    """Which pixels differ from the colour of the `glass` as tissue does."""
     red, green, blue = (pixels[..., channel].astype(np.int16) for channel in range(3))
     brightest, darkest = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
     red, green, blue = red - glass[0], green - glass[1], blue - glass[2]
@@ -139,12 +144,14 @@ def _glass_colour(pixels: NDArray[np.int16]) -> NDArray[np.int16]:
     return np.median(candidates, axis=0).astype(np.int16) if len(candidates) else np.full(3, 255, np.int16)
 
 
-def _without_small_parts(mask: NDArray[np.bool_], least_inside: float, least_at_edge: float) -> NDArray[np.bool_]:
-    """The areas are in pixels. A part of half the mask, or one that runs across it, is never small."""
-    parts, count = ndimage.label(mask)
-    least_area = np.full(count + 1, min(least_inside, mask.size / 2))
-    least_area[np.concatenate([parts[0], parts[-1], parts[:, 0], parts[:, -1]])] = min(least_at_edge, mask.size / 2)
-    least_area[np.intersect1d(parts[0], parts[-1])] = least_area[np.intersect1d(parts[:, 0], parts[:, -1])] = 0
-    # Row by row, since counting and indexing would each copy the whole array at 64 bits.
-    kept = sum(np.bincount(rows.ravel(), minlength=count + 1) for rows in np.array_split(parts, 16)) >= least_area
-    return mask & np.concatenate([np.asarray(kept)[rows] for rows in np.array_split(parts, 16)])
+def _without_small_areas(mask: NDArray[np.bool_], min_inside: float, min_at_edge: float) -> NDArray[np.bool_]:
+    """`mask` without connected areas of fewer pixels. One of half the mask, or that runs across it, is never small."""
+    areas, count = ndimage.label(mask)
+    top, bottom, left, right = areas[0], areas[-1], areas[:, 0], areas[:, -1]
+    min_size = np.full(count + 1, min(min_inside, mask.size / 2))
+    min_size[np.concatenate([top, bottom, left, right])] = min(min_at_edge, mask.size / 2)
+    min_size[np.intersect1d(top, bottom)] = min_size[np.intersect1d(left, right)] = 0
+    # In strips, since counting and indexing would each copy the whole array at 64 bits.
+    strips = np.array_split(areas, 16)
+    kept = sum(np.bincount(strip.ravel(), minlength=count + 1) for strip in strips) >= min_size
+    return mask & np.concatenate([np.asarray(kept)[strip] for strip in strips])

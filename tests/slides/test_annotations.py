@@ -80,7 +80,7 @@ def test_islands_and_exclusions_in_any_order(tmp_path, write):
         )
 
 
-def test_a_large_exclusion_cuts_a_small_lesion_that_it_only_touches(tmp_path):
+def test_a_large_exclusion_cuts_a_small_object_that_it_only_touches(tmp_path):
     annotations = read_outlines(write_asap(tmp_path / "a", [("cut", square(10, 0, 80)), ("t", square(0, 0, 20))]))
     assert labels_of(annotations, "t=1", "cut=0").sum() == 200
 
@@ -199,7 +199,7 @@ def test_unusable_files_are_named(tmp_path, content, message):
 
 def test_an_oversized_file_is_refused_unread(tmp_path):
     with (tmp_path / "a").open("wb") as file:
-        file.truncate(reading.LARGEST_FILE_MB * 2**20 + 1)
+        file.truncate(reading.MAX_FILE_MB * 2**20 + 1)
     with pytest.raises(FileError, match="larger than"):
         read_outlines(tmp_path / "a")
 

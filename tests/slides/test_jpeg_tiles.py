@@ -4,6 +4,7 @@ import numpy as np
 import openslide
 import pytest
 import tifffile
+import zarr
 from PIL import Image
 
 from dataset_conversion.synthetic import synthetic_tissue
@@ -24,7 +25,9 @@ def assert_reads_as_openslide(path, monkeypatch):
     with openslide.OpenSlide(path) as file:
         whole = file.read_region((0, 0), 0, (880, 640)).convert("RGB")
     with Slide(path) as slide:
-        monkeypatch.setattr(type(slide._source), "read", None)
+        # No tile may be left to the format's own reader.
+        monkeypatch.setattr(openslide.OpenSlide, "read_region", None)
+        monkeypatch.setattr(zarr.Array, "__getitem__", None)
         for scale, tolerance in ((1, 0), (2, 3), (2.5, 5)):
             box = Box(0, 0, int(880 / scale), int(640 / scale))
             expected = whole.resize((box.width, box.height), Image.Resampling.BOX if scale == 2 else Image.BILINEAR)

@@ -3,9 +3,10 @@ import pytest
 import tifffile
 from PIL import Image
 
+from nnunet_ext.errors import FileError
 from nnunet_ext.slides.geometry import Box, Extent, Resolution, plausible
 from nnunet_ext.slides.levels import true_downsamples
-from nnunet_ext.slides.reader import Slide
+from nnunet_ext.slides.reader import Slide, naming_failures
 from nnunet_ext.slides.tissue import find_tissue, tissue_mask
 from tests.pyramids import GLASS, NORMAL, painted_slide, write_pyramid
 
@@ -123,3 +124,8 @@ def test_the_real_slides(real_data):
     with Slide(real_data / "slides" / "tcga-cr-7395-01a-01-ts1.svs") as slide:
         assert slide.recorded_resolution is None
         assert 0.6 < find_tissue(slide, Resolution(0.5, 0.5)).mask.mean() < 0.7
+
+
+def test_a_failure_without_a_message_is_named_by_its_type(tmp_path):
+    with pytest.raises(FileError, match=r"cannot be read \(EOFError\)"), naming_failures(tmp_path):
+        raise EOFError

@@ -8,6 +8,7 @@ import tifffile
 from PIL import Image, ImageDraw
 
 from nnunet_ext.slides.geometry import Box, Resolution
+from nnunet_ext.slides.inputs import find_slides
 from nnunet_ext.slides.levels import true_downsamples
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import find_tissue
@@ -209,3 +210,14 @@ def test_a_tiff_with_missing_tiles_counts_from_its_corner(tmp_path):
     tifffile.imwrite(tmp_path / "s.tif", tiles, shape=(512, 512, 3), dtype=np.uint8, compression="zlib", **TILED)
     with Slide(tmp_path / "s.tif") as slide:
         assert slide.origin == (0, 0)
+
+
+def test_a_slide_given_twice_is_found_once_and_each_failure_is_named(tmp_path):
+    slide = write_pyramid(tmp_path / "full" / "a.tif", PIXELS)
+    Image.fromarray(PIXELS).save(tmp_path / "full" / "b.mrxs", "JPEG")
+    (tmp_path / "empty").mkdir()
+    found = find_slides([slide, tmp_path / "full", tmp_path / "empty", tmp_path / "absent"])
+    assert [file.path for file in found.slides] == [slide]
+    causes = {"b.mrxs": "holds only previews", "empty": "holds no slide", "absent": "does not exist"}
+    assert [failure.path.name for failure in found.failures] == list(causes)
+    assert all(causes[failure.path.name] in failure.problem for failure in found.failures)

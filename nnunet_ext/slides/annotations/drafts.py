@@ -21,7 +21,7 @@ Geometries = NDArray[np.object_]
 # In level-0 pixels: as far as rounding to whole pixels moves a vertex.
 _ROUNDING = 0.51
 # People meet one or two of a good model's edges by chance.
-_FEWEST_EDGES, _MIN_SHARE = 5, 1 / 3
+_MIN_EDGES, _MIN_SHARE = 5, 1 / 3
 _MIN_SHARE_OF_A_PIECE = 0.1
 _OUTLINES_AT_A_TIME = 50_000
 
@@ -37,7 +37,7 @@ class Likeness(IntEnum):
 
 @dataclass(frozen=True)
 class Drafts:
-    """`annotations` have every draft marked that could be found, and `runs` are those of `segment` that made them.
+    """A file's `annotations` with every draft marked that could be found, and the `runs` of `segment` behind them.
 
     They `are_all_found` if the outlines that `segment` wrote in those runs were at hand, as some matches show.
     """
@@ -50,14 +50,15 @@ class Drafts:
 def find_drafts(
     annotations: Annotations, outline_files: Sequence[Path], origin: tuple[int, int], has_boxes: bool
 ) -> Drafts:
-    """`outline_files` are what `segment` wrote for this slide, counted from `origin`.
+    """Marks the shapes that a model drew. `outline_files` are what `segment` wrote for the slide, from `origin`.
 
     In a file that `has_boxes` or plain drafts, a piece of a model's outline is a draft too.
     """
     shapes = annotations.shapes
     if annotations.from_mask or not shapes:
         return Drafts(annotations, frozenset(), are_all_found=True)
-    geometries, likeness = geometries_of(shapes), np.zeros(len(shapes), int)
+    geometries = geometries_of(shapes)
+    likeness = np.zeros(len(shapes), int)
     index = shapely.STRtree(geometries)
     for outlines in _stored_outlines(outline_files, origin):
         near_outlines, near = map(np.unique, index.query(outlines))
@@ -66,11 +67,12 @@ def find_drafts(
 
     stamped_runs = {run_of(shape.title) for shape in shapes if shape.draft}
     compared_runs = {run_of(shapes[position].title) for position in np.flatnonzero(likeness >= Likeness.EDITED)}
-    least = Likeness.PIECE if has_boxes or stamped_runs or compared_runs else Likeness.EDITED
-    is_draft = (likeness >= least) | [bool(shape.draft) for shape in shapes]
+    min_likeness = Likeness.PIECE if has_boxes or stamped_runs or compared_runs else Likeness.EDITED
+    is_draft = (likeness >= min_likeness) | [bool(shape.draft) for shape in shapes]
     # In ASAP's files, a draft's holes are outlines of their own.
     holes = np.flatnonzero([shape.name == EXCLUSION_NAME for shape in shapes])
-    is_draft[holes[shapely.STRtree(geometries[is_draft]).query(geometries[holes], predicate="within")[0]]] = True
+    in_a_draft, _ = shapely.STRtree(geometries[is_draft]).query(geometries[holes], predicate="within")
+    is_draft[holes[in_a_draft]] = True
     # The parts of one object share its history.
     drafted_features = {shapes[position].feature for position in np.flatnonzero(is_draft)} - {None}
     found = list(shapes)
@@ -127,7 +129,7 @@ def _likeness(shapes: Geometries, outlines: Geometries) -> NDArray[np.int_]:
     np.maximum.at(their_share, pairs[:, 0], counts / their_edge_counts[pairs[:, 1]])
 
     is_whole = shared_counts == edge_counts
-    has_many = (shared_counts >= _FEWEST_EDGES) & (np.maximum(shared_counts / edge_counts, their_share) >= _MIN_SHARE)
+    has_many = (shared_counts >= _MIN_EDGES) & (np.maximum(shared_counts / edge_counts, their_share) >= _MIN_SHARE)
     # A rectangle that is simply right can equal the model's. Only one that also starts and runs like it is a copy.
     first_edges = np.searchsorted(shape_of, np.arange(len(edge_counts)))
     their_first_edges = np.searchsorted(outline_of, outline_of[nearest[first_edges]])
@@ -150,4 +152,5 @@ def _edges(geometries: Geometries) -> tuple[NDArray[np.float64], NDArray[np.intp
 
 
 def is_rectangle(geometries: Geometries) -> NDArray[np.bool_]:
+    """Which geometries are rectangles along the axes."""
     return np.asarray(np.isclose(shapely.area(geometries), shapely.area(shapely.envelope(geometries))))

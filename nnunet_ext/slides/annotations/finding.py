@@ -17,7 +17,7 @@ _NEVER_ANNOTATIONS = (SLIDE_SUFFIXES - IMAGE_SUFFIXES) | {".vsi", ".md5", ".sha1
 
 @dataclass(frozen=True)
 class FoundAnnotations:
-    """`orphans` look like annotation files, but belong to none of the slides."""
+    """Each slide's annotation file. `orphans` look like annotation files, but belong to none of the slides."""
 
     of: dict[SlideFile, Path]
     orphans: list[Path]
@@ -25,7 +25,10 @@ class FoundAnnotations:
 
 
 def find_cohort(source: Path, annotations: Path | None, recursive: bool = False) -> tuple[FoundSlides, Path]:
-    """Slides in `source` or its `images` or `slides`; annotations beside them, or in `annotations` or `masks`."""
+    """Finds a cohort's slides, and the folder of their annotations.
+
+    Slides lie in `source`, or in its `images` or `slides`. Annotations lie beside them, or in `annotations` or `masks`.
+    """
     if not source.is_dir():
         raise FileError(source, "is not a folder. Check the path.")
     slide_folder = (subfolder(source, "images", "slides") or source).absolute()
@@ -39,6 +42,7 @@ def find_cohort(source: Path, annotations: Path | None, recursive: bool = False)
 
 
 def find_annotations(slides: Sequence[SlideFile], folder: Path) -> FoundAnnotations:
+    """Pairs slides with the files of their names in `folder`. An ambiguous name is a problem, never a guess."""
     if not folder.is_dir():
         raise FileError(folder, "is not a folder. Check the path.")
     taken = {path.resolve() for slide in slides for path in (slide.path, *slide.parts)}
@@ -47,9 +51,11 @@ def find_annotations(slides: Sequence[SlideFile], folder: Path) -> FoundAnnotati
         for path in sorted(folder.absolute().glob("[!.]*"))
         if path.is_file() and path.suffix.lower() not in _NEVER_ANNOTATIONS and path.resolve() not in taken
     ]
-    problems, by_key = [], dict[str, SlideFile]()
+    problems = []
+    by_key: dict[str, SlideFile] = {}
     for slide in slides:
-        if (first := by_key.setdefault(match_key(slide.name), slide)) != slide:
+        first = by_key.setdefault(match_key(slide.name), slide)
+        if first != slide:
             problems.append(slide.failure(f"has the same name as {first.path}. Rename or remove one."))
     owners = {match_key(name): key for key, slide in by_key.items() for name in slide.own_names}
     owners |= {key: key for key in by_key}

@@ -13,7 +13,7 @@ from shapely.geometry.base import BaseGeometry
 from nnunet_ext.imaging.colours import Colour, as_colour
 from nnunet_ext.options.shared import ObjectKind
 from nnunet_ext.slides.annotations.shapes import (
-    DEEPEST_NESTING,
+    MAX_NESTING,
     NO_AREA,
     UNCLASSIFIED,
     Annotations,
@@ -23,17 +23,17 @@ from nnunet_ext.slides.annotations.shapes import (
 )
 from nnunet_ext.slides.annotations.stamps import is_measured_by_us, run_of, state_in_geojson
 
-OBJECT_KINDS = get_args(ObjectKind)
+_KINDS = (*get_args(ObjectKind), "root")
 # QuPath's names for them, since version 0.3 and before.
-_KIND_NAMES = {kind: kind for kind in (*OBJECT_KINDS, "root")} | {"tmacore": "core", "tma_core": "core"}
-_KIND_NAMES |= {f"path{kind}object": kind for kind in (*OBJECT_KINDS, "root")} | {"tmacoreobject": "core"}
+_KIND_NAMES = {kind: kind for kind in _KINDS} | {"tmacore": "core", "tma_core": "core"}
+_KIND_NAMES |= {f"path{kind}object": kind for kind in _KINDS} | {"tmacoreobject": "core"}
 _CLASS_KEYS = ("classification", "label", "class", "class_name", "classname", "category", "name")
 _BOOKKEEPING_KEY = re.compile(r"id$|color|colour|date|time|created|modified|user|author|descr|comment|object_?type")
 
 
 @dataclass(frozen=True)
 class _Part:
-    """`winding` is 1 or -1 for a closed line, and 0 for anything else."""
+    """One polygon or line of a feature. `winding` is 1 or -1 for a closed line, and 0 for anything else."""
 
     name: str
     geometry: BaseGeometry
@@ -42,12 +42,13 @@ class _Part:
 
 
 def read_geojson(text: str, kinds: Collection[str] = ()) -> Annotations:
-    """`kinds` are the objects that count. By default the annotations do or, in a file without any, all others.
+    """Reads the features of the `kinds` that count: by default annotations or, in a file without any, all others.
 
     The small objects that `segment` wrote as detections count wherever annotations do.
     """
     root = json.loads(text)
-    features = [each for each in _features(root if isinstance(root, list) else [root], 0) if _kind(each) != "root"]
+    members = root if isinstance(root, list) else [root]
+    features = [feature for feature in _features(members, depth=0) if _kind(feature) != "root"]
     kind_of = list(map(_kind, features))
     counted = set(kinds) or ({"annotation"} if "annotation" in kind_of else set(kind_of))
     annotations = Annotations(origin="bounds")
@@ -94,8 +95,8 @@ def _features(members: list[Any], depth: int) -> Iterator[dict[str, Any]]:
 
 
 def _refuse_depth(depth: int) -> None:
-    if depth > DEEPEST_NESTING:
-        raise ValueError(f"it nests deeper than {DEEPEST_NESTING} levels")
+    if depth > MAX_NESTING:
+        raise ValueError(f"it nests deeper than {MAX_NESTING} levels")
 
 
 def _kind(feature: dict[str, Any]) -> str:
@@ -124,13 +125,13 @@ def _class_colour(feature: dict[str, Any]) -> Colour | None:
 
 
 def _class_names(features: Sequence[dict[str, Any]]) -> list[str]:
-    """Where features name no class but differ in some other text, that tells them apart: they must not merge unseen."""
+    """Each feature's class. Features without one go by any other text that differs, so as not to merge unseen."""
     every = list(map(_properties, features))
     names = [next(filter(None, (_as_name(properties.get(key)) for key in _CLASS_KEYS)), "") for properties in every]
     texts: dict[str, set[str]] = {}
-    for properties in (properties for properties, name in zip(every, names, strict=True) if not name):
+    for properties, name in zip(every, names, strict=True):
         for key, value in properties.items():
-            if isinstance(value, str) and not _BOOKKEEPING_KEY.search(key):
+            if not name and isinstance(value, str) and not _BOOKKEEPING_KEY.search(key):
                 texts.setdefault(key, set()).add(value)
     telling = min((key for key in texts if len(texts[key]) > 1), key=lambda key: len(texts[key]), default="")
     return [name or _as_name(properties.get(telling)) for properties, name in zip(every, names, strict=True)]
@@ -177,7 +178,7 @@ def _polygon(rings: list[Any]) -> BaseGeometry:
     shell, *holes = [outline(ring) for ring in rings] or [NO_AREA]
     if not holes:
         return shell
-    if all(isinstance(each, shapely.Polygon) and not each.interiors and each.area for each in (shell, *holes)):
+    if all(isinstance(ring, shapely.Polygon) and not ring.interiors and ring.area for ring in (shell, *holes)):
         # Subtracting is slow, and sound holes need none.
         whole = shapely.Polygon(shell.exterior, [hole.exterior for hole in holes])
         if whole.is_valid:
@@ -209,10 +210,7 @@ def _with_holes(parts: Sequence[_Part]) -> list[_Part]:
             holes_of[nearest].append(line.geometry)
         else:
             holes_of[number] = []
-    outlines = [
-        replace(lines[number], geometry=lines[number].geometry.difference(shapely.union_all(holes)))
-        if holes
-        else lines[number]
-        for number, holes in holes_of.items()
-    ]
-    return [*(part for part in parts if not part.winding), *outlines]
+    for number, holes in holes_of.items():
+        if holes:
+            lines[number] = replace(lines[number], geometry=lines[number].geometry.difference(shapely.union_all(holes)))
+    return [part for part in parts if not part.winding] + [lines[number] for number in holes_of]

@@ -41,7 +41,7 @@ _LINE_WIDTH = 8.0
 
 @dataclass(frozen=True)
 class AnnotatedSlide:
-    """Without `annotation` a slide is negative. The rest is what its cohort's own description says of it."""
+    """A slide with its `annotation`, without which it is negative, and what its cohort's description says of it."""
 
     file: SlideFile
     annotation: Path | None
@@ -80,8 +80,12 @@ class LabelSource:
     outline_files: Sequence[Path] = ()
     is_read: bool = True
 
+    @property
+    def _is_partial(self) -> bool:
+        return self.unlabelled == "ignore" and not self.is_complete
+
     def load(self, slide: Slide, tissue: Tissue, earlier: Labelling | None = None) -> LoadedLabels:
-        """`earlier` is what the slide had before this file."""
+        """Reads and checks the slide's annotation, and adds it to the `earlier` labelling, if there is one."""
         if earlier and not self.is_read:
             return LoadedLabels(Annotations(), SlideLabels(earlier, tissue), ["labelled as before"])
         path = self.slide.annotation
@@ -115,17 +119,18 @@ class LabelSource:
         own = SlideLabels(this_round.drawn, tissue) if this_round.has_drafts or earlier else labels
         self._check_what_is_unused(path, own, loaded, bool(this_round.boxes))
         if own.lesions:
-            self.check_placement(path, slide, tissue, own, loaded)
+            loaded.warnings.extend(self.check_placement(path, slide, tissue, own))
         return loaded
 
     def _round_of(self, annotations: Annotations, slide: Slide, earlier: Labelling | None) -> Round:
         boxes = [shape.geometry for shape in annotations.shapes if self._is_review_box(shape)]
         others = replace(annotations, shapes=[shape for shape in annotations.shapes if not self._is_review_box(shape)])
         drafts = find_drafts(others, self.outline_files, slide.origin, bool(boxes))
-        is_partial = self.unlabelled == "ignore" and not self.is_complete
-        rules = {"is_exhaustive": self.slide.exhaustive or is_partial, "is_partial": is_partial, "runs": drafts.runs}
+        is_exhaustive = self.slide.exhaustive or self._is_partial
+        rules = {"is_exhaustive": is_exhaustive, "is_partial": self._is_partial, "runs": drafts.runs}
         drawn = undrafted = Labelling.drawn(drafts.annotations, self.classes, **rules)
-        if len(own := [shape for shape in drafts.annotations.shapes if not shape.draft]) < len(others.shapes):
+        own = [shape for shape in drafts.annotations.shapes if not shape.draft]
+        if len(own) < len(others.shapes):
             undrafted = Labelling.drawn(replace(others, shapes=own), self.classes, **rules)
         return Round(drawn, undrafted, boxes, earlier, self.is_complete, drafts.are_all_found, slide.origin)
 
@@ -141,12 +146,10 @@ class LabelSource:
         if self.legend is None:
             survey_mask(path)
             raise FileError(path, "has changed since this run began. Run again.")
-        return read_mask(
-            path, slide.box, self.legend, with_background=self.unlabelled == "ignore" and not self.is_complete
-        )
+        return read_mask(path, slide.box, self.legend, with_background=self._is_partial)
 
     def _check_what_is_unused(self, path: Path, own: SlideLabels, loaded: LoadedLabels, has_boxes: bool) -> None:
-        """A file whose foreground could not be used must not pass for a negative slide, nor a box for an empty one."""
+        """Names unused shapes. A file of unusable foreground must not pass for negative, nor a box for an empty one."""
         annotations = loaded.annotations
         meanings = {name: self.classes.meaning_of(name) for name in annotations.without_area}
         lines = [name for name in annotations.without_area if is_class(meanings[name])]
@@ -186,21 +189,20 @@ class LabelSource:
         outcome = "adds nothing" if own.is_partial else "counts as negative"
         loaded.warnings.append(f"{path.name} outlines no foreground, so {self.slide.file.name} {outcome}.")
 
-    def check_placement(self, path: Path, slide: Slide, tissue: Tissue, own: SlideLabels, loaded: LoadedLabels) -> None:
-        """Refuses outlines that mostly miss the slide or its tissue, and warns in `loaded` of those outside it."""
-        lesions, whole = own.lesions, shapely.box(0, 0, slide.box.width, slide.box.height)
-        inside = shapely.area(shapely.intersection(lesions, whole))
+    def check_placement(self, path: Path, slide: Slide, tissue: Tissue, labels: SlideLabels) -> list[str]:
+        """Refuses outlines that mostly miss the slide or its tissue. Returns a warning of any that lie outside it."""
+        objects = labels.lesions
+        inside = shapely.area(shapely.intersection(objects, shapely.box(0, 0, slide.box.width, slide.box.height)))
         outside = int((inside == 0).sum())
-        if outside:
-            loaded.warnings.append(f"{outside} outlines of {path.name} lie outside their slide.")
+        warnings = [f"{outside} outlines of {path.name} lie outside their slide."] if outside else []
         if self.confirmed:
-            return
-        if outside > len(lesions) / 2 or inside.sum() < shapely.area(lesions).sum() / 2:
+            return warnings
+        if outside > len(objects) / 2 or inside.sum() < shapely.area(objects).sum() / 2:
             problem = f"lies outside {slide.path.name}."
-        elif _share_on_tissue(own, tissue) < _MIN_SHARE_ON_TISSUE:
+        elif _share_on_tissue(labels, tissue) < _MIN_SHARE_ON_TISSUE:
             problem = f"lies almost wholly on the glass of {slide.path.name}."
         else:
-            return
+            return warnings
         causes = "Is it of another slide, or at another scale than level 0?"
         if any(slide.origin):
             causes += (
@@ -228,9 +230,8 @@ def _widen_lines(annotations: Annotations, classes: ClassMap, width: float, leve
     annotations.shapes += [
         replace(line, geometry=band, is_stroke=True) for line, band in zip(strokes, bands, strict=True)
     ]
-    annotations.without_area = list(
-        (Counter(annotations.without_area) - Counter(line.name for line in strokes)).elements()
-    )
+    remaining = Counter(annotations.without_area) - Counter(line.name for line in strokes)
+    annotations.without_area = list(remaining.elements())
 
 
 def _share_on_tissue(labels: SlideLabels, tissue: Tissue) -> float:
@@ -259,12 +260,8 @@ def label_sources(
     files = [slide.annotation for slide in slides if slide.annotation]
     line_width = options.line_width or (_LINE_WIDTH if options.unlabelled == "ignore" else None)
     with ThreadPoolExecutor(usable_cores()) as pool:
-        surveys = track(
-            pool.map(lambda path: _survey(path, options, classes, bool(line_width)), files),
-            "Reading annotations",
-            len(files),
-        )
-        surveyed = dict(zip(files, surveys, strict=True))
+        surveys = pool.map(lambda path: _survey(path, options, classes, bool(line_width)), files)
+        surveyed = dict(zip(files, track(surveys, "Reading annotations", len(files)), strict=True))
     outlines = {path: found for path, found in surveyed.items() if isinstance(found, _OutlineSurvey)}
     names = {name for found in outlines.values() for name in found.used}
     masks = {path: found for path, found in surveyed.items() if isinstance(found, MaskSurvey)}
@@ -308,7 +305,8 @@ def classes_in_files(files: Sequence[Path], classes: ClassMap, options: Annotati
     for path in files:
         with suppress(UserError):
             slide = AnnotatedSlide(SlideFile.at(path), path)
-            found |= label_sources([slide], replace(classes, stated={}), options.but(negative=()), "")[0][0].marked
+            (source,), _ = label_sources([slide], replace(classes, stated={}), options.but(negative=()), heading="")
+            found |= source.marked
     return found
 
 
@@ -359,8 +357,8 @@ def _refuse_unmatched_labels(classes: ClassMap, outlined: set[str], in_masks: se
         is_outlined = any(match_key(name) in keys or (name == ANY_OTHER and keys) for name in stated)
         if stated and not is_outlined and class_name not in in_masks:
             found = [*map(repr, sorted(outlined)), *map(spell_value, sorted(values))]
-            kind = "value" if parse_value(stated[0]) is not None else "class"
+            kind, target = ("class", number) if parse_value(stated[0]) is None else ("value", class_name)
             raise UserError(
-                f"--label {stated[0]}={number} matches nothing: no annotation file has that {kind}. "
+                f"--label {stated[0]}={target} matches nothing: no annotation file has that {kind}. "
                 f"They have {some_of(found, 50) or 'none'}. Correct it, or leave it out."
             )

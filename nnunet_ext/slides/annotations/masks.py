@@ -1,8 +1,9 @@
 """Mask images, flat or pyramidal, traced block by block into outlines along pixel edges."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,36 +30,43 @@ _BLOCK = 2048
 
 @dataclass(frozen=True)
 class _Mask:
+    """An open mask. `read` gives the stored values in a box, and `tile` is the side of the file's tiles, or 1."""
+
     size: Size
     tile: int
     palette: Pixels | None
-    blocks: Iterator[tuple[Box, Pixels]]
+    read: Callable[[Box], Pixels]
     is_predicted: bool = False
+
+    @property
+    def blocks(self) -> Iterator[Box]:
+        return Box(0, 0, *self.size).tiles(_BLOCK)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[_Mask]:
-    """Only the finest level is read, since coarser ones may be averaged and lose small lesions."""
+    """Only the finest level is read, since coarser ones may be averaged and lose small objects."""
     with naming_failures(path):
         if is_tiff(path):
-            with closing(TiffLevels(path)) as levels:
-                refuse_channels(path, levels.page)
-                tile, is_predicted = levels.page.tilewidth or 1, RESEARCH_ONLY in (levels.file.ome_metadata or "")
-                yield _Mask(levels.sizes[0], tile, levels.palette, levels.blocks(0, _BLOCK), is_predicted)
+            with closing(TiffLevels(path)) as tiff:
+                refuse_channels(path, tiff.page)
+                tile = tiff.page.tilewidth or 1
+                is_predicted = RESEARCH_ONLY in (tiff.file.ome_metadata or "")
+                yield _Mask(tiff.sizes[0], tile, tiff.palette, partial(tiff.region, 0), is_predicted)
         else:
             pixels, palette = decode_mask(path)
             whole = Box(0, 0, pixels.shape[1], pixels.shape[0])
-            blocks = ((box, pixels[box.within(whole)]) for box in whole.tiles(_BLOCK))
-            yield _Mask((whole.width, whole.height), 1, palette, blocks)
+            yield _Mask((whole.width, whole.height), 1, palette, lambda box: pixels[box.within(whole)])
 
 
 def survey_mask(path: Path) -> MaskSurvey:
+    """Finds the values in a mask, before it is known what they mean."""
     with _opened(path) as mask:
-        return survey_blocks(path, (pixels for _, pixels in mask.blocks), mask.palette)
+        return survey_blocks(path, map(mask.read, mask.blocks), mask.palette)
 
 
 def read_mask(path: Path, slide: Box, legend: Legend, with_background: bool = False) -> Annotations:
-    """In the level-0 pixels of `slide`. An area is cut into pieces where it crosses from one block into the next.
+    """Traces a mask into shapes in the level-0 pixels of `slide`. An area is cut where it crosses between blocks.
 
     `with_background` also gives the areas of any value but 0 that means background.
     """
@@ -67,10 +75,12 @@ def read_mask(path: Path, slide: Box, legend: Legend, with_background: bool = Fa
     names.append(BACKGROUND_NAME)
     annotations = Annotations(from_mask=True)
     with _opened(path) as mask:
-        scale, own_pixels = _scale(path, mask, slide), Frame(*mask.size, 1, 1)
-        for box, pixels in mask.blocks:
-            part = pixels[:1, :1] if pixels.min() == pixels.max() else pixels
-            values = legend.values(path, part, mask.palette)
+        scale = _scale(path, mask, slide)
+        own_pixels = Frame(*mask.size, 1, 1)
+        for box in mask.blocks:
+            pixels = mask.read(box)
+            is_uniform = pixels.min() == pixels.max()
+            values = legend.values(path, pixels[:1, :1] if is_uniform else pixels, mask.palette)
             numbers = legend.numbered(values, number_of)
             if legend.others:
                 distinct, indices = np.unique(values, return_inverse=True)
@@ -111,7 +121,8 @@ def _scale(path: Path, mask: _Mask, slide: Box) -> tuple[float, float]:
     full, size = (slide.width, slide.height), mask.size
     scale_x, scale_y = slide.width / size[0], slide.height / size[1]
     # A mask made from a pyramid's level has that level's whole-number scale, whatever its rounded size says.
-    if (whole := round(scale_x)) and is_rounded_from(full, size, whole):
+    whole = round(scale_x)
+    if whole and is_rounded_from(full, size, whole):
         return whole, whole
     if is_rounded_from(full, size, scale_x) or is_rounded_from(full, size, scale_y):
         return scale_x, scale_y

@@ -19,21 +19,22 @@ from nnunet_ext.slides.reader import Slide, naming_failures
 from nnunet_ext.slides.sources.formats import Format, format_of
 from nnunet_ext.storage.files import decode_text
 
-LARGEST_FILE_MB = 256
+MAX_FILE_MB = 256
 _KNOWN_FORMATS = "Export it as GeoJSON, as XML of ASAP, ImageScope, HALO or NDP.view, or as a mask image."
 
 
 def is_mask(path: Path) -> bool:
+    """Whether an annotation file is an image, and not a list of outlines."""
     with naming_failures(path):
         return format_of(path) in (Format.PICTURE, Format.TIFF)
 
 
 def read_outlines(path: Path, objects: Collection[str] = ()) -> Annotations:
-    """In the file's own coordinates. `objects` are the kinds of QuPath's objects that count."""
+    """Reads GeoJSON or XML, in the file's own coordinates. `objects` are the kinds of QuPath's objects that count."""
     with naming_failures(path), _unpacked(path) as file:
-        content = file.read(LARGEST_FILE_MB * 2**20 + 1)
-    if len(content) > LARGEST_FILE_MB * 2**20:
-        raise FileError(path, f"is larger than {LARGEST_FILE_MB} MB. Export it without detections and measurements.")
+        content = file.read(MAX_FILE_MB * 2**20 + 1)
+    if len(content) > MAX_FILE_MB * 2**20:
+        raise FileError(path, f"is larger than {MAX_FILE_MB} MB. Export it without detections and measurements.")
     first_character = content[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1]
     if not first_character:
         raise FileError(path, "is empty. Export the annotations again.")
@@ -60,7 +61,7 @@ def _unpacked(path: Path) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file))
         elif start.startswith(b"PK\3\4"):
             archive = zipfile.ZipFile(file)
-            members = [each for each in archive.infolist() if not each.is_dir() and Path(each.filename).name[0] != "."]
+            members = [info for info in archive.infolist() if not info.is_dir() and Path(info.filename).name[0] != "."]
             if len(members) != 1:
                 raise FileError(
                     path, f"is an archive of {len(members)} files, not one annotation file. {_KNOWN_FORMATS}"

@@ -60,8 +60,8 @@ class Round:
 
     def settled(self) -> Labelling:
         """The slide's labelling after this round."""
-        own = self._with_doubles_joined(self.undrafted.marks, are_named=True)
-        marks = own if self.drawn is self.undrafted else self._with_doubles_joined(self.drawn.marks, are_named=False)
+        own = self._with_doubles_joined(self.undrafted.marks, warn=True)
+        marks = own if self.drawn is self.undrafted else self._with_doubles_joined(self.drawn.marks, warn=False)
         self.drawn, self.undrafted = replace(self.drawn, marks=marks), replace(self.undrafted, marks=own)
         reviews = list(self.earlier.reviews) if self.earlier else []
         self._name_changes_in_old_boxes(reviews)
@@ -84,8 +84,10 @@ class Round:
 
     @cached_property
     def new_boxes(self) -> list[BaseGeometry]:
+        """The file's `Reviewed` boxes that no earlier round had."""
         reviews = self.earlier.reviews if self.earlier else []
-        boxes, old = np.array(self.boxes, dtype=object), np.array([review.box for review in reviews], dtype=object)
+        boxes = np.array(self.boxes, dtype=object)
+        old = np.array([review.box for review in reviews], dtype=object)
         traced = shapely.union_all([review.box for review in reviews if review.is_traced])
         shared_edges = shapely.intersection(
             shapely.boundary(boxes), shapely.buffer(shapely.boundary(traced), _TRACING_ERROR)
@@ -95,14 +97,15 @@ class Round:
         is_old[alike(boxes, old, _SAME_BOX)[:, 0]] = True
         return list(boxes[~is_old])
 
-    def _with_doubles_joined(self, marks: Sequence[Mark], are_named: bool) -> list[Mark]:
+    def _with_doubles_joined(self, marks: Sequence[Mark], warn: bool) -> list[Mark]:
         """Two outlines of one object would be learnt and scored as two, of which one is a thin crescent."""
         positions = np.flatnonzero([self.drawn.is_of_a_class(mark) and mark.instance is None for mark in marks])
         geometries = geometries_of(marks)[positions]
         pairs = positions[alike(geometries, geometries, _SAME_OBJECT)]
         agree = np.array([marks[first].label == marks[second].label for first, second in pairs], bool)
         for doubles, outcome in ((pairs[agree], "Each pair is one object"), (pairs[~agree], "Their classes differ")):
-            if are_named and (named := [marks[second] for _, second in doubles]):
+            named = [marks[second] for _, second in doubles]
+            if named and warn:
                 self.warnings.append(
                     f"has {len(named)} outlines that double another, {self._places(named)}. {outcome}."
                 )
@@ -131,7 +134,8 @@ class Round:
 
     def _with_own_marks(self, boxes: Sequence[BaseGeometry]) -> Labelling:
         """The earlier marks, and those of this file that a person drew away from all `boxes`."""
-        marks, base = self.undrafted.marks, self.earlier or Labelling(self.drawn.ignore_label, is_partial=True)
+        marks = self.undrafted.marks
+        base = self.earlier or Labelling(self.drawn.ignore_label, is_partial=True)
         drafts = [mark for mark in self.drawn.marks if mark.draft]
         covered = shapely.union_all([*boxes, *self.boxes])
         shapely.prepare(covered)
@@ -139,7 +143,8 @@ class Round:
         is_cut = shapely.intersects(covered, geometries) & ~shapely.touches(covered, geometries)
         # Growing or simplifying a draft makes a new object, with none of its vertices.
         is_cut[alike(geometries, geometries_of(drafts), _COPY_OF_A_DRAFT)[:, 0]] = True
-        own, cut, doubtful = [], [mark for mark in drafts if mark.draft != "unchanged"], []
+        cut = [mark for mark in drafts if mark.draft != "unchanged"]
+        own, doubtful = [], []
         for mark, is_to_be_cut, is_plain in zip(marks, is_cut, is_rectangle(geometries), strict=True):
             if is_to_be_cut:
                 cut.append(mark)
@@ -216,9 +221,12 @@ def _area(marks: Sequence[Mark]) -> str:
 def _beyond(marks: Sequence[Mark], known: Sequence[Mark], whole: bool = False) -> list[Mark]:
     """What each of `marks` covers that `known` ones of its label do not or, with `whole`, all of each such mark."""
     geometries = geometries_of(known)
-    index, same = shapely.STRtree(geometries), {(mark.label, mark.geometry.wkb) for mark in known}
+    index = shapely.STRtree(geometries)
+    identical = {(mark.label, mark.geometry.wkb) for mark in known}
     found = []
-    for mark in (mark for mark in marks if (mark.label, mark.geometry.wkb) not in same):
+    for mark in marks:
+        if (mark.label, mark.geometry.wkb) in identical:
+            continue
         near = [geometries[hit] for hit in index.query(mark.geometry) if known[hit].label == mark.label]
         rest = mark.geometry.difference(shapely.union_all(near)) if near else mark.geometry
         if rest.area > min(_DRIFT * mark.geometry.length, mark.geometry.area / 2):

@@ -14,16 +14,17 @@ from nnunet_ext.imaging.colours import Colour
 Draft = Literal["unchanged", "changed"]
 UNCLASSIFIED = "unclassified"
 MAX_CROSSINGS = 20_000
-_FARTHEST_COORDINATE = 1e9
-DEEPEST_NESTING = 64
+_MAX_COORDINATE = 1e9
+MAX_NESTING = 64
 # A hand-drawn island may stray a little over the outline of its exclusion.
 _ISLAND_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Shape:
-    """`geometry` is a valid polygon or multipolygon with area. `instance` is its value in a mask of objects.
+    """One area or open line of an annotation file. An area is a valid polygon or multipolygon.
 
+    `instance` is its value in a mask of objects.
     `name` is its class and `title` its own name. The parts of one GeoJSON feature share its number, `feature`.
     `draft` is set on what `segment` wrote, and says whether a person may have changed it since.
     `layer` is the name of its layer, which need not be its class. A stroke is an open line that was widened.
@@ -64,7 +65,7 @@ class Annotations:
     colours: dict[str, Colour] = field(default_factory=dict)
 
     def add(self, name: str, geometry: BaseGeometry, **details: Any) -> None:
-        """`details` are further fields of its `Shape`."""
+        """Adds a shape, or notes that it has no area. `details` are further fields of its `Shape`."""
         shape = Shape(name.strip() or UNCLASSIFIED, geometry, **details)
         if geometry.area > 0:
             self.shapes.append(shape)
@@ -74,6 +75,7 @@ class Annotations:
             self.lines.append(shape)
 
     def note_colour(self, name: str, colour: Colour | None) -> None:
+        """Keeps the first colour that the file gives a class."""
         if colour:
             self.colours.setdefault(name.strip() or UNCLASSIFIED, colour)
 
@@ -97,7 +99,7 @@ def outline(points: ArrayLike) -> BaseGeometry:
     vertices = np.asarray(points, dtype=float)
     if len(vertices) < 3:
         return NO_AREA
-    if vertices.ndim != 2 or vertices.shape[1] < 2 or not (np.abs(vertices) < _FARTHEST_COORDINATE).all():
+    if vertices.ndim != 2 or vertices.shape[1] < 2 or not (np.abs(vertices) < _MAX_COORDINATE).all():
         raise ValueError("an outline has coordinates that are not pixel positions")
     polygon = shapely.Polygon(np.vstack([vertices, vertices[:1]])[:, :2])
     if polygon.is_valid:
@@ -107,8 +109,9 @@ def outline(points: ArrayLike) -> BaseGeometry:
 
 
 def open_line(points: ArrayLike) -> BaseGeometry:
+    """A line through (x, y) points, or `NO_AREA` if they make none."""
     vertices = np.asarray(points, dtype=float)
-    is_line = vertices.ndim == 2 and len(vertices) > 1 and (np.abs(vertices) < _FARTHEST_COORDINATE).all()
+    is_line = vertices.ndim == 2 and len(vertices) > 1 and (np.abs(vertices) < _MAX_COORDINATE).all()
     return shapely.LineString(vertices[:, :2]) if is_line else NO_AREA
 
 
@@ -117,7 +120,8 @@ def _refuse_tangle(vertices: NDArray[np.float64]) -> None:
     if len(vertices) ** 2 / 2 <= MAX_CROSSINGS:
         return
     edges = shapely.linestrings(np.stack([vertices[:-1], vertices[1:]], axis=1))
-    index, crossings = shapely.STRtree(edges), 0
+    index = shapely.STRtree(edges)
+    crossings = 0
     for start in range(0, len(edges), 16):
         crossings += index.query(edges[start : start + 16], predicate="crosses").shape[1]
         if crossings > 2 * MAX_CROSSINGS:
@@ -125,7 +129,7 @@ def _refuse_tangle(vertices: NDArray[np.float64]) -> None:
 
 
 def rectangle(points: Sequence[tuple[float, float]]) -> BaseGeometry:
-    """From two opposite corners. With more points it is an ordinary outline."""
+    """A rectangle from two opposite corners. With more points it is an ordinary outline."""
     if len(points) != 2:
         return outline(points)
     (left, top), (right, bottom) = points
@@ -133,7 +137,7 @@ def rectangle(points: Sequence[tuple[float, float]]) -> BaseGeometry:
 
 
 def ellipse(points: Sequence[tuple[float, float]]) -> BaseGeometry:
-    """From two opposite corners of its bounding box. With more points it is an ordinary outline."""
+    """An ellipse from two opposite corners of its bounding box. With more points it is an ordinary outline."""
     if len(points) != 2:
         return outline(points)
     first, second = np.array(points)
@@ -147,10 +151,13 @@ def cut_out(geometries: Sequence[BaseGeometry], exclusions: Sequence[BaseGeometr
         return list(geometries)
     # Whichever of a pair is the larger is prepared, and its area is worked out once.
     shapely.prepare(exclusions)
-    index, areas, results = shapely.STRtree(exclusions), list(map(area_of, exclusions)), []
+    index = shapely.STRtree(exclusions)
+    areas = list(map(area_of, exclusions))
+    results = []
     for geometry in geometries:
         shapely.prepare(geometry)
-        area, cutting = area_of(geometry), []
+        area = area_of(geometry)
+        cutting = []
         for hit in index.query(geometry):
             # An island can fill its exclusion exactly, as where one class lies in the hole of another.
             if areas[hit] < area:
@@ -164,6 +171,7 @@ def cut_out(geometries: Sequence[BaseGeometry], exclusions: Sequence[BaseGeometr
 
 
 def is_island(geometry: BaseGeometry, exclusion: BaseGeometry) -> bool:
+    """Whether `geometry` lies in `exclusion` and is no larger, so that it is not cut by it."""
     return area_of(exclusion) >= area_of(geometry) and _lies_in(geometry, exclusion)
 
 
@@ -172,5 +180,5 @@ def _lies_in(geometry: BaseGeometry, exclusion: BaseGeometry) -> bool:
 
 
 def area_of(geometry: BaseGeometry) -> float:
-    """The same to the last bit for the same outline, wherever it starts and whichever way it runs."""
+    """An outline's area, the same to the last bit wherever it starts and whichever way it runs."""
     return float(geometry.normalize().area)

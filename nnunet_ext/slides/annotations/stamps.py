@@ -23,16 +23,17 @@ _IN_NAME = re.compile(rf"\(draft(?: (?P<run>[0-9a-f]{{{RUN_DIGITS}}}))?(?: (?P<c
 
 
 def class_code(name: str) -> int:
-    """Small enough for the 32-bit floats in which QuPath keeps a detection's measurements."""
+    """A number for a class's name, small enough for the 32-bit floats of QuPath's measurements."""
     return zlib.crc32(match_key(name).encode()) % 2**20
 
 
 def stamp_for_qupath(run: str) -> str:
-    """What follows an outline's number in its name. `run` tells the results of one slide apart."""
+    """The stamp that follows an outline's number in its name. `run` tells the results of one slide apart."""
     return f"(draft {run})"
 
 
 def stamp_for_asap(run: str, name: str, area: float) -> str:
+    """The stamp in the name of an outline for ASAP, which also holds its class and area."""
     return f"(draft {run} {class_code(name)} {area:.1f})"
 
 
@@ -43,8 +44,9 @@ def run_of(title: str) -> str:
 
 
 def state_in_geojson(measurements: Any, title: str, name: str, geometry: BaseGeometry) -> Draft | None:
+    """Whether a feature is an unchanged or a changed draft, by its measurements or else its name. None if neither."""
     if isinstance(measurements, list):
-        measurements = {each.get("name"): each.get("value") for each in measurements if isinstance(each, dict)}
+        measurements = {entry.get("name"): entry.get("value") for entry in measurements if isinstance(entry, dict)}
     if not isinstance(measurements, Mapping) or not is_measured_by_us(measurements):
         return state_in_name(title, name, geometry)
     if DRAFT_AREA not in measurements:
@@ -57,10 +59,12 @@ def state_in_geojson(measurements: Any, title: str, name: str, geometry: BaseGeo
 
 
 def is_measured_by_us(measurements: Container[str]) -> bool:
+    """Whether a feature has any of the measurements that `segment` writes."""
     return any(key in measurements for key in (OBJECT_ID, DRAFT_AREA, PEAK))
 
 
 def state_in_name(title: str, name: str, geometry: BaseGeometry) -> Draft | None:
+    """Whether an outline is an unchanged or a changed draft, by the stamp in its `title`. None without a stamp."""
     stamp = _IN_NAME.search(title)
     if not stamp or not (stamp["run"] or stamp["area"]):
         return None

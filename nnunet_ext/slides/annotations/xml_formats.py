@@ -10,7 +10,7 @@ from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.imaging.colours import Colour, as_colour
 from nnunet_ext.slides.annotations.shapes import (
-    DEEPEST_NESTING,
+    MAX_NESTING,
     NO_AREA,
     UNCLASSIFIED,
     Annotations,
@@ -27,6 +27,7 @@ _DEFAULT_LAYER_NAME = re.compile(r"(Layer \d+)?", re.IGNORECASE)
 
 
 def read_xml(text: str) -> Annotations:
+    """Reads the XML of any of these programs, in its own coordinates."""
     root = _parse(text)
     children = {child.tag for child in root}
     if root.tag == "asap_annotations" and children <= {"annotations", "annotationgroups"}:
@@ -51,8 +52,8 @@ def _parse(text: str) -> Element:
     depth = 0
     for event, element in ElementTree.iterparse(io.StringIO(text.lstrip()), events=("start", "end")):
         depth += 1 if event == "start" else -1
-        if depth > DEEPEST_NESTING:
-            raise ValueError(f"it nests deeper than {DEEPEST_NESTING} levels")
+        if depth > MAX_NESTING:
+            raise ValueError(f"it nests deeper than {MAX_NESTING} levels")
         if event == "end":
             element.tag = element.tag.rpartition("}")[2].lower()
             element.attrib = {key.lower(): value.strip() for key, value in element.attrib.items()}
@@ -135,9 +136,8 @@ def _read_layers(root: Element) -> Annotations:
         own = [index for index, layer in enumerate(layer_of_shape) if layer == number]
         namesakes = [index for index, shape in enumerate(drawn.shapes) if shape.layer == layers[number].get("name")]
         cut = own or namesakes or range(len(drawn.shapes))
-        for index, geometry in zip(
-            cut, cut_out([drawn.shapes[each].geometry for each in cut], exclusions), strict=True
-        ):
+        remains = cut_out([drawn.shapes[index].geometry for index in cut], exclusions)
+        for index, geometry in zip(cut, remains, strict=True):
             drawn.shapes[index] = replace(drawn.shapes[index], geometry=geometry)
     drawn.shapes = [shape for shape in drawn.shapes if shape.geometry.area > 0]
     return drawn

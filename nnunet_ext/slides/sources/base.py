@@ -1,14 +1,18 @@
 """What every format gives: its scenes, and the pixels of one."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_ext.slides.geometry import Box, Resolution
-from nnunet_ext.slides.levels import Size
+from nnunet_ext.imaging.images import PixelRange, Pixels
+from nnunet_ext.slides.geometry import Box, Resolution, plausible
+from nnunet_ext.slides.levels import Size, is_rounded_from
 from nnunet_ext.slides.sources.jpeg_tiles import JpegTiles
 
 # The length of each unit, as TIFF, ImageJ, OME-XML and OME-Zarr spell it.
@@ -23,15 +27,49 @@ MICROMETRES = {
     "decimeter": 1e5,
     **dict.fromkeys(("m", "meter"), 1e6),
 }
+_SIDE_IMAGE = re.compile(
+    r"(.* - )?(slide ?)?(overview|label|macro|thumbnail|preview|navigator)( ?image)?( ?#?\d+)?", re.IGNORECASE
+)
+# In micrometres per pixel. Scans are finer: 4x gives about 2.
+_FINEST_OVERVIEW = 2.5
 
 
 def from_pixels_per_unit(x: float, y: float, unit: str) -> Resolution | None:
+    """The resolution that TIFF's tags state, or None for an unknown unit or a zero."""
     length = MICROMETRES.get(unit.lower())
     return Resolution(length / x, length / y) if length and x and y else None
 
 
+@dataclass(frozen=True)
+class Scene:
+    """One image of a file, with its `index` there."""
+
+    index: int
+    name: str
+    size: Size
+    resolution: Resolution | None
+
+
+def scans_among(scenes: Sequence[Scene]) -> list[Scene]:
+    """The scenes that are scans, and no overviews, labels or thumbnails."""
+    unnamed = [scene for scene in scenes if not _SIDE_IMAGE.fullmatch(scene.name.strip())]
+    return [scene for scene in unnamed if not any(_is_overview(scene, other) for other in unnamed)]
+
+
+def _is_overview(scene: Scene, other: Scene) -> bool:
+    """Whether `scene` shows itself to be no scan, beside `other`."""
+    own, others = plausible(scene.resolution), plausible(other.resolution)
+    if others and not own:
+        return True
+    reduction = other.size[0] / scene.size[0]
+    is_smaller_copy = reduction > 1.9 and is_rounded_from(other.size, scene.size, reduction)
+    if own and others:
+        return own.x > 1.9 * others.x and (own.x >= _FINEST_OVERVIEW or is_smaller_copy)
+    return is_smaller_copy and not own
+
+
 class Source(ABC):
-    """One scene of a file. `downsamples` has the levels that can be used."""
+    """The pixels of one scene of a file, by level. `downsamples` has the levels that can be used."""
 
     sizes: list[Size]
     downsamples: dict[int, float]
@@ -43,18 +81,22 @@ class Source(ABC):
     scanned_size: Size | None = None
     # How far the image's centre is from the glass's, in nanometres. Hamamatsu's viewer counts from the latter.
     centre_offset: tuple[float, float] | None = None
-
     # By level, where its tiles can be decoded without the format's own reader.
     jpeg_tiles: Mapping[int, JpegTiles] = MappingProxyType({})
 
     @property
     def thumbnail_downsamples(self) -> dict[int, float]:
-        """Those by which the thumbnail is made. Stored datasets know a slide by its hash, so they must not change."""
+        """The downsamples for the thumbnail. Stored datasets know a slide by its hash, so they must not change."""
         return self.downsamples
 
     @abstractmethod
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
-        """`box` is in the level's own pixels, and inside it."""
+        """The RGB pixels of `box`, which is in the level's own pixels and inside it."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Releases the file, where the format holds it open."""
+
+    def _pixel_range(self, path: Path, stored: Callable[[int, Box], Pixels]) -> PixelRange:
+        """What white is stored as, judged by the coarsest level. `stored` reads a box of a level."""
+        coarsest = len(self.sizes) - 1
+        return PixelRange.of(path, (stored(coarsest, box) for box in Box(0, 0, *self.sizes[coarsest]).tiles(1024)))

@@ -1,6 +1,5 @@
 """DICOM slides whose tiles hold luma and chroma in a form that OpenSlide refuses, or takes for RGB."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ _CACHED_PIXELS = 2**22
 
 
 def series_uid(path: Path) -> str | None:
-    """What the files of one slide share. Only the start of the file is read."""
+    """The identifier that the files of one slide share. Only the start of the file is read."""
     with path.open("rb") as file:
         header = filereader.read_partial(file, stop_when=lambda tag, *_: tag > _SERIES)
     return header.get("SeriesInstanceUID")
@@ -34,7 +33,8 @@ def series_uid(path: Path) -> str | None:
 
 def series_of(path: Path) -> list[DicomFrames]:
     """The files beside `path` that belong to its slide, without copies."""
-    series, members = series_uid(path), [path]
+    series = series_uid(path)
+    members = [path]
     for other in sorted(set(path.parent.glob("[!.]*")) - {path}):
         # What fails is no DICOM file, or a damaged one, which the search for slides names.
         with suppress(Exception):
@@ -45,7 +45,7 @@ def series_of(path: Path) -> list[DicomFrames]:
 
 
 def suits_openslide(file: DicomFrames) -> bool:
-    """As far as its colours go. OpenSlide refuses a whole series for the sake of its label."""
+    """Whether OpenSlide reads the file's colours rightly. It refuses a whole series for the sake of its label."""
     if file.colours == "YBR_FULL_422":
         return file.syntax == uid.JPEGBaseline8Bit
     return file.colours != "YBR_FULL" and not file.leaves_ycbcr
@@ -55,7 +55,8 @@ class _Level:
     """The files of one size: one, or the parts of a concatenation."""
 
     def __init__(self, size: Size, files: Sequence[DicomFrames]) -> None:
-        self._files, self.header, self._path = files, files[0].header, files[0].path
+        self._files = files
+        self.header, self._path = files[0].header, files[0].path
         self._width, self._height = self.header.Columns, self.header.Rows
         self._grid = (math.ceil(size[1] / self._height), math.ceil(size[0] / self._width))
         for file in files:
@@ -86,7 +87,8 @@ class _Level:
     @cached_property
     def _frames(self) -> NDArray[np.int32]:
         """By row and column, the number of a tile's file and that of its frame. They are -1 where none was scanned."""
-        frames, is_sparse = np.full((*self._grid, 2), -1, np.int32), False
+        frames = np.full((*self._grid, 2), -1, np.int32)
+        is_sparse = False
         for number, file in enumerate(self._files):
             if corners := file.corners():
                 is_sparse = True
@@ -107,17 +109,17 @@ class _Level:
 
     def read(self, box: Box, background: tuple[int, ...]) -> NDArray[np.uint8]:
         pixels = np.empty((box.height, box.width, 3), np.uint8)
-        rows = range(box.top // self._height, math.ceil(box.bottom / self._height))
-        columns = range(box.left // self._width, math.ceil(box.right / self._width))
-        for row, column in itertools.product(rows, columns):
-            tile = Box(column * self._width, row * self._height, self._width, self._height)
-            shared, (file, frame) = tile.overlap(box), self._frames[row, column].tolist()
+        for row, column, tile in box.grid_tiles(self._width, self._height):
+            shared = tile.overlap(box)
+            file, frame = self._frames[row, column].tolist()
             scanned = self._decoded(self._files[file], frame)[shared.within(tile)] if file >= 0 else background
             pixels[shared.within(box)] = scanned
         return pixels
 
 
 class DicomSource(Source):
+    """A DICOM series whose frames are decoded here, and not by OpenSlide."""
+
     def __init__(self, series: Sequence[DicomFrames]) -> None:
         by_size = defaultdict(list)
         for file in series:
@@ -137,6 +139,3 @@ class DicomSource(Source):
 
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
         return self._levels[level].read(box, self.background)
-
-    def close(self) -> None:
-        pass

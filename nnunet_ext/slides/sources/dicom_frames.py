@@ -24,7 +24,7 @@ CONVERT_AGAIN = "Convert the slide again, or use the scanner's own file."
 
 
 class DicomFrames:
-    """Threads can share it. Nothing that grows with the slide is read until a frame is needed."""
+    """The frames of one DICOM file, which threads can share. Only its header is read until a frame is needed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -125,6 +125,7 @@ class DicomFrames:
             return not _has_colour_transform(_codestream(next(encaps.generate_fragments(file))))
 
     def pixels(self, number: int) -> NDArray[np.uint8]:
+        """Decodes one frame to RGB."""
         data = self._stored(number)
         # pydicom would convert the colours of some JPEG and JPEG 2000 frames twice: its decoder does so too.
         if self.syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit):

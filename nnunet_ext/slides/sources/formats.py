@@ -1,7 +1,8 @@
 """Recognises a slide's format by its content, and opens it with the reader that suits."""
 
+from collections.abc import Callable
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,11 @@ from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import read_rgb, refuse_rotation, refuse_stack
 from nnunet_ext.slides.geometry import Box, Resolution
-from nnunet_ext.slides.sources.base import Source
+from nnunet_ext.slides.levels import Size
+from nnunet_ext.slides.sources.base import Scene, Source
 from nnunet_ext.slides.sources.dicom import DicomSource, series_of, suits_openslide
 from nnunet_ext.slides.sources.ome_zarr import ZarrSource, zarr_scenes
 from nnunet_ext.slides.sources.scanners import FastSlideSource, OpenSlideSource, fastslide_scenes
-from nnunet_ext.slides.sources.scenes import Scene
 from nnunet_ext.slides.sources.tiff import TiffSource, tiff_resolution, tiff_scenes
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -30,10 +31,12 @@ _OPENSLIDE_CODECS = (
     COMPRESSION.ADOBE_DEFLATE,
     COMPRESSION.DEFLATE,
 )
-_LARGEST_PLAIN_TIFF = 2**26
+_MAX_PLAIN_TIFF_PIXELS = 2**26
 
 
 class Format(Enum):
+    """A kind of slide file, by the reader that it needs."""
+
     PICTURE = auto()
     TIFF = auto()
     DICOM = auto()
@@ -48,11 +51,12 @@ def _head(path: Path) -> bytes:
 
 
 def is_tiff(path: Path) -> bool:
+    """Whether the file starts as a TIFF or BigTIFF does."""
     return _head(path).startswith(_TIFF_STARTS)
 
 
 def format_of(path: Path) -> Format | None:
-    """None for what is no image."""
+    """The format of a file or folder, or None for what is no image."""
     if path.is_dir():
         return Format.ZARR if any((path / name).is_file() for name in _ZARR_FILES) else None
     head = _head(path)
@@ -70,7 +74,7 @@ def format_of(path: Path) -> Format | None:
 
 
 def scenes_of(path: Path) -> list[Scene]:
-    """Empty for the formats that hold one image, or whose reader joins them into one."""
+    """The images in a file. Empty for the formats that hold one, or whose reader joins them into one."""
     match format_of(path):
         case Format.FASTSLIDE:
             return fastslide_scenes(path)
@@ -85,6 +89,7 @@ def scenes_of(path: Path) -> list[Scene]:
 
 
 def open_source(path: Path, scene: int) -> Source:
+    """Opens one scene with the reader that suits its format."""
     match format_of(path):
         case Format.DICOM:
             series = series_of(path)
@@ -98,8 +103,13 @@ def open_source(path: Path, scene: int) -> Source:
         case Format.TIFF:
             return _open_tiff(path, scene)
         case Format.PICTURE:
-            return ImageSource(path)
+            return _open_image(path)
     raise FileError(path, "cannot be read: it is no slide or image of a known format. Copy or export it again.")
+
+
+def _open_image(path: Path, resolution: Resolution | None = None) -> Source:
+    with Image.open(path) as image:
+        return ImageSource(image.size, lambda: read_rgb(path), resolution)
 
 
 def _open_tiff(path: Path, scene: int) -> Source:
@@ -107,8 +117,8 @@ def _open_tiff(path: Path, scene: int) -> Source:
         page = file.pages.first
         if scene or file.is_ome or page.subifds:
             return TiffSource(path, scene)
-        if not page.is_tiled and page.imagewidth * page.imagelength <= _LARGEST_PLAIN_TIFF:
-            return ImageSource(path, tiff_resolution(file))
+        if not page.is_tiled and page.imagewidth * page.imagelength <= _MAX_PLAIN_TIFF_PIXELS:
+            return _open_image(path, tiff_resolution(file))
         is_rgb = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR) and page.shape[2:] == (3,)
         is_usual = page.is_tiled and is_rgb and page.dtype == np.uint8 and page.compression in _OPENSLIDE_CODECS
         if not is_usual or file.is_imagej:
@@ -118,38 +128,14 @@ def _open_tiff(path: Path, scene: int) -> Source:
     return OpenSlideSource(path)
 
 
-class ArraySource(Source):
-    """An image that is in memory already."""
-
-    def __init__(self, pixels: NDArray[np.uint8]) -> None:
-        self._pixels = pixels
-        self.sizes = [(pixels.shape[1], pixels.shape[0])]
-        self.downsamples = {0: 1.0}
-        self.resolution = None
-
-    def read(self, level: int, box: Box) -> NDArray[np.uint8]:
-        return self._pixels[box.top : box.bottom, box.left : box.right]
-
-    def close(self) -> None:
-        pass
-
-
 class ImageSource(Source):
-    """An ordinary image, held in memory from its first read on."""
+    """An ordinary image, held in memory from its first read on. `load` gives its pixels."""
 
-    def __init__(self, path: Path, resolution: Resolution | None = None) -> None:
-        self._path = path
-        with Image.open(path) as image:
-            self.sizes = [image.size]
+    def __init__(self, size: Size, load: Callable[[], NDArray[np.uint8]], resolution: Resolution | None = None) -> None:
+        self.sizes = [size]
         self.downsamples = {0: 1.0}
         self.resolution = resolution
-
-    @cached_property
-    def _pixels(self) -> NDArray[np.uint8]:
-        return read_rgb(self._path)
+        self._load = cache(load)
 
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
-        return self._pixels[box.top : box.bottom, box.left : box.right]
-
-    def close(self) -> None:
-        pass
+        return self._load()[box.top : box.bottom, box.left : box.right]

@@ -21,7 +21,7 @@ NOT_TRANSFORMED = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 
 class JpegTiles:
-    """One level of a file. Threads can share it."""
+    """The JPEG tiles of one level of a file. Threads can share it."""
 
     def __init__(self, path: Path, page: TiffPage) -> None:
         self._path = path
@@ -33,13 +33,12 @@ class JpegTiles:
         self._opening = _START_OF_IMAGE + marker + (page.jpegtables or b"")[2:-2]
 
     def read(self, box: Box, reduction: int, background: tuple[int, ...]) -> NDArray[np.uint8] | None:
-        """`box` is in reduced pixels. None where a tile is unusual or damaged, which the format's own reader judges."""
-        side, pixels = self._side // reduction, np.empty((box.height, box.width, 3), np.uint8)
-        rows = range(box.top // side, math.ceil(box.bottom / side))
-        columns = range(box.left // side, math.ceil(box.right / side))
+        """Decodes `box`, in reduced pixels. None at an unusual or damaged tile, which the format's reader judges."""
+        side = self._side // reduction
+        pixels = np.empty((box.height, box.width, 3), np.uint8)
         with self._path.open("rb", buffering=0) as file:
-            for row, column in itertools.product(rows, columns):
-                number, tile = row * self._columns + column, Box(column * side, row * side, side, side)
+            for row, column, tile in box.grid_tiles(side, side):
+                number = row * self._columns + column
                 shared = tile.overlap(box)
                 if not self._lengths[number]:
                     pixels[shared.within(box)] = background
@@ -62,7 +61,7 @@ class JpegTiles:
 
 
 def jpeg_levels(path: Path, pages: Sequence[TiffPage], sizes: Sequence[Size]) -> dict[int, JpegTiles]:
-    """By level, those of `sizes` that are exactly one of the `pages`, in square JPEG tiles of 8-bit colour."""
+    """The tiles of each level in `sizes` that is exactly one of the `pages`, in square JPEG tiles of 8-bit colour."""
     levels = {}
     for level, size in enumerate(sizes):
         alike = [page for page in pages if page.is_tiled and (page.imagewidth, page.imagelength) == size]
@@ -71,20 +70,16 @@ def jpeg_levels(path: Path, pages: Sequence[TiffPage], sizes: Sequence[Size]) ->
     return levels
 
 
-def jpeg_levels_of_pages(path: Path, sizes: Sequence[Size]) -> dict[int, JpegTiles]:
+def jpeg_levels_of_file(path: Path, sizes: Sequence[Size], is_aperio: bool) -> dict[int, JpegTiles]:
+    """`jpeg_levels` for a TIFF file that OpenSlide reads."""
     with TiffFile(path) as file:
-        return jpeg_levels(path, [page.aspage() for page in file.pages], sizes)
-
-
-def aperio_jpeg_levels(path: Path, sizes: Sequence[Size]) -> dict[int, JpegTiles]:
-    """Without the coarser levels from the first empty tile on, which are left to OpenSlide.
-
-    It draws such a tile from the finer level, and so too the coarser tiles above it, which can be corrupt.
-    """
-    with TiffFile(path) as file:
-        pages = [page for page in (each.aspage() for each in file.pages) if page.is_tiled]
-        whole = list(itertools.takewhile(lambda page: all(page.databytecounts), pages))
-        return jpeg_levels(path, whole or pages[:1], sizes)
+        pages = [page.aspage() for page in file.pages]
+        if is_aperio:
+            # OpenSlide draws an empty tile from the finer level, and so too the coarser tiles above it, which can be
+            # corrupt. So the levels from the first empty tile on are left to it.
+            tiled = [page for page in pages if page.is_tiled]
+            pages = list(itertools.takewhile(lambda page: all(page.databytecounts), tiled)) or tiled[:1]
+        return jpeg_levels(path, pages, sizes)
 
 
 def _is_usual(page: TiffPage) -> bool:

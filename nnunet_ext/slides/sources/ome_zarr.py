@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.images import PixelRange, Pixels
+from nnunet_ext.imaging.images import Pixels
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import is_rounded_from, possible_downsamples, true_downsamples
-from nnunet_ext.slides.sources.base import MICROMETRES, Source
-from nnunet_ext.slides.sources.scenes import Scene
+from nnunet_ext.slides.sources.base import MICROMETRES, Scene, Source
 
 _VERSIONS = ("0.4", "0.5")
 _CONVERT = "Convert the slide again with a current bioformats2raw, or export it as OME-TIFF."
@@ -25,6 +24,10 @@ class _Axis(BaseModel):
     name: str
     type: str | None = None
     unit: str | None = None
+
+    @property
+    def is_channel(self) -> bool:
+        return self.type == "channel" or (not self.type and self.name.lower() == "c")
 
 
 class _Scale(BaseModel):
@@ -82,7 +85,7 @@ def _image_groups(path: Path) -> list[Any]:
     if "bioformats2raw.layout" not in metadata or not isinstance(root, zarr.Group):
         raise FileError(path, f"is a Zarr folder, but describes no OME image. {_CONVERT}")
     listed = _metadata(root["OME"]).get("series") if "OME" in root else None
-    names = listed or sorted((each.name for each in path.iterdir() if each.name.isdecimal()), key=int)
+    names = listed or sorted((entry.name for entry in path.iterdir() if entry.name.isdecimal()), key=int)
     if not names or not all(name in root for name in names):
         raise FileError(path, "lacks some of its series. Copy it again whole.")
     return [root[name] for name in names]
@@ -120,7 +123,7 @@ class _Image:
     def is_one_plane(self) -> bool:
         """Whether it is grey or RGB, at one time and depth."""
         return all(
-            length == 1 or (length == 3 and (axis.type == "channel" or (not axis.type and axis.name.lower() == "c")))
+            length == 1 or (length == 3 and axis.is_channel)
             for number, (axis, length) in enumerate(zip(self._multiscale.axes, self._arrays[0].shape, strict=True))
             if number not in self._plane
         )
@@ -137,10 +140,12 @@ class _Image:
 
     def downsamples(self) -> dict[int, float]:
         """By level: what its scale says, if its size agrees, and else what its size says."""
-        full, finest, tile = self.sizes[0], self._multiscale.datasets[0], self._arrays[0].chunks[self._x]
+        full, finest = self.sizes[0], self._multiscale.datasets[0]
+        tile = self._arrays[0].chunks[self._x]
         # Rounding changes the scale of the longer side least.
         longer = self._plane[full.index(max(full))]
-        by_size, downsamples = true_downsamples(self.sizes, tile), {}
+        by_size = true_downsamples(self.sizes, tile)
+        downsamples = {}
         for level, (dataset, size) in enumerate(zip(self._multiscale.datasets, self.sizes, strict=True)):
             # Half a pixel tells only that centres are meant. With more, the level shows another area.
             if any(abs(dataset.shift(axis) - finest.shift(axis)) > dataset.scale(axis) for axis in self._plane):
@@ -172,6 +177,7 @@ def _plane_among(path: Path, axes: list[_Axis]) -> tuple[int, int]:
 
 
 def zarr_scenes(path: Path) -> list[Scene]:
+    """The images in an OME-Zarr folder."""
     images = [_Image(path, group) for group in _image_groups(path)]
     names = _names_in_xml(path)
     if len(names) != len(images):
@@ -189,6 +195,8 @@ def _names_in_xml(path: Path) -> list[str]:
 
 
 class ZarrSource(Source):
+    """One image of an OME-Zarr folder, as RGB."""
+
     def __init__(self, path: Path, scene: int) -> None:
         self._image = _Image(path, _image_groups(path)[scene])
         if not self._image.is_one_plane:
@@ -196,14 +204,13 @@ class ZarrSource(Source):
         self.sizes = self._image.sizes
         self.downsamples = self._image.downsamples()
         self.resolution = self._image.resolution
-        coarsest = len(self.sizes) - 1
-        blocks = Box(0, 0, *self.sizes[coarsest]).tiles(1024)
-        self._range = PixelRange.of(path, (self._image.region(coarsest, box) for box in blocks))
+        self._range = self._pixel_range(path, self._image.region)
 
     @property
     def thumbnail_downsamples(self) -> dict[int, float]:
         """The mean ratio of the sizes, where that is less than a pixel off at the far edge."""
-        (width, height), downsamples = self.sizes[0], dict(self.downsamples)
+        width, height = self.sizes[0]
+        downsamples = dict(self.downsamples)
         for level, downsample in self.downsamples.items():
             size = self.sizes[level]
             if is_rounded_from((width, height), size, downsample):
@@ -212,6 +219,3 @@ class ZarrSource(Source):
 
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
         return self._range.to_rgb(self._image.region(level, box))
-
-    def close(self) -> None:
-        pass

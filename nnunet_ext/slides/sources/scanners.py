@@ -10,23 +10,24 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.images import PixelRange
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import true_downsamples
-from nnunet_ext.slides.sources.base import Source, from_pixels_per_unit
-from nnunet_ext.slides.sources.jpeg_tiles import aperio_jpeg_levels, jpeg_levels_of_pages
-from nnunet_ext.slides.sources.scenes import Scene
+from nnunet_ext.slides.sources.base import Scene, Source, from_pixels_per_unit
+from nnunet_ext.slides.sources.jpeg_tiles import jpeg_levels_of_file
 
 
 class OpenSlideSource(Source):
+    """A slide that OpenSlide reads."""
+
     def __init__(self, path: Path) -> None:
         self._slide = openslide.OpenSlide(path)
         properties = self._slide.properties
+        vendor = properties.get("openslide.vendor")
         self.sizes = list(self._slide.level_dimensions)
         self.downsamples = true_downsamples(self.sizes, int(properties.get("openslide.level[0].tile-width", 512)))
         self.background = tuple(bytes.fromhex(properties.get("openslide.background-color", "FFFFFF")))
         # OpenSlide 4.0.1 gives bounds to a TIFF with missing tiles, but QuPath and HALO count from its corner.
-        if properties.get("openslide.vendor") != "generic-tiff":
+        if vendor != "generic-tiff":
             self.origin = (int(properties.get("openslide.bounds-x", 0)), int(properties.get("openslide.bounds-y", 0)))
             if "openslide.bounds-width" in properties:
                 width, height = (int(properties[f"openslide.bounds-{side}"]) for side in ("width", "height"))
@@ -38,10 +39,8 @@ class OpenSlideSource(Source):
         per_unit_x, per_unit_y = (float(properties.get(f"tiff.{axis}Resolution", 0)) for axis in "XY")
         unit = properties.get("tiff.ResolutionUnit", "")
         self.resolution = Resolution(x, y or x) if x else from_pixels_per_unit(per_unit_x, per_unit_y, unit)
-        if properties.get("openslide.vendor") == "aperio":
-            self.jpeg_tiles = aperio_jpeg_levels(path, self.sizes)
-        elif properties.get("openslide.vendor") == "generic-tiff":
-            self.jpeg_tiles = jpeg_levels_of_pages(path, self.sizes)
+        if vendor in ("aperio", "generic-tiff"):
+            self.jpeg_tiles = jpeg_levels_of_file(path, self.sizes, is_aperio=vendor == "aperio")
 
     def read(self, level: int, box: Box) -> NDArray[np.uint8]:
         # OpenSlide divides the position by its own downsample, right or wrong, so multiply by that one.
@@ -71,11 +70,14 @@ def _resolution_of(image: Any) -> Resolution | None:
 
 
 def fastslide_scenes(path: Path) -> list[Scene]:
+    """The images in a file that fastslide reads."""
     with _open_fastslide(path) as file:
         return [Scene(image.index, image.name, image.dimensions, _resolution_of(image)) for image in file.images]
 
 
 class FastSlideSource(Source):
+    """One scene of a file of Zeiss, Philips or Olympus."""
+
     def __init__(self, path: Path, scene: int) -> None:
         self._file = _open_fastslide(path)
         self._image = self._file.images[scene]
@@ -85,9 +87,7 @@ class FastSlideSource(Source):
         self.sizes = list(self._image.level_dimensions)
         self.downsamples = dict(enumerate(self._image.level_downsamples))
         self.resolution = _resolution_of(self._image)
-        coarsest = len(self.sizes) - 1
-        blocks = Box(0, 0, *self.sizes[coarsest]).tiles(1024)
-        self._range = PixelRange.of(path, (self._stored(coarsest, box) for box in blocks))
+        self._range = self._pixel_range(path, self._stored)
 
     def _stored(self, level: int, box: Box) -> NDArray[Any]:
         region = self._image.read_region((box.left, box.top), level, (box.width, box.height))

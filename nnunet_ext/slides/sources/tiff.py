@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +15,13 @@ from numpy.typing import NDArray
 from tifffile import PHOTOMETRIC, TiffFile, TiffPageSeries
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.images import INVERTING_PALETTE, PixelRange, Pixels, refuse_rotation, refuse_stack
+from nnunet_ext.imaging.images import INVERTING_PALETTE, Pixels, refuse_rotation, refuse_stack
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import Size, true_downsamples
-from nnunet_ext.slides.sources.base import MICROMETRES, Source, from_pixels_per_unit
+from nnunet_ext.slides.sources.base import MICROMETRES, Scene, Source, from_pixels_per_unit
 from nnunet_ext.slides.sources.jpeg_tiles import jpeg_levels
-from nnunet_ext.slides.sources.scenes import Scene
 
-_LARGEST_STRIP = 2**22
+_MAX_STRIP_VALUES = 2**22
 _COLOURS = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE)
 
 
@@ -37,6 +35,7 @@ def _is_further_level(file: TiffFile, series: TiffPageSeries) -> bool:
 
 
 def tiff_scenes(file: TiffFile) -> list[Scene]:
+    """The images in a TIFF file, without those that are only levels of the first."""
     return [
         Scene(index, series.name, _size_of(series), tiff_resolution(file, index))
         for index, series in enumerate(file.series)
@@ -45,6 +44,7 @@ def tiff_scenes(file: TiffFile) -> list[Scene]:
 
 
 def tiff_resolution(file: TiffFile, scene: int = 0) -> Resolution | None:
+    """The resolution that one image records, in OME-XML or else in its tags."""
     if file.ome_metadata:
         images = ElementTree.fromstring(file.ome_metadata).findall("{*}Image")
         # An image without pixels in this file has no series.
@@ -66,14 +66,15 @@ def tiff_resolution(file: TiffFile, scene: int = 0) -> Resolution | None:
 def _array_of(level: TiffPageSeries, fill: int) -> Any:
     """Large strips would be decoded anew for each region, so they are decoded once, into a temporary file."""
     page = level.keyframe
-    if page.is_tiled or math.prod(page.chunks) <= _LARGEST_STRIP:
+    if page.is_tiled or math.prod(page.chunks) <= _MAX_STRIP_VALUES:
         return zarr.open(level.aszarr(level=0, fillvalue=fill), mode="r")
     return _DecodedOnce(level)
 
 
 class _DecodedOnce:
     def __init__(self, level: TiffPageSeries) -> None:
-        self._level, self._lock = level, threading.Lock()
+        self._level = level
+        self._lock = threading.Lock()
         self._pixels: Pixels | None = None
 
     def __getitem__(self, region: Any) -> Pixels:
@@ -106,12 +107,12 @@ class TiffLevels:
         if len(lengths) > 1 or not set(lengths) <= set("SC") or lengths.get("C", 3) != 3:
             raise FileError(path, f"is a stack with the axes {series.axes}. Export one RGB plane of it.")
         self.samples = math.prod(lengths.values())
-        further = [each for each in self.file.series if series is self.file.series[0] and self._is_level(each, series)]
-        levels = [level for each in (series, *further) for level in each.levels]
+        levels = list(series.levels)
+        if series is self.file.series[0]:
+            levels += [level for other in self.file.series if self._is_level(other, series) for level in other.levels]
         levels.sort(key=_size_of, reverse=True)
         self.sizes = list(map(_size_of, levels))
         self.pages = [level.keyframe for level in levels]
-        self.tile = self.page.tilewidth or 512
         self._arrays = [_array_of(level, fill) for level in levels]
 
     def _is_level(self, other: TiffPageSeries, series: TiffPageSeries) -> bool:
@@ -131,29 +132,28 @@ class TiffLevels:
         return np.column_stack([colours, np.full(len(colours), 255)]).astype(np.uint8)
 
     def region(self, level: int, box: Box) -> Pixels:
+        """The stored values in `box` of one level."""
         spans = {"Y": slice(box.top, box.bottom), "X": slice(box.left, box.right)}
-        array: Any = self._arrays[level]
-        pixels = array[tuple(spans.get(axis, slice(None)) for axis in self._axes)]
+        pixels = self._arrays[level][tuple(spans.get(axis, slice(None)) for axis in self._axes)]
         pixels = np.atleast_3d(np.moveaxis(pixels, (self._axes.index("Y"), self._axes.index("X")), (0, 1)))
         return pixels * np.uint8(255) if pixels.dtype == bool else pixels
 
-    def blocks(self, level: int, side: int) -> Iterator[tuple[Box, Pixels]]:
-        for box in Box(0, 0, *self.sizes[level]).tiles(side):
-            yield box, self.region(level, box)
-
     def close(self) -> None:
+        """Releases the file."""
         self.file.close()
 
 
 class TiffSource(Source):
+    """One image of a TIFF file that OpenSlide does not read rightly, as RGB."""
+
     def __init__(self, path: Path, scene: int) -> None:
         with closing(TiffLevels(path, scene)) as stored:
             if stored.page.photometric not in _COLOURS or stored.samples > 4:
                 raise FileError(path, "is neither RGB nor grey. Export the slide as 8-bit RGB.")
             self.sizes = stored.sizes
-            self.downsamples = true_downsamples(self.sizes, stored.tile)
+            self.downsamples = true_downsamples(self.sizes, stored.page.tilewidth or 512)
             self.resolution = tiff_resolution(stored.file, scene)
-            self._range = PixelRange.of(path, (pixels for _, pixels in stored.blocks(len(self.sizes) - 1, 1024)))
+            self._range = self._pixel_range(path, stored.region)
             # Only now is it known what white is, which tiles that were never written must show as.
             white = self._range.white if stored.palette is None else 0
         self._levels = TiffLevels(path, scene, fill=white)
