@@ -29,10 +29,10 @@ Floats = NDArray[np.float64]
 
 
 class ClassifierCard(BaseModel):
-    """`mpp` is that of the training images. `data` identifies them with their labels and folds.
+    """What `classifier.json` says of a classifier.
 
-    `nuclei_digest` is empty for a network that sees only the whole image. Version 1 learnt from nuclei that were not
-    cleaned up.
+    `mpp` is that of the training images, and `data` identifies them with their labels and folds. `nuclei_digest` is
+    empty for a network that sees only the whole image. Version 1 learnt from nuclei that were not cleaned up.
     """
 
     format_version: Literal[1, 2] = 2
@@ -48,14 +48,12 @@ class ClassifierCard(BaseModel):
         return Resolution(*(each * self.recipe.patch_size / self.recipe.input_size for each in self.mpp))
 
     def nuclei_masks(self, model: Model, device: torch.device) -> NucleiMasks:
-        """Of the kind that this classifier learns from."""
+        """The source of nuclei masks of the kind that this classifier learns from."""
         return NucleiMasks(model, self.nuclei_digest, device, from_raw_labels=self.format_version == 1)
-
-    def new_network(self) -> DANet:
-        return new_network(self.recipe, len(self.classes))
 
 
 def new_network(recipe: ClassifierRecipe, classes: int) -> DANet:
+    """An untrained network as the recipe describes it."""
     settings = recipe.network.model_dump(exclude={"pretrained", "backbone_weights"})
     try:
         return DANet(classes, input_size=recipe.input_size, **settings)
@@ -64,6 +62,7 @@ def new_network(recipe: ClassifierRecipe, classes: int) -> DANet:
 
 
 def read_card(folder: Path) -> ClassifierCard:
+    """Reads the card in a classifier's folder."""
     if not (folder / CARD_FILE).is_file():
         raise FileError(folder, f"has no {CARD_FILE}. Give the folder that `nnunet-ext classify train -o` wrote.")
     try:
@@ -73,11 +72,14 @@ def read_card(folder: Path) -> ClassifierCard:
 
 
 def weights_file(folder: Path, fold: int) -> Path:
+    """The file with a finished fold's weights."""
     return folder / f"fold_{fold}.safetensors"
 
 
 def load_network(folder: Path, card: ClassifierCard, fold: int, device: torch.device) -> DANet:
-    network, file = card.new_network(), weights_file(folder, fold)
+    """A finished fold's network, ready to predict on `device`."""
+    network = new_network(card.recipe, len(card.classes))
+    file = weights_file(folder, fold)
     try:
         load_weights(network, file)
     except (FileNotFoundError, RuntimeError, safetensors.SafetensorError) as error:
@@ -88,7 +90,7 @@ def load_network(folder: Path, card: ClassifierCard, fold: int, device: torch.de
 
 @dataclass(frozen=True)
 class ImagePrediction:
-    """`patches` are probabilities, (patches, classes). `attention` is each branch's mean weight, if it has one."""
+    """One image's probabilities, as (patches, classes), and each branch's mean `attention`, if it has any."""
 
     patches: Floats
     attention: dict[str, float]
@@ -107,6 +109,7 @@ class ImagePrediction:
         return int(np.lexsort((self.probabilities, self.vote_shares))[-1])
 
     def columns(self, classes: Sequence[str]) -> dict[str, float]:
+        """The cells of a CSV row: the number of patches, and each class's probability and share of the votes."""
         return {"patches": len(self.patches)} | {
             f"{kind}_{name}": round(float(value), 6)
             for kind, values in (("probability", self.probabilities), ("votes", self.vote_shares))
@@ -116,8 +119,9 @@ class ImagePrediction:
 
 @torch.inference_mode()
 def classify_image(networks: Sequence[DANet], layers: Layers, recipe: ClassifierRecipe) -> ImagePrediction:
-    """A patch's probabilities are the mean over the networks."""
-    device, grid = networks[0].classifier.weight.device, patch_grid(layers.shape, recipe.input_size)
+    """Predicts each patch of an image, as the mean probabilities of the `networks`."""
+    device = networks[0].classifier.weight.device
+    grid = patch_grid(layers.shape, recipe.input_size)
     probabilities, weights = [], []
     for start in range(0, len(grid), recipe.batch_size):
         patches = [cut(layers, box) for box in grid[start : start + recipe.batch_size]]

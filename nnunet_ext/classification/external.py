@@ -5,27 +5,25 @@ from dataclasses import replace
 
 from pandas import DataFrame
 
-from nnunet_ext.classification.checking import resolutions_of
 from nnunet_ext.classification.options import ScoreClassifierOptions
 from nnunet_ext.classification.prediction import Classifier
 from nnunet_ext.classification.scores import CHART_FILES, Scored, ScoredReport, page_values, summarise
-from nnunet_ext.classification.sources import Collection, read_collection
-from nnunet_ext.comparison.cautions import about_intervals
+from nnunet_ext.classification.sources import Collection, read_collection, resolutions_of
 from nnunet_ext.errors import UserError, some_of
+from nnunet_ext.evaluation.bootstrap import about_intervals
 from nnunet_ext.models.seen import SEEN_FILE, Seen
-from nnunet_ext.pages.rendering import write_page
+from nnunet_ext.pages.rendering import ReportFolder
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.reader import Slide
-from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.names import class_key
-from nnunet_ext.storage.outputs import OutputFolder
-from nnunet_ext.storage.tables import write_table
 
 _FILES = (*CHART_FILES, "test.html", "test.json", "test.csv")
 
 
 class ExternalReport(ScoredReport):
+    """A classifier's scores on a test set."""
+
     @property
     def images(self) -> DataFrame:
         """A row for each scored image."""
@@ -33,7 +31,7 @@ class ExternalReport(ScoredReport):
 
 
 def as_test_set(collection: Collection, classes: Sequence[str], seen: Seen, distinct_patients: bool) -> Collection:
-    """In the spelling of `classes`, and without the images whose file or patient was trained on."""
+    """The images that can test a classifier, in the spelling of its `classes`, without those that it has `seen`."""
     spelt = {class_key(name): name for name in classes}
     if unknown := [name for name in collection.classes if class_key(name) not in spelt]:
         raise UserError(
@@ -75,7 +73,8 @@ def score_test_set(collection: Collection, options: ScoreClassifierOptions) -> E
     model, output = options.model, options.output
     if output.resolve() == model.resolve():
         raise UserError(f"{output} holds the classifier's own report. Choose another folder with -o.")
-    folder, classifier = OutputFolder(output, _FILES), Classifier(model, options.device)
+    folder = ReportFolder(output, _FILES)
+    classifier = Classifier(model, options.device)
     classes, warnings = classifier.card.classes, []
     if (model / SEEN_FILE).is_file():
         seen = Seen.read(model / SEEN_FILE)
@@ -94,14 +93,10 @@ def score_test_set(collection: Collection, options: ScoreClassifierOptions) -> E
     summary = summarise(scored, classes)
     warnings += [*collection.warnings, *notes, *about_intervals("Test set", summary["groups"], summary["split_by"])]
     summary |= {"folds": classifier.card.folds, "warnings": warnings}
-    rows = [each.row(classes) for each in scored]
-    with folder.writing("test.csv") as file:
-        write_table(file, list(rows[0]), rows)
-    with folder.writing("test.json") as file:
-        write_json(file, summary)
-    with folder.writing("test.html") as file:
-        values = page_values(scored, summary, folder)
-        write_page(
-            file, "classifier_test.html", title=f"Test: {', '.join(classes)}", credit=collection.credit, **values
-        )
-    return ExternalReport(output / "test.html", summary, scored)
+    folder.write_csv("test.csv", [each.row(classes) for each in scored])
+    folder.write_json("test.json", summary)
+    values = page_values(scored, summary, folder) | {
+        "title": f"Test: {', '.join(classes)}",
+        "credit": collection.credit,
+    }
+    return ExternalReport(folder.write_page("test.html", "classifier_test.html", **values), summary, scored)

@@ -19,6 +19,7 @@ _PICTURE_SIDE = 300
 
 
 def confusion_matrices(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figure:
+    """A confusion matrix for each of `levels`, which are patches and images."""
     with chart(3 + 0.35 * len(classes)) as figure:
         for axes, (level, decisions) in zip(figure.subplots(1, len(levels)), levels.items(), strict=True):
             counts = metrics.confusion_matrix(decisions.truth, decisions.predicted, labels=range(len(classes)))
@@ -27,6 +28,7 @@ def confusion_matrices(levels: Mapping[str, Decisions], classes: Sequence[str]) 
 
 
 def roc_curves(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figure:
+    """Each class's ROC curve against the rest, for each of `levels`."""
     with chart(4.2) as figure:
         for axes, (level, decisions) in zip(figure.subplots(1, len(levels)), levels.items(), strict=True):
             lines, names = [], []
@@ -42,6 +44,7 @@ def roc_curves(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figur
 
 
 def loss_curves(losses: Mapping[int, Sequence[float]]) -> Figure:
+    """Each fold's training loss by epoch."""
     with chart(3) as figure:
         axes = figure.subplots()
         for fold, values in losses.items():

@@ -36,10 +36,11 @@ class History:
 
 
 class Fitting:
-    """It never sees the held-out images: the last epoch is the one that is kept."""
+    """The training of one fold's network. It never sees the held-out images: the last epoch is the one that is kept."""
 
     def __init__(self, network: DANet, recipe: ClassifierRecipe, device: torch.device, checkpoint: Path) -> None:
-        self.recipe, self.device, self.checkpoint, self.history = recipe, device, checkpoint, History()
+        self.recipe, self.device, self.checkpoint = recipe, device, checkpoint
+        self.history = History()
         self.network = network.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
         reuse_freed_memory(device)
         self.optimizer = build_optimizer(network.parameters(), recipe.optimizer)
@@ -64,7 +65,9 @@ class Fitting:
             torch.save(state | {"history": asdict(self.history)}, partial)
 
     def run(self, files_by_class: Sequence[Sequence[Path]], seed: int, title: str) -> History:
-        recipe, history, steps = self.recipe, self.history, self._steps_per_epoch(files_by_class)
+        """Trains the remaining epochs on the images' layer files, under a progress bar with this `title`."""
+        recipe, history = self.recipe, self.history
+        steps = self._steps_per_epoch(files_by_class)
         transform = histology_transforms(recipe.augmentation, channels=3, unit_rgb=True, square=True)
         batches = BalancedBatches(files_by_class, recipe.input_size, recipe.batch_size, transform, seed)
         remaining = range(history.steps, recipe.epochs * steps)

@@ -18,14 +18,14 @@ RESAMPLED = ("accuracy", "auc")
 
 @dataclass(frozen=True)
 class Decisions:
-    """A row for each patch or each image. `probabilities` has a column for each class."""
+    """The true and predicted classes of patches or of images. `probabilities` has a column for each class."""
 
     truth: NDArray[np.int64]
     predicted: NDArray[np.int64]
     probabilities: Floats
 
     def aucs(self) -> Floats:
-        """NaN for a class that is absent or alone."""
+        """Each class's AUC against the rest. NaN for a class that is absent or alone."""
         return self._aucs(np.ones((1, len(self.truth))))[:, 0]
 
     def _aucs(self, copies: Floats) -> Floats:
@@ -38,7 +38,7 @@ class Decisions:
         return np.column_stack([accuracy, self._aucs(copies).mean(0)])
 
     def summary(self, classes: Sequence[str]) -> Summary:
-        """A mean is over the classes, and absent if one of them has no value."""
+        """Every metric, by class and as the mean over the classes, which is absent if one of them has no value."""
         confusion = metrics.confusion_matrix(self.truth, self.predicted, labels=range(len(classes)))
         hits, actual, called, total = np.diag(confusion), confusion.sum(1), confusion.sum(0), confusion.sum()
         values = (

@@ -29,6 +29,7 @@ _MAX_PIXELS = 2**29
 
 
 def refuse_if_too_large(slide: Slide, frame: Frame) -> None:
+    """Refuses an image that is too large to hold in memory at the resolution of `frame`."""
     if frame.width * frame.height > _MAX_PIXELS:
         raise FileError(slide.path, "is too large to classify as one image. Cut out regions, or correct --mpp.")
 
@@ -60,7 +61,7 @@ class NucleiMasks:
         return Blender(self.model.card, Backend.for_model(self.model, self.device), self._windows.mirror)
 
     def of(self, slide: Slide, level0: Resolution) -> NDArray[np.uint8]:
-        """0 and 255, over the whole image at the model's resolution."""
+        """An image's nuclei as 255 on 0, at the model's resolution. Masks are cached by image and model."""
         frame = slide.frame_at(self._resolution, level0)
         refuse_if_too_large(slide, frame)
         card = self.model.card

@@ -26,7 +26,7 @@ _NEGLIGIBLE_RIM = 0.1
 
 
 def layers_of(slide: Slide, level0: Resolution, wanted: Resolution, side: int, nuclei: NucleiMasks | None) -> Layers:
-    """At the resolution `wanted`. An image smaller than `side` is mirrored outwards, which keeps its scale."""
+    """Reads an image with its nuclei at the resolution `wanted`. One smaller than `side` is mirrored outwards."""
     frame = slide.frame_at(wanted, level0)
     refuse_if_too_large(slide, frame)
     shares = np.zeros((frame.height, frame.width), np.uint8)

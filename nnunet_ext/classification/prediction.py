@@ -22,6 +22,8 @@ from nnunet_ext.storage.tables import write_table
 
 @dataclass(frozen=True)
 class Classified:
+    """The images that were classified, and the `failures` of those that could not be."""
+
     rows: list[dict[str, object]]
     failures: list[FileError]
 
@@ -35,7 +37,8 @@ class Classifier:
     """The finished folds of a saved classifier, which vote together."""
 
     def __init__(self, folder: Path, device: str | None) -> None:
-        self.card, chosen = read_card(folder), pick_device(device)
+        self.card = read_card(folder)
+        chosen = pick_device(device)
         if not self.card.folds:
             raise FileError(folder, "has no finished fold. Run `nnunet-ext classify train` again to finish one.")
         self._networks = [load_network(folder, self.card, fold, chosen) for fold in self.card.folds]
@@ -44,6 +47,7 @@ class Classifier:
             self._masks = self.card.nuclei_masks(load_model(folder / NUCLEI_FOLDER), chosen)
 
     def classify(self, slide: Slide, level0: Resolution) -> ImagePrediction:
+        """Predicts one image, whose resolution is `level0`."""
         recipe = self.card.recipe
         layers = layers_of(slide, level0, self.card.input_resolution, recipe.input_size, self._masks)
         return classify_image(self._networks, layers, recipe)
@@ -56,9 +60,8 @@ def classify(options: ClassifyOptions, announce: Announce = silently) -> Classif
     if output:
         claim_file(output, lambda file: has_columns(file, "image", "label", "patches"))
     found = find_slides(options.images, recursive=True)
-    resolutions = decide_resolutions(
-        found.slides, StatedResolution(override=options.mpp, assumed=Resolution(*card.mpp))
-    )
+    stated = StatedResolution(override=options.mpp, assumed=Resolution(*card.mpp))
+    resolutions = decide_resolutions(found.slides, stated)
     for note in (*found.notes(), *resolutions.notes):
         announce(note)
     failures = found.failures + resolutions.failures

@@ -4,61 +4,60 @@ import json
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from pandas import DataFrame
 
 from nnunet_ext.classification import figures
 from nnunet_ext.classification.classifier import ClassifierCard, ImagePrediction
 from nnunet_ext.classification.patches import Layers
 from nnunet_ext.classification.scores import CHART_FILES, Scored, ScoredReport, of_images, page_values, summarise
 from nnunet_ext.classification.sources import Collection, LabelledImage
-from nnunet_ext.comparison.cautions import about_intervals
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import some_of
+from nnunet_ext.evaluation.bootstrap import about_intervals
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.pages.charts import publish, svg_file
-from nnunet_ext.pages.rendering import write_page
+from nnunet_ext.pages.rendering import ReportFolder
 from nnunet_ext.pages.tables import Table, figure
-from nnunet_ext.storage.files import flattened, read_json, write_json
-from nnunet_ext.storage.outputs import OutputFolder, read_our_json
-from nnunet_ext.storage.tables import read_frame, write_table
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from nnunet_ext.storage.files import flattened, read_json
+from nnunet_ext.storage.outputs import read_our_json
+from nnunet_ext.storage.tables import read_frame
 
 _LOSSES_FILE = svg_file("losses")
 _TEXT_FILES = ("report.html", "metrics.json", "held_out.csv")
 
 
-def claim_report_folder(path: Path) -> OutputFolder:
-    """Refuses at once if writing a classifier's report would replace somebody's file."""
+def claim_report_folder(path: Path) -> ReportFolder:
+    """The folder that gets a classifier's report. Refuses at once if writing it would replace somebody's file."""
     holds_report = read_our_json(path / "metrics.json", "classes", "split_by")
-    return OutputFolder(path, [*_TEXT_FILES, *CHART_FILES, _LOSSES_FILE], _TEXT_FILES if holds_report else ())
+    return ReportFolder(path, [*_TEXT_FILES, *CHART_FILES, _LOSSES_FILE], _TEXT_FILES if holds_report else ())
 
 
 class ClassifierReport(ScoredReport):
-    """Its figures are of the held-out images of the finished folds."""
+    """A classifier's scores on the held-out images of its finished folds."""
 
     @property
-    def held_out(self) -> "DataFrame":
+    def held_out(self) -> DataFrame:
         """A row for each held-out image."""
         return read_frame(self.page.with_name("held_out.csv"), numbers="fold|patches|probability_.*|votes_.*")
 
 
 def record_file(folder: Path, fold: int) -> Path:
+    """The file with a finished fold's losses and held-out predictions."""
     return folder / f"fold_{fold}.json"
 
 
 def write_report(
-    output: OutputFolder,
+    output: ReportFolder,
     card: ClassifierCard,
     collection: Collection,
     fold_of: Sequence[int],
     layers: Callable[[LabelledImage], Layers],
 ) -> ClassifierReport:
-    folder = output.path
-    classes, records = card.classes, {fold: read_json(record_file(folder, fold)) for fold in card.folds}
+    """Scores the finished folds from their records, and writes the report. `layers` reads an image to show."""
+    classes = card.classes
+    records = {fold: read_json(record_file(output.path, fold)) for fold in card.folds}
     scored, scored_by = [], {}
     for image, fold in zip(collection.images, fold_of, strict=True):
         if fold in records:
@@ -76,40 +75,37 @@ def write_report(
         },
         "warnings": _warnings(card, collection, fold_of, summary),
     }
-    rows = [each.row(classes, fold=scored_by[each.image]) for each in scored]
-    with output.writing("held_out.csv") as file:
-        write_table(file, list(rows[0]), rows)
-    with output.writing("metrics.json") as file:
-        write_json(file, summary)
+    output.write_csv("held_out.csv", [each.row(classes, fold=scored_by[each.image]) for each in scored])
+    output.write_json("metrics.json", summary)
     settings = flattened(
         card.recipe.model_dump(mode="json", exclude={"description": True, "network": {"backbone_weights"}})
     )
     losses = {fold: record["losses"] for fold, record in records.items()}
-    with output.writing("report.html") as file:
-        write_page(
-            file,
-            "classifier.html",
-            title=f"DANet: {', '.join(classes)}",
-            credit=collection.credit,
-            **page_values(scored, summary, output),
-            attention=_attention_table(summary["attention"]),
-            examples=[
-                (title, each.prediction.attention, figures.network_inputs(layers(each.image), card.recipe))
-                for title, each in _examples(scored, classes)
-            ],
-            folds=_fold_table(summary["folds"]),
-            losses=publish(figures.loss_curves(losses), output, _LOSSES_FILE),
-            mpp=card.mpp,
-            network=card.recipe.network,
-            settings=", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()),
-            versions={package: version(package) for package in ("nnunet-ext", "torch", "timm")},
-        )
-    return ClassifierReport(folder / "report.html", summary, scored)
+    page = output.write_page(
+        "report.html",
+        "classifier.html",
+        title=f"DANet: {', '.join(classes)}",
+        credit=collection.credit,
+        **page_values(scored, summary, output),
+        attention=_attention_table(summary["attention"]),
+        examples=[
+            (title, each.prediction.attention, figures.network_inputs(layers(each.image), card.recipe))
+            for title, each in _examples(scored, classes)
+        ],
+        folds=_fold_table(summary["folds"]),
+        losses=publish(figures.loss_curves(losses), output, _LOSSES_FILE),
+        mpp=card.mpp,
+        network=card.recipe.network,
+        settings=", ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()),
+        versions={package: version(package) for package in ("nnunet-ext", "torch", "timm")},
+    )
+    return ClassifierReport(page, summary, scored)
 
 
 def _mean_attention(scored: Sequence[Scored]) -> dict[str, float]:
     weights = [each.prediction.attention for each in scored]
-    return {branch: float(np.mean([each[branch] for each in weights])) for branch in (weights[0] if weights else ())}
+    branches = weights[0] if weights else {}
+    return {branch: float(np.mean([each[branch] for each in weights])) for branch in branches}
 
 
 def _warnings(card: ClassifierCard, collection: Collection, fold_of: Sequence[int], summary: Summary) -> list[str]:
@@ -135,16 +131,11 @@ def _attention_table(attention: dict[str, dict[str, float]]) -> Table | None:
 
 
 def _fold_table(folds: dict[str, Summary]) -> Table:
-    rows = [
-        [
-            fold,
-            str(each["images"]["count"]),
-            *(figure(each["images"][key]) for key in ("accuracy", "auc")),
-            f"{each['steps']:,}",
-            f"{each['seconds'] / 60:.1f}",
-        ]
-        for fold, each in folds.items()
-    ]
+    rows = []
+    for number, fold in folds.items():
+        images = fold["images"]
+        scores = [str(images["count"]), figure(images["accuracy"]), figure(images["auc"])]
+        rows.append([number, *scores, f"{fold['steps']:,}", f"{fold['seconds'] / 60:.1f}"])
     note = "Each fold keeps its last epoch. Nothing was chosen on held-out images."
     return Table("Folds", note, ["Fold", "Images", "Accuracy", "AUC", "Steps", "Minutes"], rows)
 
@@ -154,8 +145,10 @@ def _examples(scored: Sequence[Scored], classes: Sequence[str]) -> list[tuple[st
     examples = []
     for label, name in enumerate(classes):
         ranked = sorted((s for s in scored if s.truth == label), key=lambda s: s.prediction.probabilities[s.truth])
-        for rank, position in {"Median": len(ranked) // 2, "Worst": 0}.items() if ranked else ():
-            each = ranked[position]
-            called = f"called {classes[each.prediction.winner]}; {name} at {each.prediction.probabilities[label]:.2f}"
-            examples.append((f"{rank} of {name}: {each.image.name}, {called}", each))
+        if not ranked:
+            continue
+        for rank, example in (("Median", ranked[len(ranked) // 2]), ("Worst", ranked[0])):
+            prediction = example.prediction
+            called = f"called {classes[prediction.winner]}; {name} at {prediction.probabilities[label]:.2f}"
+            examples.append((f"{rank} of {name}: {example.image.name}, {called}", example))
     return examples

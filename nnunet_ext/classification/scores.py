@@ -22,11 +22,14 @@ HEADINGS = ("Sensitivity", "Specificity", "F-score", "AUC")
 
 @dataclass(frozen=True)
 class Scored:
+    """A labelled image with its prediction. `truth` is the number of its class."""
+
     image: LabelledImage
     truth: int
     prediction: ImagePrediction
 
     def row(self, classes: Sequence[str], **further: object) -> dict[str, object]:
+        """The image's row in a CSV file, with any `further` cells."""
         labels = {"label": classes[self.prediction.winner], "reference": classes[self.truth]}
         cells = {"image": self.image.name, **labels, "patient": self.image.patient, **further}
         return cells | self.prediction.columns(classes)
@@ -34,7 +37,7 @@ class Scored:
 
 @dataclass(frozen=True)
 class ScoredReport:
-    """`summary` is the whole of `metrics.json`."""
+    """A written report of a classifier's scores. `summary` is the whole of its JSON file."""
 
     page: Path
     summary: Summary
@@ -46,16 +49,17 @@ class ScoredReport:
 
     @property
     def accuracy(self) -> float:
-        """Over the scored images."""
+        """The share of the scored images that got the right class."""
         return float(self.summary["images"]["accuracy"])
 
     @property
     def auc(self) -> float | None:
-        """Likewise, as the mean over the classes. None if a class has no scored image."""
+        """The images' AUC, as the mean over the classes. None if a class has no scored image."""
         return self.summary["images"]["auc"]
 
 
 def of_images(scored: Sequence[Scored]) -> Decisions:
+    """The decisions on whole images, each by its patches' vote."""
     return Decisions(
         np.array([each.truth for each in scored]),
         np.array([each.prediction.winner for each in scored]),
@@ -70,6 +74,7 @@ def _levels(scored: Sequence[Scored]) -> dict[str, Decisions]:
 
 
 def summarise(scored: Sequence[Scored], classes: Sequence[str]) -> Summary:
+    """The figures of patches and of images, with the images' intervals."""
     levels, groups = _levels(scored), [each.image.group for each in scored]
     return {
         "format_version": 1,

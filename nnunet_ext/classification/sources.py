@@ -1,4 +1,4 @@
-"""Labelled images from a folder for each class, a table, GlaS or EBHI-Seg."""
+"""Labelled images from a folder for each class, a table, GlaS or EBHI-Seg, with their resolutions and folds."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,14 @@ from pathlib import Path
 
 from nnunet_ext.datasets import ebhi, glas
 from nnunet_ext.datasets.patients import Groups, find_patients, in_one_spelling, refuse_false_patients
+from nnunet_ext.datasets.splits import FOLD_COUNT, Member, partition
 from nnunet_ext.errors import FileError, UserError, refuse_all, some_of
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.models.seen import Seen
+from nnunet_ext.runtime.progress import track
+from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.slides.inputs import find_slides
+from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
 from nnunet_ext.storage.files import digest_of, visible_files
 from nnunet_ext.storage.names import identifier_key, match_key
 from nnunet_ext.storage.pairing import masks_among, subfolder
@@ -20,7 +25,7 @@ _GLAS_LABEL = "grade (glas)"
 
 @dataclass(frozen=True)
 class LabelledImage:
-    """`name` is the path as the source gives it, and `digest` is of the file's bytes."""
+    """An image with its class. `name` is the path as the source gives it, and `digest` is of the file's bytes."""
 
     name: str
     path: Path
@@ -36,6 +41,8 @@ class LabelledImage:
 
 @dataclass(frozen=True)
 class Collection:
+    """The labelled images of one source, with the resolution and the credit that a public cohort comes with."""
+
     images: list[LabelledImage]
     mpp: float | None = None
     credit: str = ""
@@ -50,11 +57,13 @@ class Collection:
         return all(image.patient for image in self.images)
 
     def as_seen(self) -> Seen:
+        """The patients and files that a classifier has seen once it is trained on these images."""
         patients = {identifier_key(image.patient) for image in self.images if image.patient}
         return Seen(patients=sorted(patients), pixels=sorted({image.digest for image in self.images}))
 
 
 def names_patients(source: Path) -> bool:
+    """Whether a source itself says whose each image is."""
     return _found_in(source).has_patients
 
 
@@ -71,6 +80,7 @@ def _found_in(source: Path) -> Collection:
 
 
 def read_collection(source: Path, groups: Groups | None = None, patient_pattern: str | None = None) -> Collection:
+    """Reads and checks a source's labelled images. `groups` and `patient_pattern` name patients where it does not."""
     found = _found_in(source)
     images = sorted(found.images, key=lambda image: image.name)
     refuse_all(
@@ -79,9 +89,8 @@ def read_collection(source: Path, groups: Groups | None = None, patient_pattern:
     )
     if found.has_patients and (groups or patient_pattern):
         raise UserError(f"{source} names the patients itself. Leave out --groups and --patient-pattern.")
-    if by_stem := find_patients(
-        {image.path.stem: [image.path.stem, image.path.name] for image in images}, groups, patient_pattern
-    ):
+    names = {image.path.stem: [image.path.stem, image.path.name] for image in images}
+    if by_stem := find_patients(names, groups, patient_pattern):
         patients = {image.name: by_stem[image.path.stem] for image in images}
     else:
         patients = in_one_spelling({image.name: image.patient for image in images if image.patient})
@@ -96,6 +105,56 @@ def read_collection(source: Path, groups: Groups | None = None, patient_pattern:
     if len(collection.classes) < 2:
         raise FileError(source, f"has fewer than two classes ({some_of(collection.classes) or 'none'}). Add another.")
     return collection
+
+
+def resolutions_of(
+    collection: Collection, mpp: Resolution | None, assumed: Resolution | None = None
+) -> tuple[dict[LabelledImage, Resolution], list[str]]:
+    """Each image's resolution, and notes for the user. `assumed` is for images that record none, without `mpp`.
+
+    Every image is opened, so that all the unreadable ones are named before any long work.
+    """
+    given = mpp or (Resolution(collection.mpp, collection.mpp) if collection.mpp else None)
+    files = {image: find_slides([image.path]) for image in collection.images}
+    problems = [problem for found in files.values() for problem in found.failures]
+    problems += [
+        FileError(image.path, "holds several scenes, and a label is of one image. Export each apart.")
+        for image, found in files.items()
+        if len(found.slides) > 1 or any(slide.scene for slide in found.slides)
+    ]
+    scans = {image: found.slides[0] for image, found in files.items() if found.slides}
+    stated = StatedResolution(override=given, assumed=assumed)
+    decided = decide_resolutions(list(scans.values()), stated, option="--mpp")
+    problems += decided.failures
+    for scan in track(decided.of, "Checking images"):
+        try:
+            with scan.open() as slide:
+                slide.read(Frame(1, 1, 1, 1), Box(0, 0, 1, 1))
+        except FileError as problem:
+            problems.append(problem)
+    refuse_all("Nothing was trained or scored. Put these images right and run again:", problems)
+    return {image: decided.of[scan] for image, scan in scans.items()}, list(decided.notes)
+
+
+def assign_folds(collection: Collection, seed: int) -> list[int]:
+    """The fold that holds out each image. There are five, or as many as the rarest class has patients.
+
+    Folds are stratified by class, and keep each patient together, or else the copies of each image.
+    """
+    images, classes = collection.images, collection.classes
+    unit = "patients" if collection.has_patients else "different images"
+    groups = {label: {image.group for image in images if image.label == label} for label in classes}
+    refuse_all(
+        f"Each class needs two {unit} or more, to be both learnt and scored. Add some, or remove the class:",
+        [f"'{label}' has only one" for label in classes if len(groups[label]) < 2],
+    )
+    count = min(FOLD_COUNT, *map(len, groups.values()))
+    members = [Member(image.name, image.group, [image.label == label for label in classes]) for image in images]
+    fold_of = partition(members, [1] * count, seed, unit)
+    for label in classes:
+        if len({fold_of[group] for group in groups[label]}) < 2:
+            raise UserError(f"All {unit} of '{label}' fell into one fold. Add more of them, or change the seed.")
+    return [fold_of[image.group] for image in images]
 
 
 def _from_table(table: Path) -> Collection:
@@ -139,12 +198,10 @@ def _from_ebhi(source: Path) -> Collection | None:
         folder = subfolder(diagnosis, "image")
         if folder is None or subfolder(diagnosis, "label") is None:
             return None
-        images += [(path, diagnosis.name) for path in visible_files(folder, IMAGE_SUFFIXES)]
-    labelled = [
-        LabelledImage(path.relative_to(source).as_posix(), path, label, ebhi.case_number(path))
-        for path, label in images
-    ]
-    return Collection(labelled, credit=ebhi.CREDIT) if labelled else None
+        for path in visible_files(folder, IMAGE_SUFFIXES):
+            name = path.relative_to(source).as_posix()
+            images.append(LabelledImage(name, path, diagnosis.name, ebhi.case_number(path)))
+    return Collection(images, credit=ebhi.CREDIT) if images else None
 
 
 def _folders_in(source: Path) -> list[Path]:

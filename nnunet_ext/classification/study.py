@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnunet_ext.classification.checking import resolutions_of
 from nnunet_ext.classification.classifier import new_network
 from nnunet_ext.classification.external import as_test_set, score_test_set
 from nnunet_ext.classification.options import CompareClassifiersOptions, ScoreClassifierOptions
-from nnunet_ext.classification.sources import Collection, names_patients, read_collection
+from nnunet_ext.classification.sources import Collection, names_patients, read_collection, resolutions_of
 from nnunet_ext.classification.study_report import STUDY_FILES, Contestant, StudyReport, write_study
 from nnunet_ext.classification.training import nuclei_masks, train
 from nnunet_ext.errors import UserError, refuse_all
 from nnunet_ext.pages.published import published_table
+from nnunet_ext.pages.rendering import ReportFolder
 from nnunet_ext.recipes.loading import load_classifier_recipe, recipe_path
 from nnunet_ext.recipes.schema import ClassifierRecipe
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.slides.geometry import Resolution
-from nnunet_ext.storage.outputs import OutputFolder
 
 
 def compare_classifiers(options: CompareClassifiersOptions, announce: Announce = silently) -> StudyReport:
@@ -30,7 +29,7 @@ def compare_classifiers(options: CompareClassifiersOptions, announce: Announce =
     table = None if options.table is None else published_table("DANet", options.table)
     recipes = _recipes([*(table.recipes if table else ()), *options.recipes], options.settings)
     # What would stop a later recipe or the test shows now, and not after hours.
-    folder = OutputFolder(options.output, STUDY_FILES)
+    folder = ReportFolder(options.output, STUDY_FILES)
     for recipe in recipes.values():
         nuclei_masks(recipe, options.nuclei, pick_device(options.device))
         new_network(recipe, len(collection.classes))

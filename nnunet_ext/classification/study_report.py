@@ -9,17 +9,15 @@ from pandas import DataFrame
 
 from nnunet_ext.classification.metrics import BY_CLASS, RESAMPLED
 from nnunet_ext.classification.scores import HEADINGS, ScoredReport, of_images
-from nnunet_ext.evaluation.bootstrap import bootstrap
+from nnunet_ext.evaluation.bootstrap import estimates
 from nnunet_ext.evaluation.overlap import Floats
-from nnunet_ext.evaluation.summary import Summary, number, spread
+from nnunet_ext.evaluation.summary import Summary, spread
 from nnunet_ext.pages.published import Ours, PublishedTable, changed_keys
-from nnunet_ext.pages.rendering import write_page
+from nnunet_ext.pages.rendering import ReportFolder
 from nnunet_ext.pages.tables import Table, with_deviation, with_interval, write_markdown_and_latex
 from nnunet_ext.recipes.loading import load_classifier_recipe
 from nnunet_ext.recipes.schema import ClassifierRecipe
-from nnunet_ext.storage.files import write_json
-from nnunet_ext.storage.outputs import OutputFolder
-from nnunet_ext.storage.tables import read_frame, write_table
+from nnunet_ext.storage.tables import read_frame
 
 STUDY_FILES = ("study.html", "study.json", "study.csv", "tables.md", "tables.tex")
 _FIGURES = ("accuracy", *BY_CLASS)
@@ -38,7 +36,7 @@ class Contestant:
 
 @dataclass(frozen=True)
 class StudyReport:
-    """`summary` is the whole of `study.json`."""
+    """A written comparison of classifier recipes. `summary` is the whole of `study.json`."""
 
     page: Path
     summary: Summary
@@ -55,8 +53,9 @@ class StudyReport:
 
 
 def write_study(
-    folder: OutputFolder, contestants: Sequence[Contestant], published: PublishedTable | None, credit: str
+    folder: ReportFolder, contestants: Sequence[Contestant], published: PublishedTable | None, credit: str
 ) -> StudyReport:
+    """Writes the comparison of the `contestants` with the first of them and, if given, with a published table."""
     sets = {"held_out": {each.name: each.held_out for each in contestants}}
     if contestants[0].tested:
         sets["test"] = {each.name: each.tested for each in contestants}
@@ -68,25 +67,21 @@ def write_study(
         for name, repeats in reports.items()
         for repeat, report in enumerate(repeats)
     ]
-    warnings = list(
-        dict.fromkeys(text for each in contestants for one in (*each.held_out, *each.tested) for text in one.warnings)
-    )
+    every_report = [report for contestant in contestants for report in (*contestant.held_out, *contestant.tested)]
+    warnings = list(dict.fromkeys(warning for report in every_report for warning in report.warnings))
     tables = [_beside_the_paper(published, contestants, figures["held_out"])] if published else []
     for key, summaries in figures.items():
         tables += _tables(_TITLES[key], summaries, sets[key][contestants[0].name][0].summary["split_by"])
     summary = {"format_version": 1, "baseline": contestants[0].name, "warnings": warnings, "sets": figures}
-    with folder.writing("study.csv") as file:
-        write_table(file, list(rows[0]), rows)
-    with folder.writing("study.json") as file:
-        write_json(file, summary)
+    folder.write_csv("study.csv", rows)
+    folder.write_json("study.json", summary)
     write_markdown_and_latex(folder, tables, warnings)
     links = {each.name: [one.page.relative_to(folder.path).as_posix() for one in each.held_out] for each in contestants}
     title = f"Classifiers of {', '.join(contestants[0].held_out[0].summary['classes'])}"
-    with folder.writing("study.html") as file:
-        write_page(
-            file, "classifier_study.html", title=title, credit=credit, warnings=warnings, tables=tables, links=links
-        )
-    return StudyReport(folder.path / "study.html", summary, tables)
+    page = folder.write_page(
+        "study.html", "classifier_study.html", title=title, credit=credit, warnings=warnings, tables=tables, links=links
+    )
+    return StudyReport(page, summary, tables)
 
 
 def _summaries(reports: Mapping[str, Sequence[ScoredReport]]) -> dict[str, Summary]:
@@ -118,11 +113,7 @@ def _resampled(repeats: Sequence[ScoredReport], baseline: Sequence[ScoredReport]
         mean = by_run[: len(repeats)].mean(0)
         return np.asarray(mean - by_run[len(repeats) :].mean(0) if baseline else mean)
 
-    values, bounds = statistics(np.ones((1, len(groups))))[0], bootstrap(len(groups), statistics)
-    return {
-        name: {"value": number(value), "low": number(low), "high": number(high)}
-        for name, value, (low, high) in zip(RESAMPLED, values, bounds, strict=True)
-    }
+    return estimates(RESAMPLED, len(groups), statistics)
 
 
 def _tables(title: str, summaries: Mapping[str, Summary], group: str) -> list[Table]:

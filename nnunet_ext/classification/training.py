@@ -9,23 +9,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nnunet_ext.classification.checking import resolutions_of
 from nnunet_ext.classification.classifier import (
     CARD_FILE,
     NUCLEI_FOLDER,
     ClassifierCard,
     classify_image,
     load_network,
+    new_network,
     read_card,
     weights_file,
 )
 from nnunet_ext.classification.fitting import Fitting
-from nnunet_ext.classification.folds import assign_folds
 from nnunet_ext.classification.nuclei import NucleiMasks
 from nnunet_ext.classification.options import TrainClassifierOptions, TrainingOptions
 from nnunet_ext.classification.patches import Layers, layers_of
 from nnunet_ext.classification.report import ClassifierReport, claim_report_folder, record_file, write_report
-from nnunet_ext.classification.sources import Collection, LabelledImage, read_collection
+from nnunet_ext.classification.sources import Collection, LabelledImage, assign_folds, read_collection, resolutions_of
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.models.model import load_model
@@ -58,8 +57,9 @@ def train(
     collection: Collection, recipe: ClassifierRecipe, options: TrainingOptions, announce: Announce
 ) -> ClassifierReport:
     """Trains a classifier's folds. Finished ones are passed over, and an interrupted one resumes."""
-    output, folds, chosen_device = options.output, options.folds, pick_device(options.device)
-    masks = nuclei_masks(recipe, options.nuclei, chosen_device)
+    output, folds = options.output, options.folds
+    device = pick_device(options.device)
+    masks = nuclei_masks(recipe, options.nuclei, device)
     fold_of = assign_folds(collection, recipe.seed)
     if unknown := sorted(set(folds) - set(fold_of)):
         raise UserError(f"There is no fold {some_of(unknown)}. These images make folds 0 to {max(fold_of)}.")
@@ -81,8 +81,8 @@ def train(
         if masks:
             # The copy is what `predict` uses. The original's clean-up may have been chosen anew since.
             copy = output / NUCLEI_FOLDER
-            masks = card.nuclei_masks(load_model(copy) if copy.exists() else masks.model, chosen_device)
-        run = _Run(output, card, collection, fold_of, resolutions, masks, chosen_device)
+            masks = card.nuclei_masks(load_model(copy) if copy.exists() else masks.model, device)
+        run = _Run(output, card, collection, fold_of, resolutions, masks, device)
         for fold in sorted(set(folds or fold_of) - set(card.folds)):
             announce(f"Training fold {fold} of 0 to {max(fold_of)}.")
             run.train_fold(fold)
@@ -95,7 +95,7 @@ def train(
 
 
 def nuclei_masks(recipe: ClassifierRecipe, model: Path | None, device: torch.device) -> NucleiMasks | None:
-    """None for a network that sees only the whole image."""
+    """The source of the nuclei masks that a recipe needs. None for a network that sees only the whole image."""
     if not recipe.network.needs_nuclei:
         return None
     if model is None:
@@ -154,6 +154,8 @@ def _refuse_other_settings(output: Path, card: ClassifierCard, wanted: Classifie
 
 @dataclass(frozen=True)
 class _Run:
+    """One call of `train`, in a folder that it has claimed."""
+
     output: Path
     card: ClassifierCard
     collection: Collection
@@ -166,7 +168,7 @@ class _Run:
         return self.output / _UNFINISHED / f"{image.digest}.npy"
 
     def layers(self, image: LabelledImage) -> Layers:
-        """Kept on disk, from where a crop of a large image costs no more than one of a small image."""
+        """An image's layers. They are kept on disk, from where a crop costs the same however large the image is."""
         if not (file := self.layers_file(image)).exists():
             with Slide(image.path) as slide, atomic_path(file) as partial:
                 scale, side = self.card.input_resolution, self.card.recipe.input_size
@@ -176,10 +178,11 @@ class _Run:
 
     def train_fold(self, fold: int) -> None:
         card, images, device = self.card, self.collection.images, self.device
-        seed, checkpoint = card.recipe.seed * 1000 + fold, self.output / _UNFINISHED / f"fold_{fold}.pt"
+        seed = card.recipe.seed * 1000 + fold
+        checkpoint = self.output / _UNFINISHED / f"fold_{fold}.pt"
         torch.manual_seed(seed)
         # First, so that a wrong backbone or missing weights show before the nuclei are found.
-        fitting = Fitting(card.new_network(), card.recipe, device, checkpoint)
+        fitting = Fitting(new_network(card.recipe, len(card.classes)), card.recipe, device, checkpoint)
         if self.masks and not (self.output / NUCLEI_FOLDER).exists():
             export_model(self.masks.model, self.output / NUCLEI_FOLDER, onnx=False)
         for image in track(images, "Finding nuclei" if self.masks else "Reading images"):
@@ -193,11 +196,10 @@ class _Run:
         # The scores are those of the saved file, as `predict` will read it.
         network = load_network(self.output, card, fold, device)
         held_out = [image for image, each in zip(images, self.fold_of, strict=True) if each == fold]
-        predictions = {
-            each.digest: classify_image([network], self.layers(each), card.recipe)
-            for each in track(held_out, "Scoring")
-        }
-        scored = {key: {"patches": v.patches.tolist(), "attention": v.attention} for key, v in predictions.items()}
+        scored = {}
+        for image in track(held_out, "Scoring"):
+            prediction = classify_image([network], self.layers(image), card.recipe)
+            scored[image.digest] = {"patches": prediction.patches.tolist(), "attention": prediction.attention}
         write_json(record_file(self.output, fold), {"format_version": 1, **asdict(history), "held_out": scored})
         card.folds = sorted([*card.folds, fold])
         write_json(self.output / CARD_FILE, _published(card))

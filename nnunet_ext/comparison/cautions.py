@@ -12,25 +12,22 @@ from nnunet_ext.datasets.leaks import copies_within
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.datasets.splits import about_lacking_classes
 from nnunet_ext.errors import some_of
-from nnunet_ext.evaluation.bootstrap import FEWEST_PATIENTS
-from nnunet_ext.evaluation.groups import group_of_dataset
 from nnunet_ext.evaluation.overlap import recall
-from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.evaluation.rules import Rules, group_of_dataset
 from nnunet_ext.evaluation.scoring import counts_with_borders
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 from nnunet_ext.models.chosen_cleanup import CLEANUP_FILE, ChosenCleanup
 from nnunet_ext.models.trained import TrainedModel
 
-_FEW_PATIENTS = 10
 _MIN_RECALL = 0.01
 _NOTABLE_DICE_LOSS = 0.005
 
 
 def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
-    if model.description["labels"] != dataset.description["labels"] or (
-        data_hash(model.description) != data_hash(dataset.description)
-    ):
+    """Why a model is left out of its dataset's report, or None if it takes part."""
+    has_same_labels = model.description["labels"] == dataset.description["labels"]
+    if not has_same_labels or data_hash(model.description) != data_hash(dataset.description):
         return f"{model.name} is left out: it was trained on different data, before the dataset was replaced."
     if not model.folds:
         return f"{model.name} is left out: none of its numbered folds has finished training and validation."
@@ -38,6 +35,7 @@ def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
 
 
 def about_unlearnt_classes(comparison: Comparison) -> list[str]:
+    """Warns of each class that a model almost never finds."""
     return [
         f"{entry.name} never learnt {name}: it finds {found:.1%} of it ({comparison.title.lower()})."
         for entry in comparison.entries
@@ -47,10 +45,10 @@ def about_unlearnt_classes(comparison: Comparison) -> list[str]:
 
 
 def about_harmful_cleanups(comparison: Comparison) -> list[str]:
-    """A choice that helped some patients can harm others, above all where a model is unsure of most pixels."""
+    """Warns where a clean-up lowers the pooled Dice, as a choice that helped other patients can."""
     warnings = []
     for entry in comparison.entries:
-        cleaned, plain = (each["pooled"]["dice"] for each in (entry.summary, entry.summary["without_cleanup"]))
+        cleaned, plain = entry.summary["pooled"]["dice"], entry.summary["without_cleanup"]["pooled"]["dice"]
         if cleaned is not None and plain is not None and cleaned < plain - _NOTABLE_DICE_LOSS:
             warnings.append(
                 f"{entry.name}: the clean-up lowers the pooled Dice from {plain:.3f} to {cleaned:.3f} "
@@ -60,6 +58,7 @@ def about_harmful_cleanups(comparison: Comparison) -> list[str]:
 
 
 def about_dropped_cleanups(models: Sequence[TrainedModel], chosen: Mapping[str, ChosenCleanup | None]) -> list[str]:
+    """Warns of models whose stored clean-up was chosen for earlier weights."""
     return [
         f"{model.name} was trained again after its clean-up was chosen, so it now has the default one. "
         "`nnunet-ext run` chooses anew."
@@ -69,10 +68,11 @@ def about_dropped_cleanups(models: Sequence[TrainedModel], chosen: Mapping[str, 
 
 
 def about_unlearnt_borders(validated: Mapping[str, Predictions], dataset: RawDataset) -> list[str]:
-    """Scores merge each border into its class, so only the masks from before the clean-up can show this."""
+    """Warns of borders that a model almost never finds. Scores hide this, as they merge a border into its class."""
     if not dataset.has_borders:
         return []
-    names, classes, warnings = list(dataset.labels), len(dataset.class_names), []
+    names, classes = list(dataset.labels), len(dataset.class_names)
+    warnings = []
     for model, predictions in validated.items():
         cases = [case for case in dataset.in_split("train") if case.name in predictions.by_case]
         found = recall(counts_with_borders(cases, predictions.by_case, Rules.for_dataset(dataset, cases)))
@@ -86,7 +86,7 @@ def about_unlearnt_borders(validated: Mapping[str, Predictions], dataset: RawDat
 
 
 def about_classes_of_folds(dataset: RawDataset, are_scored: bool = True) -> list[str]:
-    """Unless the folds' own cases `are_scored`, only what they cannot learn matters."""
+    """Warns of folds that lack a class. Unless their own cases `are_scored`, only what they cannot learn matters."""
 
     @cache
     def labels_in(case: str) -> set[int]:
@@ -98,7 +98,7 @@ def about_classes_of_folds(dataset: RawDataset, are_scored: bool = True) -> list
 
 
 def about_copies(dataset: RawDataset) -> list[str]:
-    """Our converters keep copies together, but other tools' datasets and splits need not."""
+    """Warns of copies of one image on both sides of a split, which other tools' datasets and splits can have."""
     tested = {case.name: case.images[0] for case in dataset.in_split("test")}
     sides = [(set(fold["train"]), set(fold["val"]) | tested.keys()) for fold in dataset.folds]
     parted = [
@@ -112,19 +112,22 @@ def about_copies(dataset: RawDataset) -> list[str]:
 
 
 def about_external_copies(cases: Sequence[Reference]) -> list[str]:
+    """Warns of copies of one image among the cases of an external set."""
     copies = [" and ".join(each) for each in copies_within({case.name: case.images[0] for case in cases})]
-    return (
-        [f"Copies of one image are each scored, so it counts more than once: {some_of(copies, 3)}."] if copies else []
-    )
+    if not copies:
+        return []
+    return [f"Copies of one image are each scored, so it counts more than once: {some_of(copies, 3)}."]
 
 
 def about_quality_filter(dataset: RawDataset) -> list[str]:
+    """Warns of a dataset whose patches went through HT-Net's quality filter."""
     if dataset.settings.get("protocol") == "htnet" and dataset.settings["converter"] != "glas":
         return ["The paper's quality filter spared tumour patches, which inflates the scores."]
     return []
 
 
 def about_scored_tiles(dataset: RawDataset) -> list[str]:
+    """Warns where the scored tiles are no fair sample of their slides."""
     if dataset.settings.get("guided"):
         return [
             f"The tiles of {dataset.folder.name} were chosen with the outlines in view, as in the Dino-NestedUNet "
@@ -136,13 +139,15 @@ def about_scored_tiles(dataset: RawDataset) -> list[str]:
     if not limit or limit not in Counter(row["slide"] for row in rows).values():
         return []
     return [
-        f"{dataset.folder.name} was made by nnunet-ext 0.1.0, whose scored tiles can miss small lesions and are not "
+        f"{dataset.folder.name} was made by nnunet-ext 0.1.0, whose scored tiles can miss small objects and are not "
         "weighted. Convert it again for scores that estimate the whole slides'."
     ]
 
 
 def about_partial_labels(dataset: RawDataset) -> list[str]:
-    records, warnings = dataset.slides.values(), []
+    """Warns of slides that are only partly marked, or whose outlines began as a model's."""
+    records = dataset.slides.values()
+    warnings = []
     if partial := [record.tissue for record in records if record.is_partial]:
         marked = 1 - sum(each.ignored for each in partial) / max(sum(each.total for each in partial), 1e-12)
         warnings.append(
@@ -157,13 +162,13 @@ def about_partial_labels(dataset: RawDataset) -> list[str]:
 
 
 def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
-    """What holds for the models on any cases."""
-    warnings, folds = [], dataset.folds
+    """Warns of missing folds, and of data that changed between the models' runs. This holds on any cases."""
+    warnings = []
     lacking: dict[tuple[int, ...], list[str]] = {}
     for model in models:
-        lacking.setdefault(tuple(sorted(set(range(len(folds))) - {fold.number for fold in model.folds})), []).append(
-            model.name
-        )
+        finished = {fold.number for fold in model.folds}
+        missing = tuple(number for number in range(len(dataset.folds)) if number not in finished)
+        lacking.setdefault(missing, []).append(model.name)
     for missing, names in lacking.items():
         if missing:
             who = "every model" if len(names) == len(models) > 1 else ", ".join(names)
@@ -176,7 +181,9 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
 
 
 def about_validation(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
-    warnings, folds, group = [], dataset.folds, group_of_dataset(dataset)
+    """Warns where a model's cross-validation is optimistic, or not comparable with the others'."""
+    folds, group = dataset.folds, group_of_dataset(dataset)
+    warnings = []
     for model in models:
         others = [
             fold.number
@@ -217,7 +224,7 @@ def _tuned_on(model: TrainedModel) -> tuple[str, str]:
 def about_external_set(
     models: Sequence[TrainedModel], dataset: RawDataset, other: RawDataset, distinct_patients: bool
 ) -> list[str]:
-    """Why the `other` dataset may not be new to models that were trained on `dataset`."""
+    """Warns where the `other` dataset may not be new to models that were trained on `dataset`."""
     warnings = [
         f"{model.name} was tuned on {other.folder.name}, so its figures there are optimistic."
         for model in models
@@ -239,7 +246,9 @@ def about_external_set(
 
 
 def about_patients(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
-    warnings, group = [], group_of_dataset(dataset)
+    """Warns where a patient is, or may be, on both sides of a split."""
+    group = group_of_dataset(dataset)
+    warnings = []
     if (grouped_by := dataset.section.get("grouped_by", "case")) != "patient":
         unit = dataset.unit if grouped_by == "case" else grouped_by
         warnings.append(
@@ -260,12 +269,3 @@ def about_patients(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
             f"{len(shared)} of the test set's {len(tested)} {group}s are on both sides: they were trained on too."
         )
     return warnings
-
-
-def about_intervals(title: str, count: int, group: str) -> list[str]:
-    """`count` is the number of patients, slides or images that are resampled, and `group` says which they are."""
-    if count < FEWEST_PATIENTS:
-        return [f"{title}: an interval needs at least {FEWEST_PATIENTS} {group}s, and there are {count}."]
-    if count < _FEW_PATIENTS:
-        return [f"{title}: with {count} {group}s, the intervals are rough and tend to be too narrow."]
-    return []

@@ -18,11 +18,11 @@ from nnunet_ext.models.chosen_cleanup import (
 from nnunet_ext.models.trained import TrainedFold, TrainedModel
 from nnunet_ext.storage.files import write_json
 
-_MAX_PARTS = 10
+_MAX_GROUPS = 10
 
 
 def stored_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup | None:
-    """Changes no file."""
+    """The clean-up that was chosen for a model's present weights, if any. Changes no file."""
     stored = _read(model, dataset)
     if stored and stored.format_version == 1 and len(stored.without_fold) == 1:
         # That version kept no choices by patient, without which a single fold is scored with the default.
@@ -32,8 +32,9 @@ def stored_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup | 
 
 
 def choose_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup:
-    """Again only if a fold has been added, or trained or validated anew."""
-    stored, key = _read(model, dataset), validation_key(model.folder, [fold.number for fold in model.folds])
+    """Chooses and stores a model's clean-up, unless no fold has been added, trained or validated since the last."""
+    stored = _read(model, dataset)
+    key = validation_key(model.folder, [fold.number for fold in model.folds])
     if stored and stored.format_version > 1 and stored.key == key:
         return stored
     chosen = _chosen(model, dataset)
@@ -63,11 +64,12 @@ def _chosen(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup:
 
 
 def _without_patients(chooser: CleanupChooser, fold: TrainedFold) -> list[PatientsCleanup]:
-    """Deals the fold's patients into parts, each of which gets a choice from the others."""
+    """Deals the fold's patients into groups, each of which gets a choice from the others."""
     patient_of = chooser.patient_of
-    patients, choices = sorted({patient_of[case] for case in fold.cases if case in patient_of}), []
-    for first in range(min(len(patients), _MAX_PARTS)):
-        part = set(patients[first::_MAX_PARTS])
-        unseen = {case for case, patient in patient_of.items() if patient in part}
-        choices.append(PatientsCleanup(patients=sorted(part), cleanup=chooser.choose(unseen)))
+    patients = sorted({patient_of[case] for case in fold.cases if case in patient_of})
+    choices = []
+    for first in range(min(len(patients), _MAX_GROUPS)):
+        group = set(patients[first::_MAX_GROUPS])
+        unseen = {case for case, patient in patient_of.items() if patient in group}
+        choices.append(PatientsCleanup(patients=sorted(group), cleanup=chooser.choose(unseen)))
     return choices

@@ -31,7 +31,10 @@ _LABEL_FOLDERS = ("labelsTr", "labelsTs", "gt_segmentations")
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Scores are fractions of 1, and None or NaN for a class in neither mask. `figures` is the whole JSON file."""
+    """The scores of a folder of masks, as fractions of 1. A class in neither mask has None or NaN.
+
+    `figures` is the whole JSON file.
+    """
 
     figures: Summary
 
@@ -41,7 +44,7 @@ class Evaluation:
 
     @property
     def mean_dice(self) -> float | None:
-        """Over cases."""
+        """The mean of the cases' foreground Dice."""
         return self.figures["per_case"]["dice"]["mean"]
 
     @property
@@ -79,12 +82,8 @@ def evaluate(options: EvaluateOptions) -> Evaluation:
 def _figures(options: EvaluateOptions) -> Summary:
     """Where `reference` is a dataset's folder of labels, its classes, patients, resolutions and instances are used."""
     predicted, reference, mpp = options.predicted, options.reference, options.mpp
-    parent = reference.resolve().parent
-    dataset = (
-        RawDataset(parent)
-        if reference.resolve().name in _LABEL_FOLDERS and (parent / DESCRIPTION_FILE).exists()
-        else None
-    )
+    folder = reference.resolve()
+    dataset = _dataset_in(folder.parent) if folder.name in _LABEL_FOLDERS else None
     sampled = {case for case, row in dataset.manifest.items() if row["role"] != "grid"} if dataset else set()
     truths = {key: path for key, path in _masks_in(reference).items() if path.stem not in sampled}
     guesses = _masks_in(predicted)
@@ -93,19 +92,18 @@ def _figures(options: EvaluateOptions) -> Summary:
     ]
     refuse_all("A score without these cases would mislead. Predict them, or take them out of REF:", missing)
 
-    known = {each.labels: each for each in dataset.references} if dataset and dataset.manifest else {}
+    known = {case.labels: case for case in dataset.references} if dataset and dataset.manifest else {}
     references = [
-        known.get(reference.resolve() / path.name) or Reference(path.stem, path, path.stem, path.stem)
-        for path in truths.values()
+        known.get(folder / path.name) or Reference(path.stem, path, path.stem, path.stem) for path in truths.values()
     ]
     if mpp is not None:
-        references = [replace(each, resolution=Resolution(mpp, mpp)) for each in references]
-    files = {each.name: str(guesses[key]) for each, key in zip(references, truths, strict=True)}
+        references = [replace(case, resolution=Resolution(mpp, mpp)) for case in references]
+    files = {case.name: str(guesses[key]) for case, key in zip(references, truths, strict=True)}
 
-    described = dataset or (RawDataset(predicted) if (predicted / DESCRIPTION_FILE).exists() else None)
+    described = dataset or _dataset_in(predicted)
     masks = _reader(list(truths.values()), list(map(Path, files.values())), options, described)
     if options.instances:
-        references = [replace(each, instances=each.labels) for each in references]
+        references = [replace(case, instances=case.labels) for case in references]
     has_borders = bool(described and described.has_borders and masks.labels == described.labels)
     rules = Rules.for_cases(masks.labels, references, options.tolerance, masks, has_borders, dataset if known else None)
     (scores,) = score_models(references, [{case: Prediction(file) for case, file in files.items()}], rules)
@@ -118,6 +116,10 @@ def _figures(options: EvaluateOptions) -> Summary:
         "predictions_without_reference": [path.name for key, path in guesses.items() if key not in truths],
         "warnings": masks.warnings,
     }
+
+
+def _dataset_in(folder: Path) -> RawDataset | None:
+    return RawDataset(folder) if (folder / DESCRIPTION_FILE).exists() else None
 
 
 def _masks_in(folder: Path) -> dict[str, Path]:

@@ -22,12 +22,13 @@ PAGE_SIDE, PRINT_SIDE = 300, 750
 
 @dataclass(frozen=True)
 class Example:
-    """`rows` has one for each model that predicted the case, with a caption for each picture."""
+    """The captioned pictures of one case, in a row for each model that predicted it."""
 
     title: str
     rows: list[list[tuple[str, Image.Image]]]
 
     def as_figure(self) -> Figure:
+        """The pictures as one figure, for print."""
         width, height = self.rows[0][0][1].size
         with chart(len(self.rows) * (2.45 * height / width + 0.3)) as drawn:
             for row, all_axes in zip(self.rows, drawn.subplots(len(self.rows), 4, squeeze=False), strict=True):
@@ -39,6 +40,8 @@ class Example:
 
 
 class Examples:
+    """Draws examples from the cases of a comparison."""
+
     def __init__(self, comparison: Comparison, drawn_colours: Mapping[str, Colour]) -> None:
         self._comparison = comparison
         self.colours = label_colours(comparison.rules.scored_labels, drawn_colours)
@@ -50,7 +53,7 @@ class Examples:
         ]
 
     def ranked(self) -> list[Example]:
-        """The worst, median and best by mean Dice over the models, of those with foreground that all predicted."""
+        """The worst, median and best case by mean Dice over the models, of those with foreground that all predict."""
         names = [name for name in self._references if all(name in counts for counts in self._counts)]
         if not names:
             return []
@@ -62,6 +65,7 @@ class Examples:
         return [self._example(f"{rank}: {case.name}", case, PAGE_SIDE) for rank, case in cases.items()]
 
     def named(self, names: Sequence[str]) -> list[Example]:
+        """Those of the named cases that this comparison has."""
         return [self._example(name, self._references[name], PRINT_SIDE) for name in names if name in self._references]
 
     def _example(self, title: str, case: Reference, side: int) -> Example:

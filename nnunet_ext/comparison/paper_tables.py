@@ -36,6 +36,7 @@ def tables_of_own_sets(
     predict_test: bool,
     device: str | None,
 ) -> list[Table]:
+    """The paper's tables of this cohort, with our figures from cross-validation and the test set."""
     published = [table for table in _published_for(dataset) if not table.external]
     summaries = {each.key: _without_cleanup(each) for each in comparisons}
     validated, tested = summaries["cross_validation"], summaries.get("test", {})
@@ -55,6 +56,7 @@ def tables_of_own_sets(
 def tables_of_external_set(
     dataset: RawDataset, other: RawDataset, models: Sequence[TrainedModel], comparison: Comparison
 ) -> list[Table]:
+    """The paper's tables of models that were trained on `dataset` and tested on `other`, with our figures."""
     summaries = _without_cleanup(comparison)
     return [
         table.beside(

@@ -14,7 +14,7 @@ from nnunet_ext.pages.charts import chart, draw_confusion, line_style
 
 
 def box_plot(comparison: Comparison) -> Figure:
-    """Of each case's Dice, with a mark at the mean that the tables give."""
+    """Each model's Dice by case, with a mark at the mean that the tables give."""
     entries = comparison.entries
     values = [dice[~np.isnan(dice)] for dice in (overlap.foreground_dice(entry.scores.counts) for entry in entries)]
     with chart(0.9 + 0.42 * len(entries)) as figure:
@@ -41,6 +41,7 @@ def box_plot(comparison: Comparison) -> Figure:
 
 
 def learning_curves(models: Sequence[TrainedModel]) -> Figure:
+    """The training loss and validation Dice of every fold, by epoch."""
     with chart(3.6) as figure:
         loss_axes, dice_axes = figure.subplots(1, 2)
         handles = []
@@ -60,6 +61,7 @@ def learning_curves(models: Sequence[TrainedModel]) -> Figure:
 
 
 def confusion_matrices(comparison: Comparison) -> Figure:
+    """Each model's confusion matrix."""
     classes, entries = comparison.rules.class_names, comparison.entries
     side = min(2.2 + 0.55 * len(classes), 10)
     columns = min(len(entries), int(10 // side))

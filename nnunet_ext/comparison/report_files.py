@@ -1,6 +1,5 @@
 """Writes a report: one HTML file, with the same figures as CSV, JSON, Markdown and LaTeX beside it."""
 
-import itertools
 import json
 import platform
 import time
@@ -27,42 +26,26 @@ from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.pages.charts import publish, svg_file
-from nnunet_ext.pages.rendering import write_page
+from nnunet_ext.pages.rendering import ReportFolder
 from nnunet_ext.pages.tables import Table, summary_tables, write_markdown_and_latex
-from nnunet_ext.storage.files import flattened, write_json
-from nnunet_ext.storage.outputs import OutputFolder, read_our_json
-from nnunet_ext.storage.tables import write_table
+from nnunet_ext.storage.files import flattened
+from nnunet_ext.storage.outputs import read_our_json
 
 REPORT_FILE = "report.html"
 _TABLE_FILES = ("comparison.csv", "cases.csv", "slides.csv", "patients.csv", "tables.md", "tables.tex")
 _TEXT_FILES = (REPORT_FILE, "report.json", *_TABLE_FILES)
 _WHOLE_SLIDES_FILE = "whole_slides.csv"
 _CURVES_FILE = svg_file("learning_curves")
-_CASE_COLUMNS = (
-    "set",
-    "model",
-    "case",
-    "slide",
-    "patient",
-    "fold",
-    "class",
-    "tp",
-    "fp",
-    "fn",
-    "dice",
-    "hd95",
-    "surface_dice",
-    "weight",
-    "case_dice",
-)
+_PLACE_COLUMNS = ("set", "model", "case", "slide", "patient", "fold", "class")
+_SCORE_COLUMNS = ("tp", "fp", "fn", "dice", "hd95", "surface_dice", "weight", "case_dice")
 
 
-def claim_report_folder(path: Path, sets: Sequence[str], cases: Sequence[str]) -> OutputFolder:
+def claim_report_folder(path: Path, sets: Sequence[str], cases: Sequence[str]) -> ReportFolder:
     """The folder for a report on these `sets` that shows the named `cases`."""
     charts = [svg_file(f"{kind}_{key}") for kind in ("dice", "confusion") for key in sets]
     names = [*_TEXT_FILES, *charts, _CURVES_FILE, _WHOLE_SLIDES_FILE, *map(_case_file, cases)]
     holds_report = read_our_json(path / "report.json", "title", "warnings")
-    return OutputFolder(path, names, _TEXT_FILES if holds_report else ())
+    return ReportFolder(path, names, _TEXT_FILES if holds_report else ())
 
 
 def _case_file(case: str) -> str:
@@ -71,7 +54,7 @@ def _case_file(case: str) -> str:
 
 @dataclass(frozen=True)
 class ReportContent:
-    """`named_cases` are those that the user asked to see."""
+    """Everything that a report shows. `named_cases` are those that the user asked to see."""
 
     title: str
     models: Sequence[TrainedModel]
@@ -80,86 +63,63 @@ class ReportContent:
     commands: Sequence[str]
     dataset_settings: dict[str, Any]
     cleanups: Mapping[str, Cleanup]
-    named_cases: Sequence[str] = ()
-    whole_slides: Sequence[SlideScore] = ()
-    paper_tables: Sequence[Table] = ()
-
-    def tables(self, comparison: Comparison) -> list[Table]:
-        summaries = {entry.name: entry.summary for entry in comparison.entries}
-        return summary_tables(summaries, comparison.baseline, comparison.unit)
+    named_cases: Sequence[str]
+    whole_slides: Sequence[SlideScore]
+    paper_tables: Sequence[Table]
 
 
-def write_report(report: ReportContent, folder: OutputFolder) -> Path:
-    versions = {"Python": platform.python_version()} | {
-        name: version(name) for name in ("nnunet-ext", "nnunetv2", "torch")
-    }
-    models: dict[str, dict[str, Any]] = {
-        model.name: _training_of(model) | {"cleanup": report.cleanups[model.name].model_dump()}
-        for model in report.models
-    }
-    cleanups = _cleanup_table(report.cleanups)
-    training = Table(
-        "Size and training time",
-        "Time is the sum of the epochs, as a mean over folds, on whatever device each model was trained on.",
-        ["Model", "Trainer", "Finished folds", "Parameters (M)", "Epochs", "Minutes a fold"],
-        [
-            [
-                name,
-                m["trainer"],
-                f"{len(m['folds'])} (no. {', '.join(map(str, m['folds']))})",
-                f"{m['parameters'] / 1e6:.2f}",
-                f"{m['epochs']:.0f}",
-                f"{m['seconds'] / 60:.1f}",
-            ]
-            for name, m in models.items()
-        ],
-    )
+def write_report(report: ReportContent, folder: ReportFolder) -> Path:
+    """Writes all the files of a report, and returns the path of its page."""
+    versions = {"Python": platform.python_version()}
+    versions |= {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")}
+    models = {model.name: _training_of(model, report.cleanups[model.name]) for model in report.models}
     whole_slides = whole_slide_figures(report.whole_slides)
-    sets = {each.key: {entry.name: entry.summary for entry in each.entries} for each in report.comparisons}
     content = {
         "format_version": FORMAT_VERSION,
         "title": report.title,
         "warnings": report.warnings,
-        "sets": sets,
+        "sets": {comparison.key: comparison.summaries for comparison in report.comparisons},
         "whole_slides": whole_slides,
         "models": models,
+        "versions": versions,
+        "commands": report.commands,
     }
-    with folder.writing("report.json") as file:
-        write_json(file, content | {"versions": versions, "commands": report.commands})
+    folder.write_json("report.json", content)
     _write_csv_files(report, folder)
 
-    tables = [
-        replace(table, title=f"{each.title}: {table.title}")
-        for each in report.comparisons
-        for table in report.tables(each)
+    sections = [_section(report, comparison, folder) for comparison in report.comparisons]
+    titled = [
+        replace(table, title=f"{section['comparison'].title}: {table.title}")
+        for section in sections
+        for table in section["tables"]
     ]
-    tables += whole_slide_tables(whole_slides)
-    write_markdown_and_latex(folder, [*tables, *report.paper_tables, cleanups, training], report.warnings)
-    with folder.writing(REPORT_FILE) as file:
-        write_page(
-            file,
-            "report.html",
-            title=report.title,
-            date=time.strftime("%Y-%m-%d"),
-            report=report,
-            sections=[_section(report, each, folder) for each in report.comparisons],
-            error_colours=ERROR_COLOURS,
-            whole_slides=whole_slide_tables(whole_slides),
-            training=training,
-            cleanups=cleanups,
-            curves=publish(plots.learning_curves(report.models), folder, _CURVES_FILE),
-            versions=versions,
-            models={name: m | {"settings": _spelt(m["recipe"] or {})} for name, m in models.items()},
-            dataset_settings=_spelt(report.dataset_settings),
-        )
-    return folder.path / REPORT_FILE
+    slide_tables = whole_slide_tables(whole_slides)
+    cleanups, training = _cleanup_table(report.cleanups), _training_table(models)
+    tables = [*titled, *slide_tables, *report.paper_tables, cleanups, training]
+    write_markdown_and_latex(folder, tables, report.warnings)
+    return folder.write_page(
+        REPORT_FILE,
+        "report.html",
+        title=report.title,
+        date=time.strftime("%Y-%m-%d"),
+        report=report,
+        sections=sections,
+        error_colours=ERROR_COLOURS,
+        whole_slides=slide_tables,
+        training=training,
+        cleanups=cleanups,
+        curves=publish(plots.learning_curves(report.models), folder, _CURVES_FILE),
+        versions=versions,
+        models={name: model | {"settings": _spelt(model["recipe"] or {})} for name, model in models.items()},
+        dataset_settings=_spelt(report.dataset_settings),
+    )
 
 
-def _section(report: ReportContent, comparison: Comparison, folder: OutputFolder) -> dict[str, Any]:
+def _section(report: ReportContent, comparison: Comparison, folder: ReportFolder) -> dict[str, Any]:
     examples = Examples(comparison, report.dataset_settings.get("colours", {}))
     return {
         "comparison": comparison,
-        "tables": report.tables(comparison),
+        "tables": summary_tables(comparison.summaries, comparison.baseline, comparison.unit),
         "box_plot": publish(plots.box_plot(comparison), folder, svg_file(f"dice_{comparison.key}")),
         "confusion": publish(plots.confusion_matrices(comparison), folder, svg_file(f"confusion_{comparison.key}")),
         "colours": {name: examples.colours[label] for label, name in enumerate(comparison.rules.class_names) if label},
@@ -174,12 +134,23 @@ def _section(report: ReportContent, comparison: Comparison, folder: OutputFolder
     }
 
 
+def _training_table(models: Mapping[str, dict[str, Any]]) -> Table:
+    rows = []
+    for name, model in models.items():
+        folds = f"{len(model['folds'])} (no. {', '.join(map(str, model['folds']))})"
+        figures = [f"{model['parameters'] / 1e6:.2f}", f"{model['epochs']:.0f}", f"{model['seconds'] / 60:.1f}"]
+        rows.append([name, model["trainer"], folds, *figures])
+    note = "Time is the sum of the epochs, as a mean over folds, on whatever device each model was trained on."
+    columns = ["Model", "Trainer", "Finished folds", "Parameters (M)", "Epochs", "Minutes a fold"]
+    return Table("Size and training time", note, columns, rows)
+
+
 def _cleanup_table(cleanups: Mapping[str, Cleanup]) -> Table:
     unit = "µm²" if next(iter(cleanups.values())).unit == "um2" else "px"
     return Table(
         "The clean-up that each model ships with",
         "It was chosen on all finished folds, or is the default. Test sets, slides and exports use it.",
-        ["Model", "Class", "Threshold", f"Least object ({unit})", f"Largest filled hole ({unit})"],
+        ["Model", "Class", "Threshold", f"Smallest object ({unit})", f"Largest filled hole ({unit})"],
         [
             [model, name, f"{each.threshold:g}", f"{each.min_size:,.1f}", f"{each.max_hole:,.1f}"]
             for model, cleanup in cleanups.items()
@@ -193,7 +164,7 @@ def _spelt(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items())
 
 
-def _training_of(model: TrainedModel) -> dict[str, Any]:
+def _training_of(model: TrainedModel, cleanup: Cleanup) -> dict[str, Any]:
     folds = model.folds
     return {
         "trainer": model.trainer,
@@ -204,31 +175,32 @@ def _training_of(model: TrainedModel) -> dict[str, Any]:
         "seconds": sum(fold.seconds for fold in folds) / len(folds),
         "recipe": model.recipe,
         "versions": folds[0].record.get("versions", {}),
+        "cleanup": cleanup.model_dump(),
     }
 
 
-def _write_csv_files(report: ReportContent, folder: OutputFolder) -> None:
-    entries = [({"set": each.key, "model": entry.name}, entry) for each in report.comparisons for entry in each.entries]
-    rows = [
-        keys | {k: v for k, v in flattened(entry.summary).items() if not isinstance(v, list)} for keys, entry in entries
-    ]
-    with folder.writing("comparison.csv") as file:
-        write_table(file, list(dict.fromkeys(itertools.chain(*rows))), rows)
-    with folder.writing("cases.csv") as file:
-        write_table(file, _CASE_COLUMNS, (row for each in report.comparisons for row in _case_rows(each)))
-    rules = report.comparisons[0].rules
+def _write_csv_files(report: ReportContent, folder: ReportFolder) -> None:
+    comparisons = report.comparisons
+    folder.write_csv("comparison.csv", (row for each in comparisons for row in _summary_rows(each)))
+    case_rows = (row for each in comparisons for row in _case_rows(each))
+    folder.write_csv("cases.csv", case_rows, [*_PLACE_COLUMNS, *_SCORE_COLUMNS])
+    folder.write_csv("slides.csv", (row for each in comparisons for row in _pooled_rows(each, "slide")))
+    rules = comparisons[0].rules
     has_patients = rules.group == "patient"
-    if whole := list(whole_slide_rows(report.whole_slides, rules.class_names[1:], has_patients)):
-        with folder.writing(_WHOLE_SLIDES_FILE) as file:
-            write_table(file, list(whole[0]), whole)
+    if has_patients:
+        folder.write_csv("patients.csv", (row for each in comparisons for row in _pooled_rows(each, "patient")))
+    else:
+        folder.remove("patients.csv")
+    if report.whole_slides:
+        folder.write_csv(_WHOLE_SLIDES_FILE, whole_slide_rows(report.whole_slides, rules.class_names[1:], has_patients))
     else:
         folder.remove(_WHOLE_SLIDES_FILE)
-    if not has_patients:
-        folder.remove("patients.csv")
-    for unit in ("slide", "patient") if has_patients else ("slide",):
-        pooled = [row for each in report.comparisons for row in _pooled_rows(each, unit)]
-        with folder.writing(f"{unit}s.csv") as file:
-            write_table(file, list(dict.fromkeys(itertools.chain(*pooled))), pooled)
+
+
+def _summary_rows(comparison: Comparison) -> Iterator[dict[str, object]]:
+    for name, summary in comparison.summaries.items():
+        figures = {key: value for key, value in flattened(summary).items() if not isinstance(value, list)}
+        yield {"set": comparison.key, "model": name, **figures}
 
 
 def _pooled_rows(comparison: Comparison, unit: str) -> Iterator[dict[str, object]]:
@@ -241,17 +213,15 @@ def _pooled_rows(comparison: Comparison, unit: str) -> Iterator[dict[str, object
 def _case_rows(comparison: Comparison) -> Iterator[dict[str, object]]:
     for entry in comparison.entries:
         scores, fold_of = entry.scores, entry.predictions.fold_of or {}
+        dice, case_dice = overlap.dice(scores.counts), overlap.foreground_dice(scores.counts)
         for label, name in enumerate(comparison.rules.class_names[1:], start=1):
-            columns = (
-                overlap.dice(scores.counts)[:, label],
-                scores.hd95[:, label - 1],
-                scores.surface_dice[:, label - 1],
-                overlap.foreground_dice(scores.counts),
-            )
-            for case, counts, *values in zip(
-                scores.references, scores.counts[:, label].tolist(), *columns, strict=True
-            ):
-                *figures, case_dice = ["absent" if number(each) is None else round(float(each), 6) for each in values]
+            for row, case in enumerate(scores.references):
                 patient = case.patient if comparison.rules.group == "patient" else None
-                cells = (comparison.key, entry.name, case.name, case.slide, patient, fold_of.get(case.name), name)
-                yield dict(zip(_CASE_COLUMNS, (*cells, *counts, *figures, case.weight, case_dice), strict=True))
+                place = (comparison.key, entry.name, case.name, case.slide, patient, fold_of.get(case.name), name)
+                figures = (dice[row, label], scores.hd95[row, label - 1], scores.surface_dice[row, label - 1])
+                cells = (*scores.counts[row, label].tolist(), *map(_cell, figures), case.weight, _cell(case_dice[row]))
+                yield dict(zip(_PLACE_COLUMNS, place, strict=True)) | dict(zip(_SCORE_COLUMNS, cells, strict=True))
+
+
+def _cell(value: float) -> float | str:
+    return "absent" if number(value) is None else round(float(value), 6)

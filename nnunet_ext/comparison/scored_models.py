@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from nnunet_ext.comparison.options import ReportOptions
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.evaluation.bootstrap import intervals, paired_differences
@@ -12,6 +13,8 @@ from nnunet_ext.evaluation.summary import Summary, summarise
 from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.objects.cleanup import Cleanup
+
+SET_TITLES = {"cross_validation": "Cross-validation", "test": "Test set", "external": "External test"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Entry:
+    """One model in a comparison."""
+
     name: str
     predictions: Predictions
     scores: Scores
@@ -32,44 +37,65 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`unit` is what a case is called on the page: a tile of a slide, or an image."""
+    """Several models scored on the set of cases `key`. `unit` is what the page calls a case: a tile, or an image."""
 
     key: str
-    title: str
     note: str
     rules: Rules
     baseline: str
     entries: list[Entry]
     unit: str
 
+    @property
+    def title(self) -> str:
+        return SET_TITLES[self.key]
 
-def compare(
-    key: str,
-    title: str,
-    note: str,
-    references: Sequence[Reference],
-    models: Mapping[str, Predictions],
-    rules: Rules,
-    baseline: str,
-    unit: str,
-) -> Comparison:
-    shipped = [each.by_case for each in models.values()]
-    plain = [{case: each.without_cleanup() for case, each in by_case.items()} for by_case in shipped]
-    both = score_models(references, [*shipped, *plain], rules)
-    scored, uncleaned = (dict(zip(models, half, strict=True)) for half in (both[: len(models)], both[len(models) :]))
-    entries = []
-    for name, scores in scored.items():
-        summary = summarise(scores, rules, models[name].fold_of) | {"intervals": intervals(scores)}
-        if baseline in scored and name != baseline:
-            summary["difference"] = paired_differences(scores, scored[baseline])
-        summary["without_cleanup"] = summarise(uncleaned[name], rules, models[name].fold_of)
-        entries.append(Entry(name, models[name], scores, summary))
-    return Comparison(key, title, note, rules, baseline, entries, unit)
+    @property
+    def summaries(self) -> dict[str, Summary]:
+        return {entry.name: entry.summary for entry in self.entries}
+
+
+@dataclass
+class Contest:
+    """The models that a report compares, all trained on `dataset`, and the warnings that it has gathered so far."""
+
+    options: ReportOptions
+    dataset: RawDataset
+    models: Sequence[TrainedModel]
+    baseline: str
+    warnings: list[str]
+
+    def compare(
+        self,
+        key: str,
+        note: str,
+        cases: Sequence[Reference],
+        models: Mapping[str, Predictions],
+        rules: Rules,
+        unit: str,
+    ) -> Comparison:
+        """Scores each model's predictions of `cases`, with and without clean-up, and against the baseline's."""
+        shipped = [predictions.by_case for predictions in models.values()]
+        plain = [{case: each.without_cleanup() for case, each in by_case.items()} for by_case in shipped]
+        both = score_models(cases, [*shipped, *plain], rules)
+        scored = dict(zip(models, both[: len(models)], strict=True))
+        entries = []
+        for (name, scores), uncleaned in zip(scored.items(), both[len(models) :], strict=True):
+            summary = summarise(scores, rules, models[name].fold_of) | {"intervals": intervals(scores)}
+            if self.baseline in scored and name != self.baseline:
+                summary["difference"] = paired_differences(scores, scored[self.baseline])
+            summary["without_cleanup"] = summarise(uncleaned, rules, models[name].fold_of)
+            entries.append(Entry(name, models[name], scores, summary))
+        return Comparison(key, note, rules, self.baseline, entries, unit)
 
 
 def validation_predictions(model: TrainedModel, dataset: RawDataset, chosen: ChosenCleanup | None) -> Predictions:
-    """Each case gets a clean-up that was not chosen on it. A case that several folds validated counts once."""
-    known, ending = {case.name: case for case in dataset.in_split("train")}, dataset.description["file_ending"]
+    """The predictions that a model's folds made of their held-out cases.
+
+    Each case gets a clean-up that was not chosen on it. A case that several folds validated counts once.
+    """
+    known = {case.name: case for case in dataset.in_split("train")}
+    ending = dataset.description["file_ending"]
     default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
     by_case, fold_of = {}, {}
     for fold in reversed(model.folds):
@@ -78,7 +104,8 @@ def validation_predictions(model: TrainedModel, dataset: RawDataset, chosen: Cho
                 fold.validation, f"holds {some_of(unknown)}, which {dataset.folder} lacks. Move this model away."
             )
         for case in known.keys() & fold.cases:
-            mask, logits = f"{fold.validation}/{case}{ending}", f"{fold.logits}/{case}.png" if fold.logits else None
+            mask = f"{fold.validation}/{case}{ending}"
+            logits = f"{fold.logits}/{case}.png" if fold.logits else None
             resolution = known[case].resolution or dataset.resolution
             cleanup = chosen.for_scoring(fold.number, known[case].patient) if chosen else default
             by_case[case] = Prediction(

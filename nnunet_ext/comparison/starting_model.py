@@ -20,12 +20,18 @@ from nnunet_ext.storage.files import digest_of, read_json
 from nnunet_ext.trainers.fine_tuning import has_same_outputs
 
 
-class Before:
-    """Its predictions are kept in the folder of the `tuned` model, so the earlier one is left as it is."""
+def fine_tuned(models: Sequence[TrainedModel]) -> list[TrainedModel]:
+    """Those of the models that started from another."""
+    return [model for model in models if model.recipe and model.recipe.get("start_from")]
+
+
+class StartingModel:
+    """The model that `tuned` started from. It is left as it is: its predictions are kept in the folder of `tuned`."""
 
     def __init__(self, tuned: TrainedModel, dataset: RawDataset, device: str | None) -> None:
         assert tuned.recipe
-        self.name, self._folder = f"before {tuned.name}", Path(tuned.recipe["start_from"])
+        self.name = f"before {tuned.name}"
+        self._folder = Path(tuned.recipe["start_from"])
         self._tuned, self._dataset, self._device = tuned, dataset, device
         for fold in tuned.folds:
             file = self._folder / f"fold_{fold.number}" / FINAL_CHECKPOINT
@@ -36,6 +42,7 @@ class Before:
             raise FileError(self._folder, "has other classes.")
 
     def cross_validation(self) -> Predictions:
+        """Predicts each held-out case of the tuned model with this model's fold of the same number."""
         by_case: dict[str, Prediction] = {}
         fold_of: dict[str, int] = {}
         for fold in self._tuned.folds:
@@ -46,6 +53,7 @@ class Before:
         return Predictions(by_case, fold_of)
 
     def test(self) -> Predictions:
+        """Predicts the test set with the ensemble of the folds that were tuned."""
         folds = [fold.number for fold in self._tuned.folds]
         return Predictions(self._predicted(self._dataset.in_split("test"), folds, "test", is_held_out=False))
 

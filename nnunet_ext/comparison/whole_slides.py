@@ -11,7 +11,7 @@ from nnunet_ext.datasets.labelling_files import read_labelling
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import Reading
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all, some_of
-from nnunet_ext.evaluation.object_counts import LesionCounts, count_lesions
+from nnunet_ext.evaluation.object_counts import ObjectCounts, count_objects
 from nnunet_ext.evaluation.overlap import Counts
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.models.trained import TrainedModel
@@ -41,7 +41,7 @@ _NOTHING_DONE = "No whole slide was scored:"
 @dataclass(frozen=True)
 class _Scored:
     areas: Counts
-    lesions: LesionCounts
+    objects: ObjectCounts
     warnings: list[str]
 
 
@@ -53,7 +53,8 @@ class WholeSlides:
             raise FileError(
                 dataset.folder, "was not cut from slides that each fold holds out whole. Leave out --slides."
             )
-        self.dataset, self.warnings = dataset, list[str]()
+        self.dataset = dataset
+        self.warnings: list[str] = []
         self._row_of = {row["slide"]: row for row in dataset.manifest.values()}
         found, annotation_folder = find_cohort(folder, annotations, recursive=True)
         files = [file for file in found.slides if file.name in self._row_of]
@@ -125,6 +126,7 @@ class WholeSlides:
     def scores(
         self, models: Sequence[TrainedModel], device: str | None, slurm: Slurm | None, announce: Announce
     ) -> list[SlideScore]:
+        """Segments and scores each slide with each model's folds that never saw it."""
         jobs, name_of = [], {}
         for model in models:
             held_out = HeldOutModel(model.folder)
@@ -144,7 +146,7 @@ class WholeSlides:
             else:
                 key = "test" if row["split"] == "test" else "cross_validation"
                 place = (key, name_of[job.model], file.name, row["patient"], " ".join(job.task.method.card.folds))
-                scores.append(SlideScore(*place, outcome.areas, outcome.lesions))
+                scores.append(SlideScore(*place, outcome.areas, outcome.objects))
                 self.warnings += [each for each in outcome.warnings if each not in self.warnings]
                 announce(f"{name_of[job.model]}: scored {file.name}")
         refuse_all("Figures without these slides would mislead. Put them right and run again:", failures)
@@ -167,5 +169,5 @@ def _segment_and_score(job: SegmentJob) -> _Scored:
     assert job.reference
     result = StoredResult(job.task.folder, segment_one(job))
     scores = Scoring(job.reference).scores(result, read_labelling(job.labelling) if job.labelling else None)
-    lesions = count_lesions(read_pyramid(result.folder / REFERENCE_FILE)[0], result.mask[0], len(result.labels))
-    return _Scored(counts_of(scores, job.task.method.card.class_names), lesions, scores.warnings)
+    objects = count_objects(read_pyramid(result.folder / REFERENCE_FILE)[0], result.mask[0], len(result.labels))
+    return _Scored(counts_of(scores, job.task.method.card.class_names), objects, scores.warnings)

@@ -15,7 +15,7 @@ _MIN_FOR_INTERVAL = 5
 
 
 def agreement(predicted: ArrayLike, reference: ArrayLike) -> Summary:
-    """`bias` is the mean of predicted minus reference, and 95% of such differences lie within its `limits`."""
+    """The bias, its 95% limits of agreement and the ICC of paired figures. The bias is predicted minus reference."""
     pairs = np.column_stack([predicted, reference]).astype(float)
     differences = pairs[:, 0] - pairs[:, 1]
     bias = float(differences.mean()) if len(pairs) else None
@@ -29,7 +29,7 @@ def agreement(predicted: ArrayLike, reference: ArrayLike) -> Summary:
 
 
 def kappa(predicted: Sequence[int], reference: Sequence[int], ranks: int = 0) -> float | None:
-    """Cohen's, or with quadratic weights over that many `ranks`. None where all are of one category."""
+    """Cohen's kappa, with quadratic weights if there are `ranks`. None where all are of one category."""
     if len({*predicted, *reference}) < 2:
         return None
     weighting = {"weights": "quadratic", "labels": list(range(ranks))} if ranks else {}

@@ -14,18 +14,19 @@ from nnunet_ext.evaluation.summary import Summary, number, pooled_by
 
 RESAMPLES = 2000
 # Two or three patients who happen to score alike would give an interval of almost no width.
-FEWEST_PATIENTS = 5
+_MIN_GROUPS = 5
+_FEW_GROUPS = 10
 STATISTICS = ("per_case_dice", "pooled_dice", "mdice")
 _AT_ONCE = 50
 
 
 def bootstrap(groups: int, statistics: Callable[[Floats], Floats]) -> Floats:
-    """(statistics, 2): the bounds of each interval, which are NaN with too few groups or no value in any draw.
+    """The bounds of each statistic's interval, as (statistics, 2). NaN with too few groups or no value in any draw.
 
     `statistics` takes how often each group was drawn, as (draws, groups), and returns (draws, statistics).
     """
     bounds = np.full((statistics(np.ones((1, groups))).shape[1], 2), np.nan)
-    if groups < FEWEST_PATIENTS:
+    if groups < _MIN_GROUPS:
         return bounds
     generator, batches = np.random.default_rng(0), []
     for _ in range(RESAMPLES // _AT_ONCE):
@@ -37,36 +38,48 @@ def bootstrap(groups: int, statistics: Callable[[Floats], Floats]) -> Floats:
     return bounds
 
 
+def estimates(names: Sequence[str], groups: int, statistics: Callable[[Floats], Floats]) -> Summary:
+    """The `value`, `low` and `high` of each named statistic. The other arguments are those of `bootstrap`."""
+    values = statistics(np.ones((1, groups)))[0]
+    return {
+        name: {"value": number(value), "low": number(low), "high": number(high)}
+        for name, value, (low, high) in zip(names, values, bootstrap(groups, statistics), strict=True)
+    }
+
+
+def about_intervals(title: str, count: int, group: str) -> list[str]:
+    """Warns where `count` is too few for good intervals. `group` says whether they are patients, slides or images."""
+    if count < _MIN_GROUPS:
+        return [f"{title}: an interval needs at least {_MIN_GROUPS} {group}s, and there are {count}."]
+    if count < _FEW_GROUPS:
+        return [f"{title}: with {count} {group}s, the intervals are rough and tend to be too narrow."]
+    return []
+
+
 def intervals(scores: Scores) -> Summary:
+    """One model's Dice by case, pooled Dice and mDice, each with its interval."""
     return _resampled([reference.patient for reference in scores.references], [_summable(scores)])
 
 
 def paired_differences(scores: Scores, baseline: Scores) -> Summary | None:
     """The model minus the baseline, on the cases that both have and with the same patients drawn for both."""
-    shared = {each.name for each in scores.references} & {each.name for each in baseline.references}
+    shared = {case.name for case in scores.references} & {case.name for case in baseline.references}
     if not shared:
         return None
-    sums = [
-        _summable(each)[np.isin([case.name for case in each.references], list(shared))] for each in (scores, baseline)
-    ]
-    patients = [reference.patient for reference in scores.references if reference.name in shared]
+    sums = [_summable(model)[[case.name in shared for case in model.references]] for model in (scores, baseline)]
+    patients = [case.patient for case in scores.references if case.name in shared]
     return _resampled(patients, sums) | {"cases": len(shared)}
 
 
 def _resampled(patients: Sequence[str], models: Sequence[Floats]) -> Summary:
     """Of one model's statistics, or of the first model's minus the second's."""
     sums = [pooled_by(patients, each)[1] for each in models]
-    count = len(sums[0])
 
     def statistics(weights: Floats) -> Floats:
         first, *baseline = (_statistics(np.tensordot(weights, each, 1)) for each in sums)
         return first - baseline[0] if baseline else first
 
-    values, bounds = statistics(np.ones((1, count)))[0], bootstrap(count, statistics)
-    return {
-        name: {"value": number(value), "low": number(low), "high": number(high)}
-        for name, value, (low, high) in zip(STATISTICS, values, bounds, strict=True)
-    }
+    return estimates(STATISTICS, len(sums[0]), statistics)
 
 
 def _summable(scores: Scores) -> Floats:

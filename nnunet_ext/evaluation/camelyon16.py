@@ -30,7 +30,10 @@ class LesionHits:
 
 
 def match_detections(detections: NDArray[np.float64], truth: SlideLabels, slide: Box) -> LesionHits:
-    """`detections` are rows of probability, x and y in level-0 pixels. Isolated cells are neither hit nor missed."""
+    """Matches a slide's detections to its lesions.
+
+    `detections` are rows of probability, x and y in level-0 pixels. Isolated cells are neither hit nor missed.
+    """
     frame = Frame(math.ceil(slide.width / _CELL), math.ceil(slide.height / _CELL), _CELL, _CELL)
     labels = truth.rasterize(frame, frame.box)
     tumour = (labels > 0) & (labels < truth.ignore_label)
@@ -39,9 +42,9 @@ def match_detections(detections: NDArray[np.float64], truth: SlideLabels, slide:
     grown = ndimage.binary_fill_holes(ndimage.binary_dilation(tumour, offsets < reach))
     lesions, count = measure.label(grown, connectivity=2, return_num=True)
     best = {
-        each.label: 0.0
-        for each in measure.regionprops(lesions)
-        if each.axis_major_length * _CELL_MICROMETRES >= _ISOLATED_CELLS_MICROMETRES
+        region.label: 0.0
+        for region in measure.regionprops(lesions)
+        if region.axis_major_length * _CELL_MICROMETRES >= _ISOLATED_CELLS_MICROMETRES
     }
     false_positives = []
     for probability, x, y in detections.tolist():

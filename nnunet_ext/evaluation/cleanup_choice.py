@@ -28,7 +28,7 @@ _THRESHOLDS = (0.4, 0.6, 0.3, 0.7)
 _SIZES = np.round(SPECK_PIXELS * 2 ** np.arange(0.5, 15, 0.5))
 _HOLES = SPECK_PIXELS * 4 ** np.arange(1, 8)
 _MIN_GAIN = 0.002
-_FEWEST_OBJECTS = 5
+_MIN_OBJECTS = 5
 # Annotated objects of so few pixels are slips of the pen.
 _STRAY_PIXELS = 4
 _MAX_PIXELS = 2**26
@@ -53,7 +53,7 @@ class _Trial:
 
 
 class CleanupChooser:
-    """Tries each setting once on each case, after which a choice from any of the cases costs only sums."""
+    """Chooses clean-ups from out-of-fold predictions. Each setting is tried once, so a further choice costs little."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class CleanupChooser:
         self.counts = self._try(tried, predictions)
 
     def choose(self, unseen: set[str]) -> Cleanup:
-        """From all cases but the `unseen`."""
+        """The clean-up that suits all cases but the `unseen`."""
         seen = [case for case in self.counts if case not in unseen]
         counts = np.array([self.counts[case] for case in seen])
         by_patient = pooled_by([self.patient_of[case] for case in seen], counts)[1]
@@ -81,7 +81,7 @@ class CleanupChooser:
         for index, name in enumerate(self.names):
             limit = self._small_area(index, unseen)
             chosen = {"min_size": min(SPECK_PIXELS, limit), "max_hole": SPECK_PIXELS}
-            if seen and counts[:, 0, index, -1].sum() >= _FEWEST_OBJECTS:
+            if seen and counts[:, 0, index, -1].sum() >= _MIN_OBJECTS:
                 chosen |= self._steps_that_help(index, by_patient[:, :, index], limit)
             classes[name] = ClassCleanup(**chosen)
         return Cleanup(classes=classes).in_micrometres(self.resolution)
@@ -133,14 +133,14 @@ class CleanupChooser:
     def _trials(self, with_thresholds: bool) -> list[_Trial]:
         """The sizes of different classes do not affect each other, so they are tried together."""
         labels = tuple(range(1, len(self.names) + 1))
-        least, holes = set(), set()
+        min_sizes, holes = set(), set()
         for index in range(len(labels)):
             if len(areas := self._areas(index, "every", set())):
                 small, usual = self._small_area(index, set()), np.median(areas)
-                least |= set(_SIZES[(small / 16 < _SIZES) & (small >= _SIZES)].tolist())
+                min_sizes |= set(_SIZES[(small / 16 < _SIZES) & (small >= _SIZES)].tolist())
                 holes |= set(_HOLES[(usual / 64 < _HOLES) & (usual >= _HOLES)].tolist())
         return [
-            *(_Trial("min_size", size, labels) for size in sorted(least)),
+            *(_Trial("min_size", size, labels) for size in sorted(min_sizes)),
             *(_Trial("max_hole", size, labels) for size in sorted(holes)),
             *(_Trial("threshold", each, (label,)) for label in labels for each in _THRESHOLDS if with_thresholds),
         ]

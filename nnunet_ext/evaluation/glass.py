@@ -17,7 +17,10 @@ from nnunet_ext.storage.files import file_stamps
 
 @dataclass(frozen=True)
 class _Tile:
-    """`corner` is in level-0 pixels of the slide, whose resolution is `level0`."""
+    """A tile's place on its slide's map of glass.
+
+    `corner` is in level-0 pixels of the slide, whose resolution is `level0`.
+    """
 
     on_slide: GlassMap
     level0: Resolution
@@ -31,12 +34,13 @@ class _Tile:
 
 @dataclass(frozen=True)
 class CaseGlass:
-    """A whole image shows its own glass. In a dataset of `tiles`, only the map of a tile's slide does."""
+    """The glass of a dataset's cases. A whole image shows its own, but `tiles` need the map of their slide."""
 
     tiles: Mapping[str, _Tile] | None = None
 
     @classmethod
     def for_dataset(cls, dataset: RawDataset) -> "CaseGlass":
+        """Places each scored tile on its slide, if the dataset is tiled."""
         if not dataset.is_tiled:
             return cls()
         tiles = {}
@@ -46,7 +50,7 @@ class CaseGlass:
         return cls(tiles)
 
     def of(self, case: Reference, resolution: Resolution, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        """None for a tile whose slide has no map."""
+        """Which of a case's pixels are glass. None for a tile whose slide has no map."""
         if self.tiles is None:
             return _in_files(case.images, resolution, tuple(file_stamps(case.images)))
         return self.tiles[case.name].glass(resolution, shape) if case.name in self.tiles else None

@@ -31,7 +31,7 @@ class Side:
 
 @dataclass(frozen=True)
 class ObjectSums:
-    """Adds up over images, since the challenge pools the objects of a whole test set.
+    """The sums behind the object metrics. They add up over images, since the challenge pools a whole test set.
 
     AJI and panoptic quality are means over the `images` that have an object, as in papers on nuclei.
     """
@@ -47,6 +47,7 @@ class ObjectSums:
         return ObjectSums(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
 
     def scores(self) -> dict[str, float]:
+        """Each of `METRICS`, which are NaN if neither mask has an object."""
         sides = [side for side in (self.reference, self.predicted) if side.count]
         if not sides:
             return dict.fromkeys(METRICS, math.nan)
@@ -71,7 +72,7 @@ class Overlaps:
 
     @classmethod
     def between(cls, own: Instances, others: Instances) -> "Overlaps":
-        """Both are numbered from 1 without gaps."""
+        """Finds the pairs of two instance masks. Both are numbered from 1 without gaps."""
         areas = [np.bincount(each.ravel())[1:] for each in (own, others)]
         both = (own > 0) & (others > 0)
         ones = np.ones(np.count_nonzero(both), np.int64)
@@ -81,6 +82,7 @@ class Overlaps:
         return cls(pairs.row, pairs.col, pairs.data, *areas)
 
     def swapped(self) -> "Overlaps":
+        """The same pairs, seen from the other mask."""
         return Overlaps(self.others, self.own, self.shared, self.other_areas, self.own_areas)
 
     @property
@@ -89,7 +91,7 @@ class Overlaps:
 
     @property
     def are_matches(self) -> NDArray[np.bool_]:
-        """An IoU above one half, which no object can have with two others."""
+        """Which pairs have an IoU above one half, which no object can have with two others."""
         return 2 * self.shared > self.unions
 
     def best_pairs(self, measure: NDArray[Any]) -> NDArray[np.intp]:
@@ -99,7 +101,10 @@ class Overlaps:
 
 
 def aggregated_jaccard(overlaps: Overlaps) -> float:
-    """Kumar et al., 2017. Each reference object takes the prediction of highest IoU, and the unused count against."""
+    """The aggregated Jaccard index (Kumar et al., 2017).
+
+    Each reference object takes the prediction of highest IoU, and the unused predictions count against.
+    """
     best = overlaps.best_pairs(overlaps.shared / overlaps.unions)
     missed = np.delete(overlaps.own_areas, overlaps.own[best]).sum()
     unused = np.delete(overlaps.other_areas, overlaps.others[best]).sum()
@@ -107,7 +112,7 @@ def aggregated_jaccard(overlaps: Overlaps) -> float:
 
 
 def panoptic_quality(overlaps: Overlaps) -> float:
-    """Kirillov et al., 2019."""
+    """Panoptic quality (Kirillov et al., 2019), without regard to classes."""
     matched = (overlaps.shared / overlaps.unions)[overlaps.are_matches]
     return float(2 * matched.sum() / (len(overlaps.own_areas) + len(overlaps.other_areas)))
 
@@ -118,6 +123,7 @@ def predicted_instances(labels: NDArray[np.uint8], shape: tuple[int, ...]) -> In
 
 
 def compare_objects(reference: Instances, predicted: Instances) -> ObjectSums:
+    """The sums of one image, from its two instance masks."""
     if not reference.any() and not predicted.any():
         return ObjectSums()
     reference, predicted = (relabel_sequential(each.astype(np.int64))[0] for each in (reference, predicted))

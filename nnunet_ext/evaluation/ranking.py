@@ -1,15 +1,14 @@
 """How well scores rank positive cases above negative ones."""
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnunet_ext.evaluation.overlap import Floats, ratio
+from nnunet_ext.evaluation.summary import number
 
 
 def areas_under_curve(scores: ArrayLike, is_positive: ArrayLike, copies: Floats) -> Floats:
-    """The ROC curve's, for each row of `copies`, which says how often each case counts. NaN without both kinds."""
+    """The ROC AUC for each row of `copies`, which says how often each case counts. NaN without both kinds of case."""
     order = np.argsort(scores)
     ties = np.unique(np.asarray(scores)[order], return_index=True)[1]
     is_ranked_positive, ranked = np.asarray(is_positive, bool)[order], copies[:, order]
@@ -22,7 +21,6 @@ def areas_under_curve(scores: ArrayLike, is_positive: ArrayLike, copies: Floats)
 
 
 def area_under_curve(scores: ArrayLike, is_positive: ArrayLike) -> float | None:
-    """None unless there are both kinds."""
+    """The ROC AUC, or None unless there are both positive and negative cases."""
     count = np.size(scores)
-    area = float(areas_under_curve(scores, is_positive, np.ones((1, count)))[0]) if count else math.nan
-    return None if math.isnan(area) else area
+    return number(areas_under_curve(scores, is_positive, np.ones((1, count)))[0]) if count else None

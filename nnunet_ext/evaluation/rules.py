@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import imagecodecs
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.glass import CaseGlass
-from nnunet_ext.evaluation.groups import Group, group_of_cases, group_of_dataset
 from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME, class_names
 from nnunet_ext.imaging.mask_reader import MaskReader
@@ -22,6 +22,8 @@ from nnunet_ext.slides.geometry import Resolution
 
 TOLERANCE_MICROMETRES = 5.0
 TOLERANCE_PIXELS = 2.0
+# What is resampled for an interval, and what a report calls it.
+Group = Literal["patient", "slide", "image"]
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,16 @@ class Prediction:
     resolution: Resolution | None = None
 
     def without_cleanup(self) -> "Prediction":
-        """nnU-Net's own mask, split at any borders."""
+        """The same prediction as nnU-Net's own mask, split at any borders."""
         return replace(self, cleanup=self.cleanup and Cleanup.off(list(self.cleanup.classes)), resolution=None)
 
 
 @dataclass(frozen=True)
 class Rules:
-    """`labels` is nnU-Net's mapping. Without `masks` to read them, files hold those numbers themselves."""
+    """How the masks of a set of cases are read and scored.
+
+    `labels` is nnU-Net's mapping. Without `masks` to read them, files hold those numbers themselves.
+    """
 
     labels: Mapping[str, int]
     tolerance: float
@@ -68,20 +73,22 @@ class Rules:
         has_borders: bool = False,
         dataset: RawDataset | None = None,
     ) -> "Rules":
-        """`dataset` is the one that the cases are of, if any."""
-        known = all(reference.resolution for reference in references)
-        default = TOLERANCE_MICROMETRES if known else TOLERANCE_PIXELS
-        group = group_of_dataset(dataset) if dataset else group_of_cases(references)
-        return cls(labels, default if tolerance is None else tolerance, known, masks, has_borders, group=group)
+        """The rules for any reference masks. `dataset` is the one that the cases are of, if any."""
+        in_micrometres = all(reference.resolution for reference in references)
+        if tolerance is None:
+            tolerance = TOLERANCE_MICROMETRES if in_micrometres else TOLERANCE_PIXELS
+        group = group_of_dataset(dataset) if dataset else _group_of_cases(references)
+        return cls(labels, tolerance, in_micrometres, masks, has_borders, group=group)
 
     @classmethod
     def for_dataset(cls, dataset: RawDataset, cases: Sequence[Reference], tolerance: float | None = None) -> "Rules":
+        """The rules for a dataset's own cases, whose glass is taken off as `segment` would."""
         rules = cls.for_cases(dataset.labels, cases, tolerance, has_borders=dataset.has_borders, dataset=dataset)
         return replace(rules, glass=CaseGlass.for_dataset(dataset))
 
     @property
     def class_names(self) -> list[str]:
-        """With background, and without borders and the ignore label, whose number is their count."""
+        """The scored classes, from background. Borders are not among them, and their count is the ignored label."""
         return [next(iter(self.labels)), *class_names(self.labels, self.has_borders)]
 
     @property
@@ -90,6 +97,7 @@ class Rules:
         return {name: label for label, name in enumerate([*self.class_names, IGNORE_NAME])}
 
     def read(self, path: Path) -> Mask:
+        """A mask file's labels, with borders as they are stored."""
         if self.masks:
             return self.masks.read(path)
         try:
@@ -106,13 +114,14 @@ class Rules:
         return labels.astype(np.uint8, copy=False)
 
     def read_reference(self, path: Path) -> Mask:
+        """A reference mask in the real classes, with borders merged and `unscored` labels ignored."""
         labels, ignored = self.read(path), len(self.class_names)
         if self.has_borders:
             labels = without_borders(labels, ignored - 1)
         return np.where(np.isin(labels, self.unscored), np.uint8(ignored), labels) if self.unscored else labels
 
     def read_prediction(self, case: Reference, prediction: Prediction) -> Mask:
-        """In the real classes. A mask with no logits beside it keeps the threshold that it was made with."""
+        """A predicted mask in the real classes, after its clean-up. Without logits, its threshold cannot change."""
         cleanup, path = prediction.cleanup, Path(prediction.mask)
         mask = self.read(path)
         if IGNORE_NAME in self.labels and mask.max() == self.labels[IGNORE_NAME] and cleanup:
@@ -136,3 +145,19 @@ class Rules:
         is_ignored = mask > 2 * classes
         split = clean_mask(mask * ~is_ignored, Cleanup.off(self.class_names[1:]), has_borders=True)
         return np.where(is_ignored, np.uint8(classes + 1), split)
+
+
+def _group_of_cases(cases: Sequence[Reference]) -> Group:
+    """Where nobody named a case's patient, its slide stands in, and where it has no slide, the case itself."""
+    if any(case.patient != case.slide for case in cases):
+        return "patient"
+    return "slide" if len({case.slide for case in cases}) < len(cases) else "image"
+
+
+def group_of_dataset(dataset: RawDataset) -> Group:
+    """What a dataset's cases are grouped into. A paper's protocol splits by case even where patients are known."""
+    # GlaS always names its patients.
+    if dataset.section.get("grouped_by") == "patient" or dataset.settings.get("converter") == "glas":
+        return "patient"
+    group = _group_of_cases(dataset.references)
+    return "slide" if group == "image" and dataset.is_tiled else group

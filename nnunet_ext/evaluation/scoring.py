@@ -54,49 +54,36 @@ class Scores:
 
 @dataclass(frozen=True)
 class _Chunk:
+    """One worker's job. `predictions` has a mapping for each model, of those of the `references` that it predicted."""
+
     start: int
     references: Sequence[Reference]
-    # For each model, a prediction or None for each reference.
-    predictions: Sequence[Sequence[Prediction | None]]
+    predictions: Sequence[Mapping[str, Prediction]]
 
 
 def score_models(
     references: Sequence[Reference], predictions: Sequence[Mapping[str, Prediction]], rules: Rules
 ) -> list[Scores]:
-    """Each of `predictions` gives one model's prediction by case, and is scored on exactly those cases."""
+    """Scores each model's `predictions`, which are by case, on exactly the cases that it has."""
     cost = len(predictions) * (_OBJECT_COST if references[0].instances else 1)
     size = max(1, _PAIRS_PER_JOB // cost)
     chunks = []
     for start in range(0, len(references), size):
-        part = references[start : start + size]
-        chunks.append(_Chunk(start, part, [[files.get(case.name) for case in part] for files in predictions]))
+        cases = references[start : start + size]
+        own = [{case.name: model[case.name] for case in cases if case.name in model} for model in predictions]
+        chunks.append(_Chunk(start, cases, own))
     finished = {}
-    for chunk, outcome in track(
-        run_each(partial(_score_chunk, rules), chunks, [{}] * usable_cores()), "Scoring", len(chunks)
-    ):
+    outcomes = run_each(partial(_score_chunk, rules), chunks, [{}] * usable_cores())
+    for chunk, outcome in track(outcomes, "Scoring", len(chunks)):
         if isinstance(outcome, UserError):
             raise outcome
         finished[chunk.start] = outcome
-    results = []
-    for files, parts in zip(
-        predictions, zip(*(finished[start] for start in sorted(finished)), strict=True), strict=True
-    ):
-        scores = Scores(
-            [reference for reference in references if reference.name in files],
-            np.concatenate([part.counts for part in parts]),
-            np.concatenate([part.hd95 for part in parts]),
-            np.concatenate([part.surface_dice for part in parts]),
-            np.sum([part.confusion for part in parts], axis=0),
-        )
-        for part in parts:
-            for method, sums in part.objects.items():
-                scores.objects.setdefault(method, {}).update(sums)
-        results.append(scores)
-    return results
+    by_model = zip(*(finished[chunk.start] for chunk in chunks), strict=True)
+    return [_joined(scores, len(rules.class_names)) for scores in by_model]
 
 
 def pooled_counts(references: Sequence[Reference], predictions: Mapping[str, Prediction], rules: Rules) -> Floats:
-    """With the cases' weights, and without the cost of outlines and objects."""
+    """The cases' pixel counts, weighted and summed, without the cost of outlines and objects."""
     classes = len(rules.class_names)
 
     def of_case(case: Reference) -> Floats:
@@ -108,7 +95,7 @@ def pooled_counts(references: Sequence[Reference], predictions: Mapping[str, Pre
 
 
 def counts_with_borders(references: Sequence[Reference], predictions: Mapping[str, Prediction], rules: Rules) -> Floats:
-    """Of the masks as the network gave them, in which each class's border is still a label of its own."""
+    """As `pooled_counts`, of the masks as the network gave them, in which each border is a label of its own."""
     outputs = 2 * len(rules.class_names) - 1
 
     def of_case(case: Reference) -> Floats:
@@ -119,26 +106,35 @@ def counts_with_borders(references: Sequence[Reference], predictions: Mapping[st
 
 
 def _score_chunk(rules: Rules, chunk: _Chunk) -> list[Scores]:
-    classes = len(rules.class_names)
-    results = []
-    for files in chunk.predictions:
-        rows = sum(file is not None for file in files)
-        hd95, surface_dice = np.full((2, rows, classes - 1), np.nan)
-        results.append(
-            Scores([], np.zeros((rows, classes, 3), np.int64), hd95, surface_dice, np.zeros((classes, classes)))
-        )
-    filled = [0] * len(results)
-    for position, reference in enumerate(chunk.references):
+    by_model: list[list[Scores]] = [[] for _ in chunk.predictions]
+    for reference in chunk.references:
         case = None
-        for model, files in enumerate(chunk.predictions):
-            if (file := files[position]) is not None:
+        for predictions, rows in zip(chunk.predictions, by_model, strict=True):
+            if reference.name in predictions:
                 case = case or _Case(reference, rules)
-                case.score(file, results[model], filled[model])
-                filled[model] += 1
-    return results
+                rows.append(case.score(predictions[reference.name]))
+    return [_joined(rows, len(rules.class_names)) for rows in by_model]
+
+
+def _joined(blocks: Sequence[Scores], classes: int) -> Scores:
+    """The rows of all `blocks`, of which there may be none."""
+    no_counts, no_distances = np.zeros((0, classes, 3), np.int64), np.zeros((0, classes - 1))
+    joined = Scores(
+        [reference for block in blocks for reference in block.references],
+        np.concatenate([no_counts, *(block.counts for block in blocks)]),
+        np.concatenate([no_distances, *(block.hd95 for block in blocks)]),
+        np.concatenate([no_distances, *(block.surface_dice for block in blocks)]),
+        sum((block.confusion for block in blocks), np.zeros((classes, classes))),
+    )
+    for block in blocks:
+        for method, by_case in block.objects.items():
+            joined.objects.setdefault(method, {}).update(by_case)
+    return joined
 
 
 class _Case:
+    """One reference, with what all the predictions that are scored against it share."""
+
     def __init__(self, reference: Reference, rules: Rules) -> None:
         self.reference, self.rules = reference, rules
         self.ignored = len(rules.class_names)
@@ -146,45 +142,39 @@ class _Case:
         self.truth = rules.read_reference(reference.labels)
         self.is_ignored = self.truth == self.ignored if self.truth.max() == self.ignored else None
         self.outlines: dict[int, Outline] = {}
-        self._scored: dict[str, tuple[Mask, Scores, int]] = {}
-        self._confusions: dict[str, Floats] = {}
+        self._by_file: dict[str, tuple[Mask, Scores]] = {}
 
-    def score(self, prediction: Prediction, scores: Scores, row: int) -> None:
-        """A clean-up often changes nothing, and the case is then scored once for both."""
-        predicted, name = self.rules.read_prediction(self.reference, prediction), self.reference.name
-        earlier, source, source_row = self._scored.setdefault(prediction.mask, (predicted, scores, row))
-        if source is scores or not np.array_equal(earlier, predicted):
-            self._score(prediction, predicted, scores, row)
-            return
-        scores.counts[row], scores.hd95[row] = source.counts[source_row], source.hd95[source_row]
-        scores.surface_dice[row] = source.surface_dice[source_row]
-        scores.confusion += self._confusions[prediction.mask]
-        for method, by_case in source.objects.items():
-            if name in by_case:
-                scores.objects.setdefault(method, {})[name] = by_case[name]
+    def score(self, prediction: Prediction) -> Scores:
+        """Scores of one row. A clean-up often changes nothing, and the case is then scored once for both."""
+        predicted = self.rules.read_prediction(self.reference, prediction)
+        if prediction.mask not in self._by_file:
+            self._by_file[prediction.mask] = predicted, self._score(prediction, predicted)
+        first, scores = self._by_file[prediction.mask]
+        return scores if np.array_equal(first, predicted) else self._score(prediction, predicted)
 
-    def _score(self, prediction: Prediction, predicted: Mask, scores: Scores, row: int) -> None:
+    def _score(self, prediction: Prediction, predicted: Mask) -> Scores:
         path = Path(prediction.mask)
         if predicted.shape != self.truth.shape:
             sizes = [f"{shape[1]} x {shape[0]}" for shape in (predicted.shape, self.truth.shape)]
             raise FileError(path, f"is {sizes[0]}, but {self.reference.labels} is {sizes[1]}. Predict that case again.")
         masked = predicted if self.is_ignored is None else np.where(self.is_ignored, np.uint8(self.ignored), predicted)
-        counts = scores.counts[row] = count_pixels(self.truth, masked, self.ignored)
+        counts = count_pixels(self.truth, masked, self.ignored)
         if counts[:, FALSE_POSITIVES].sum() != counts[:, MISSES].sum():
             raise FileError(path, "predicts the ignore label, which is no class. Are the two folders swapped?")
-        weighted = confusion(self.truth, masked, counts) * self.reference.weight
-        scores.confusion += weighted
-        self._confusions.setdefault(prediction.mask, weighted)
+        hd95, surface_dice = np.full((2, 1, self.ignored - 1), np.nan)
         for label in (np.flatnonzero(counts[1:].any(axis=1)) + 1).tolist():
             if label not in self.outlines:
                 self.outlines[label] = Outline(self.truth, label, self.ignored, self.resolution)
             outline = Outline(masked, label, self.ignored, self.resolution)
-            scores.hd95[row, label - 1], scores.surface_dice[row, label - 1] = surface_scores(
+            hd95[0, label - 1], surface_dice[0, label - 1] = surface_scores(
                 self.outlines[label], outline, self.rules.tolerance
             )
+        weighted = confusion(self.truth, masked, counts) * self.reference.weight
+        scores = Scores([self.reference], counts[None], hd95, surface_dice, weighted)
         if self.reference.instances:
             method, sums = self._objects(prediction, masked)
-            scores.objects.setdefault(method, {})[self.reference.name] = sums
+            scores.objects[method] = {self.reference.name: sums}
+        return scores
 
     @cached_property
     def _instances(self) -> Instances:

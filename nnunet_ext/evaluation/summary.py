@@ -14,23 +14,24 @@ from nnunet_ext.evaluation.scoring import Scores
 
 Summary = dict[str, Any]
 FORMAT_VERSION = 2
+_CLASS_METRICS = {"dice": overlap.dice, "iou": overlap.iou, "recall": overlap.recall, "precision": overlap.precision}
 
 
 def number(value: Any) -> float | None:
-    """None, which JSON can hold, for what is absent."""
+    """A figure as JSON can hold it, with None for NaN."""
     return None if math.isnan(value) else float(value)
 
 
-def spread(values: Floats, weights: Floats | None = None) -> Summary:
+def spread(values: Floats, weights: Floats | float = 1) -> Summary:
     """The mean and deviation behind every figure "by image", "by tile", "by slide", "by patient" or "by fold".
 
     `values` has a row for each of those and a column for each class. A row's score is the mean over its classes that
     have one, as `overlap.foreground_dice` gives it to the CSV files and plots, and the figure is of those scores.
     """
-    scores, weight = overlap.mean_of_present(values), 1 if weights is None else weights
+    scores = overlap.mean_of_present(values)
     return {
-        "mean": number(overlap.mean_of_present(scores, 0, weight)),
-        "sd": number(overlap.deviation_of_present(scores, weight)),
+        "mean": number(overlap.mean_of_present(scores, 0, weights)),
+        "sd": number(overlap.deviation_of_present(scores, weights)),
         "n": int((~np.isnan(scores)).sum()),
     }
 
@@ -44,9 +45,10 @@ def pooled_by(keys: Sequence[Any], values: Any) -> tuple[list[Any], Any]:
 
 
 def summarise(scores: Scores, rules: Rules, fold_of: Mapping[str, int] | None = None) -> Summary:
+    """Every figure of one model on one set of cases. With `fold_of`, the fold of each case, also those by fold."""
     counts, weights = scores.weighted_counts, scores.weights
     total = counts.sum(0)
-    by_class = {name: getattr(overlap, name)(counts)[:, 1:] for name in ("dice", "iou", "recall", "precision")}
+    by_class = {name: metric(counts)[:, 1:] for name, metric in _CLASS_METRICS.items()}
     by_class |= {"hd95": scores.hd95, "surface_dice": scores.surface_dice}
     summary: Summary = {
         "cases": len(counts),
@@ -62,13 +64,8 @@ def summarise(scores: Scores, rules: Rules, fold_of: Mapping[str, int] | None = 
         "classes": {
             name: {
                 "absent": not total[label].any(),
-                "pooled": {
-                    each: number(getattr(overlap, each)(total)[label])
-                    for each in ("dice", "iou", "recall", "precision")
-                },
-                "per_case": {each: spread(values[:, label - 1 : label], weights) for each, values in by_class.items()}
-                if label
-                else {},
+                "pooled": {key: number(metric(total)[label]) for key, metric in _CLASS_METRICS.items()},
+                "per_case": {key: spread(values[:, [label - 1]], weights) for key, values in by_class.items() if label},
             }
             for label, name in enumerate(rules.class_names)
         },
@@ -93,13 +90,13 @@ def over_folds(counts: Counts) -> Summary:
 
 
 def counts_by(unit: str, scores: Scores) -> dict[str, Counts]:
-    """Pooled over each `slide` or `patient`."""
+    """The weighted counts of each `unit`, which is "slide" or "patient"."""
     names, pooled = pooled_by([getattr(reference, unit) for reference in scores.references], scores.weighted_counts)
     return dict(zip(names, pooled, strict=True))
 
 
 def dice_by(unit: str, scores: Scores) -> dict[str, float | None]:
-    """Of the foreground."""
+    """The foreground Dice of each `unit`, which is "slide" or "patient"."""
     return {name: number(overlap.foreground_dice(counts)) for name, counts in counts_by(unit, scores).items()}
 
 
@@ -118,8 +115,7 @@ def _objects(scores: Scores) -> list[Summary]:
     rows = []
     for part in sorted({reference.part for reference in scores.references}):
         for method, by_case in scores.objects.items():
-            total = sum((by_case[each.name] for each in scores.references if each.part == part), ObjectSums())
-            rows.append(
-                {"part": part, "method": method} | {name: number(value) for name, value in total.scores().items()}
-            )
+            total = sum((by_case[case.name] for case in scores.references if case.part == part), ObjectSums())
+            figures = {name: number(value) for name, value in total.scores().items()}
+            rows.append({"part": part, "method": method, **figures})
     return rows

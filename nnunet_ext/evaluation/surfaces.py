@@ -34,7 +34,7 @@ class Outline:
         return KDTree(self.points, leafsize=24, balanced_tree=False, compact_nodes=False)
 
     def distances_to(self, other: "Outline") -> NDArray[np.float64]:
-        """In ascending order."""
+        """The distance from each pixel to the nearest of the `other` outline, in ascending order."""
         apart = ~other.mask.ravel()[self.pixels]
         distances = np.zeros(len(self.pixels))
         if apart.any():
@@ -48,4 +48,4 @@ def surface_scores(reference: Outline, prediction: Outline, tolerance: float) ->
         return math.nan, 0.0 if len(reference.pixels) or len(prediction.pixels) else math.nan
     both = (reference.distances_to(prediction), prediction.distances_to(reference))
     hd95 = max(np.interp(0.95 * (len(each) - 1), np.arange(len(each)), each) for each in both)
-    return float(hd95), sum(np.count_nonzero(each <= tolerance + 1e-9) for each in both) / sum(map(len, both))
+    return float(hd95), float(np.mean(np.concatenate(both) <= tolerance + 1e-9))

@@ -31,11 +31,13 @@ _STYLE: Any = {
 
 @contextmanager
 def chart(height: float, width: float = 10) -> Iterator[Figure]:
+    """Yields an empty figure in our style, of a size in inches."""
     with matplotlib.rc_context(_STYLE):
         yield Figure(figsize=(width, height), layout="constrained")
 
 
 def svg_file(name: str) -> str:
+    """The path of a chart's SVG file inside its report's folder."""
     return f"{FIGURES_FOLDER}/{name}.svg"
 
 
@@ -52,12 +54,13 @@ def publish(figure: Figure, folder: OutputFolder, name: str) -> str:
 
 
 def line_style(number: int) -> dict[str, Any]:
+    """The colour and dashes that tell a chart's line of this number from the others."""
     lap, position = divmod(number, len(_LINE_COLOURS))
     return {"color": _LINE_COLOURS[position], "linestyle": _LINE_STYLES[lap % 3], "linewidth": 1.2}
 
 
 def draw_confusion(axes: Axes, counts: NDArray[Any], classes: Sequence[str], title: str, with_counts: bool) -> None:
-    """As shares of each reference class, which are the rows."""
+    """Draws a confusion matrix, as shares of each reference class, which are the rows."""
     totals = counts.sum(1)
     shares = counts / np.maximum(totals, 1)[:, None]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -76,7 +79,8 @@ def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequen
     with chart(3.1 * len(areas)) as figure:
         rows = figure.subplots(len(areas), 2, squeeze=False, width_ratios=(2, 3))
         for (against, apart), (name, pair) in zip(rows, areas.items(), strict=True):
-            (predicted, annotated), figures = np.array(pair), agreement(*pair)
+            predicted, annotated = np.array(pair)
+            figures = agreement(predicted, annotated)
             against.scatter(annotated, predicted, s=14)
             against.axline((0, 0), slope=1, color="grey", linewidth=0.8)
             against.set(title=f"{name}, by {unit}", xlabel="Annotated (mm²)", ylabel="Predicted (mm²)")

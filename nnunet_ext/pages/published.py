@@ -21,7 +21,7 @@ _FREE_KEYS = ("description", "seed", "network.encoder_weights", "network.backbon
 
 @dataclass(frozen=True)
 class Ours:
-    """`figures` has a `mean` and an `sd` for each column. `changes` are from the shipped recipe."""
+    """Our row for a published table. `figures` has a `mean` and `sd` for each column; `changes` are to the recipe."""
 
     recipe: str
     source: str
@@ -30,18 +30,21 @@ class Ours:
 
 
 class Column(BaseModel):
+    """A column of a published table, and how the paper scales and rounds its figures."""
+
     key: str
     heading: str
     decimals: int
     factor: float = 1
 
     def cell(self, figures: Summary) -> str:
+        """Our mean and deviation, as the paper would print them."""
         scaled = {key: None if figures[key] is None else figures[key] * self.factor for key in ("mean", "sd")}
         return with_deviation(scaled, f".{self.decimals}f")
 
 
 class PublishedTable(BaseModel):
-    """Each of `rows` is a system's name, its recipe and its figures as printed.
+    """A table of results in a paper. Each of `rows` is a system's name, its recipe and its figures as printed.
 
     A dataset has this table if it was converted from `cohort` with the paper's protocol, and is tested on `external`.
     """
@@ -59,18 +62,20 @@ class PublishedTable(BaseModel):
         return [recipe for _, recipe, *_ in self.rows]
 
     def of_recipes(self, recipes: Sequence[str]) -> "PublishedTable":
-        """With a row for each of these, which is empty where the paper has none."""
+        """This table with a row for each of `recipes`, which is empty where the paper has none."""
         rows = {row[1]: row for row in self.rows}
         return self.model_copy(update={"rows": [rows.get(recipe, [recipe, recipe]) for recipe in recipes]})
 
     def beside(self, ours: Sequence[Ours], note: str) -> Table:
+        """A table with each published row, followed by ours of the same recipe."""
         rows = []
         for system, recipe, *printed in self.rows:
-            rows += [[system, "Published", *printed, ""]] if printed else []
+            if printed:
+                rows.append([system, "Published", *printed, ""])
             rows += [
-                [system, each.source, *(column.cell(each.figures[column.key]) for column in self.columns), each.changes]
-                for each in ours
-                if each.recipe == recipe
+                [system, own.source, *(column.cell(own.figures[column.key]) for column in self.columns), own.changes]
+                for own in ours
+                if own.recipe == recipe
             ]
         columns = ["System", "Source", *(column.heading for column in self.columns), "Changed from the paper's recipe"]
         if not any(each.changes for each in ours):
@@ -80,6 +85,7 @@ class PublishedTable(BaseModel):
 
 @cache
 def published_tables(paper: str) -> list[PublishedTable]:
+    """All of one paper's tables."""
     keys = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
     return [
         PublishedTable(**table | {"columns": [keys["columns"][name] for name in table["columns"]]})
@@ -89,6 +95,7 @@ def published_tables(paper: str) -> list[PublishedTable]:
 
 
 def published_table(paper: str, number: int) -> PublishedTable:
+    """One table of a paper, by its number there."""
     tables = {table.number: table for table in published_tables(paper)}
     if number not in tables:
         raise UserError(f"The {paper} paper has no results in a Table {number}. Choose from: {some_of(tables)}.")
@@ -96,6 +103,8 @@ def published_table(paper: str, number: int) -> PublishedTable:
 
 
 def changed_keys(shipped: Training, used: Training) -> str:
-    before, now = (flattened(each.model_dump(mode="json")) for each in (shipped, used))
+    """The settings in which the `used` recipe differs from the `shipped` one, as `key=value, ...`."""
+    before = flattened(shipped.model_dump(mode="json"))
+    now = flattened(used.model_dump(mode="json"))
     changed = [key for key, value in now.items() if value != before.get(key) and key not in _FREE_KEYS]
     return ", ".join(f"{key}={json.dumps(now[key])}" for key in changed)

@@ -9,6 +9,7 @@ from nnunet_ext.storage.files import write_text
 from nnunet_ext.storage.outputs import OutputFolder
 
 _STATISTICS = {"per_case_dice": "Dice by {unit}", "pooled_dice": "Dice, pooled", "mdice": "mDice, pooled"}
+_MEANS = {"mdice": "mDice", "miou": "mIoU", "mrecall": "mRecall", "mprecision": "mPrecision"}
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,12 +28,16 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text, with a note to go under it."""
+
     title: str
     note: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
 
     def markdown(self) -> str:
+        """The table as Markdown, under its title."""
+
         def text(cell: str) -> str:
             return re.sub(r"([\\`*_<>|\[\]$&#~])", r"\\\1", cell).replace("\n", " ")
 
@@ -41,25 +46,21 @@ class Table:
         return "\n".join([f"### {text(self.title)}", "", header, rule, *rows, "", text(self.note), ""])
 
     def latex(self) -> str:
-        """Needs the package booktabs."""
+        """The table as LaTeX, which needs the package booktabs."""
 
         def text(cell: str) -> str:
             return cell.translate(str.maketrans(_LATEX))
 
         header, *rows = (" & ".join(map(text, row)) + r" \\" for row in (self.columns, *self.rows))
         caption = rf"\caption{{{text(self.title)}. {text(self.note)}}}"
-        opening = [
-            r"\begin{table}",
-            r"\centering\small",
-            caption,
-            rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}",
-        ]
-        return "\n".join(
-            [*opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-        )
+        alignment = "l" + "r" * (len(self.columns) - 1)
+        opening = [r"\begin{table}", r"\centering\small", caption, rf"\begin{{tabular}}{{{alignment}}}"]
+        body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+        return "\n".join([*opening, *body, r"\end{tabular}", r"\end{table}", ""])
 
 
 def write_markdown_and_latex(folder: OutputFolder, tables: Sequence[Table], warnings: Sequence[str]) -> None:
+    """Writes `tables.md` and `tables.tex`, each with the warnings at its top."""
     cautions = [Table("Warnings", "", ["Read these first"], [[each] for each in warnings])] if warnings else []
     with folder.writing("tables.md") as file:
         write_text(file, "\n".join(table.markdown() for table in [*cautions, *tables]))
@@ -69,14 +70,17 @@ def write_markdown_and_latex(folder: OutputFolder, tables: Sequence[Table], warn
 
 
 def figure(value: float | None, style: str = ".3f") -> str:
+    """A figure as text, or "absent"."""
     return "absent" if value is None else format(value, style)
 
 
 def with_deviation(spread: Summary, style: str = ".3f") -> str:
+    """A mean and its deviation as text, such as "0.812 ± 0.034"."""
     return figure(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")
 
 
 def with_interval(interval: Summary, style: str = ".3f") -> str:
+    """A value and its interval as text, such as "0.812 (0.790 to 0.835)"."""
     bounds = "" if interval["low"] is None else f" ({interval['low']:{style}} to {interval['high']:{style}})"
     return figure(interval["value"], style) + bounds
 
@@ -99,10 +103,25 @@ def _cleanup_rows(summary: Summary) -> list[list[str]]:
     if "without_cleanup" not in summary:
         return []
     rows = []
-    for word, each in (("with", summary), ("without", summary["without_cleanup"])):
-        pixels = [word, figure(each["per_case"]["dice"]["mean"]), figure(each["pooled"]["dice"])]
-        rows += [[*pixels, o["part"], figure(o["f1"]), figure(o["aji"])] for o in each["objects"]] or [pixels]
+    for word, figures in (("with", summary), ("without", summary["without_cleanup"])):
+        pixels = [word, figure(figures["per_case"]["dice"]["mean"]), figure(figures["pooled"]["dice"])]
+        objects = [[*pixels, row["part"], figure(row["f1"]), figure(row["aji"])] for row in figures["objects"]]
+        rows += objects or [pixels]
     return rows
+
+
+def _mean_rows(summary: Summary) -> list[list[str]]:
+    if "per_fold" in summary:
+        return [[with_deviation(summary["per_fold"][key]) for key in _MEANS]]
+    return [[figure(summary["pooled"][key]) for key in _MEANS]]
+
+
+def _object_rows(summary: Summary) -> list[list[str]]:
+    styles = {"f1": ".3f", "dice": ".3f", "hausdorff": ".1f", "aji": ".3f", "panoptic_quality": ".3f"}
+    return [
+        [row["part"], row["method"], *(figure(row[key], style) for key, style in styles.items())]
+        for row in summary["objects"]
+    ]
 
 
 def _class_rows(summary: Summary) -> list[list[str]]:
@@ -115,24 +134,25 @@ def _class_rows(summary: Summary) -> list[list[str]]:
 
 
 def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: str = "image") -> list[Table]:
-    """A row for each named summary. Tables that would be empty are left out. `unit` says what a case is."""
+    """The tables that compare the named summaries, without those that would be empty. `unit` is what a case is."""
     first = next(iter(summaries.values()))
     length = "µm" if first["distance_unit"] == "um" else "px"
-    means = {"mdice": "mDice", "miou": "mIoU", "mrecall": "mRecall", "mprecision": "mPrecision"}
-    units, statistics = f"{unit.capitalize()}s", [each.format(unit=unit) for each in _STATISTICS.values()]
+    units = f"{unit.capitalize()}s"
+    statistics = [heading.format(unit=unit) for heading in _STATISTICS.values()]
     by_case = {"dice": "Dice", "iou": "IoU", "recall": "Recall", "precision": "Precision", "accuracy": "Accuracy"}
-    group, averaged = first["grouped_by"], " by fold" if "per_fold" in first else ", pooled"
+    group = first["grouped_by"]
+    averaged = " by fold" if "per_fold" in first else ", pooled"
     # The stored count of `patients` is of whatever stands in for them.
     counts = {units: "cases"} | ({} if group == "image" else {f"{group.capitalize()}s": "patients"})
     has_slides = unit == "tile" or any(each["slides"] < each["cases"] for each in summaries.values())
     levels = [level for level, is_known in (("slide", has_slides), ("patient", group == "patient")) if is_known]
+    object_columns = ["Part", "Object F1", "AJI"] if first["objects"] else []
 
     def table(
         title: str, note: str, columns: Sequence[str], rows: Callable[[Summary], Sequence[Sequence[str]]]
     ) -> Table:
-        return Table(
-            title, note, ["Model", *columns], [[name, *row] for name, each in summaries.items() for row in rows(each)]
-        )
+        named = [[name, *row] for name, summary in summaries.items() for row in rows(summary)]
+        return Table(title, note, ["Model", *columns], named)
 
     tables = [
         table(
@@ -157,15 +177,8 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
             "All classes, from pooled counts",
             "Means over the classes, with background."
             + (" Mean ± deviation over folds." if "per_fold" in first else ""),
-            [name + averaged for name in means.values()],
-            lambda summary: [
-                [
-                    with_deviation(summary["per_fold"][key])
-                    if "per_fold" in summary
-                    else figure(summary["pooled"][key])
-                    for key in means
-                ]
-            ],
+            [name + averaged for name in _MEANS.values()],
+            _mean_rows,
         ),
         table(
             f"Foreground, by {unit}",
@@ -212,21 +225,12 @@ def summary_tables(summaries: Mapping[str, Summary], baseline: str = "", unit: s
             "Objects",
             "F1, Dice and Hausdorff are the GlaS challenge's. AJI and panoptic quality (PQ) are means over images.",
             ["Part", "Objects are", "Object F1", "Object Dice", "Hausdorff (native px)", "AJI", "PQ"],
-            lambda summary: [
-                [o["part"], o["method"], figure(o["f1"]), figure(o["dice"]), figure(o["hausdorff"], ".1f")]
-                + [figure(o[key]) for key in ("aji", "panoptic_quality")]
-                for o in summary["objects"]
-            ],
+            _object_rows,
         ),
         table(
             "With and without clean-up",
             "Every other table is with it. It takes off glass too, and is never chosen on the cases that it scores.",
-            [
-                "Clean-up",
-                f"Dice by {unit}",
-                "Dice, pooled",
-                *(["Part", "Object F1", "AJI"] if first["objects"] else []),
-            ],
+            ["Clean-up", f"Dice by {unit}", "Dice, pooled", *object_columns],
             _cleanup_rows,
         ),
     ]

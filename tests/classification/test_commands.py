@@ -6,8 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from nnunet_ext.classification.fitting import Fitting
+from nnunet_ext.classification import fitting
 from nnunet_ext.classification.nuclei import NucleiMasks
+from nnunet_ext.inference.streaming import SlideStream
 from nnunet_ext.models.model import load_model
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.reader import Slide
@@ -81,15 +82,15 @@ def test_another_resolution_gives_patches_of_the_same_tissue(trained):
 
 
 def test_an_interrupted_training_resumes_to_the_same_weights(trained, monkeypatch):
-    step, taken = Fitting._loss, []
+    loss, taken = fitting.danet_loss, []
 
-    def interrupted(self, batch):
-        taken.append(batch)
+    def interrupted(*given):
+        taken.append(1)
         if len(taken) == 70:
             raise KeyboardInterrupt
-        return step(self, batch)
+        return loss(*given)
 
-    monkeypatch.setattr(Fitting, "_loss", interrupted)
+    monkeypatch.setattr(fitting, "danet_loss", interrupted)
     trained.refusal(*training(trained.root, "again"))
     trained.ext(*training(trained.root, "again"))
     assert len(taken) == 70 + 20
@@ -124,8 +125,9 @@ def test_mistakes_are_named_before_training_and_can_be_corrected(workspace):
 
 
 def test_masks_are_made_at_the_models_resolution_and_cached_by_image_and_model(tmp_path, monkeypatch):
-    nuclei, predict, predicted = write_image(tmp_path / "a.png", 0.4, 200), NucleiMasks._predict, []
-    monkeypatch.setattr(NucleiMasks, "_predict", lambda *given: predicted.append(1) or predict(*given))
+    nuclei = write_image(tmp_path / "a.png", 0.4, 200)
+    run, predicted = SlideStream.run, []
+    monkeypatch.setattr(SlideStream, "run", lambda *given, **named: predicted.append(1) or run(*given, **named))
 
     def mask(model, name="a.png"):
         loaded = load_model(model)

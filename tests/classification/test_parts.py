@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from nnunet_ext.classification.classifier import ImagePrediction
-from nnunet_ext.classification.folds import assign_folds
 from nnunet_ext.classification.metrics import Decisions
 from nnunet_ext.classification.patches import BalancedBatches, patch_grid
-from nnunet_ext.classification.sources import Collection, LabelledImage, read_collection
+from nnunet_ext.classification.sources import Collection, LabelledImage, assign_folds, read_collection
 from nnunet_ext.errors import UserError
 from nnunet_ext.recipes.schema import Augmentation
 from nnunet_ext.trainers.augmentation import histology_transforms
