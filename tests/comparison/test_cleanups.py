@@ -24,7 +24,7 @@ MPP = 0.5
 
 
 def convert(workspace, small=None):
-    """Ten cases with four lesions of 20 x 20 pixels, and one of `small` x `small`."""
+    """Ten cases with four objects of 20 x 20 pixels, and one of `small` x `small`."""
     mask = np.zeros((96, 96), bool)
     for top, left in ((8, 8), (8, 40), (40, 8), (40, 40)):
         mask[top : top + 20, left : left + 20] = True
@@ -66,7 +66,7 @@ def in_pixels(cleanup):
 
 def test_each_step_is_kept_where_it_helps_and_goes_with_the_model(workspace):
     odds = convert(workspace)
-    # A false lesion of 36 pixels, a hole of 25 and a rim of 20 that is barely taken for tumour.
+    # A false object of 36 pixels, a hole of 25 and a rim of 20 that is barely taken for tumour.
     odds[80:86, 80:86], odds[15:20, 15:20], odds[28, 8:28] = 5, -5, 0.2
     model, chosen, scores = choose(workspace, [odds] * 5)
     assert in_pixels(chosen["cleanup"]) == (40, 40, 0.6)
@@ -184,7 +184,7 @@ def test_a_choice_goes_when_one_of_its_folds_is_trained_again(workspace, version
 def test_a_cleanup_that_harms_held_out_patients_is_named(workspace):
     faint = convert(workspace)
     rimmed = faint.copy()
-    # The first fold asks for a threshold of 0.6, under which the second loses one of its four lesions.
+    # The first fold asks for a threshold of 0.6, under which the second loses one of its four objects.
     rimmed[28, 8:28], faint[8:28, 8:28] = 0.2, 0.2
     choose(workspace, [rimmed, faint])
     with_it, without = 2 * 2800 / (3200 + 2820), 2 * 3200 / (3200 + 3220)
@@ -192,7 +192,7 @@ def test_a_cleanup_that_harms_held_out_patients_is_named(workspace):
 
 
 @pytest.mark.parametrize(
-    ("options", "lesions", "pixels"),
+    ("options", "objects", "pixels"),
     [
         ((), 2, 1600 + 36),
         (("--no-cleanup",), 3, 1600 - 4 + 36 + 4),
@@ -202,12 +202,12 @@ def test_a_cleanup_that_harms_held_out_patients_is_named(workspace):
         (("--threshold", 0.99999999), 0, 0),
     ],
 )
-def test_a_model_with_no_stored_choice_has_no_specks_unless_asked(workspace, options, lesions, pixels):
+def test_a_model_with_no_stored_choice_has_no_specks_unless_asked(workspace, options, objects, pixels):
     image = painted_slide([(100, 100, 40), (200, 200, 6), (300, 300, 2)])
     image[110:112, 110:112] = image[90, 90]
     slide, model = write_pyramid(workspace.root / "s.tif", image, mpp=1), write_model(workspace.root / "model")
     workspace.ext("segment", slide, "-m", model, "-o", workspace.root / "out", "--exact", *options)
-    assert load(workspace.root / "out/s/summary.json")["classes"]["tumor"]["lesions"] == lesions
+    assert load(workspace.root / "out/s/summary.json")["classes"]["tumor"]["lesions"] == objects
     assert tifffile.imread(workspace.root / "out/s/mask.ome.tif").sum() == pixels
 
 
@@ -252,7 +252,7 @@ def test_touching_objects_are_separate_outlines_of_their_class_across_blocks(wor
     export_model(load_model(model), workspace.root / "exported", onnx=False)
     card = load(workspace.root / "exported/model.json")
     older = {key: value for key, value in card.items() if key not in ("has_borders", "prediction", "cleanup")}
-    (workspace.root / "exported/model.json").write_text(json.dumps(older))
+    (workspace.root / "exported/model.json").write_text(json.dumps(older | {"format_version": 1}))
     assert nnunet_ext.load_model(workspace.root / "exported", exact=True).labels == {"background": 0, "gland": 1}
 
     as_nnunet = nnunet_ext.segment(slide, model, workspace.root / "raw", exact=True, overlap=0.5, mirror=True).results
