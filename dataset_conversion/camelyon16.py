@@ -5,8 +5,8 @@ from pathlib import Path
 
 from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.cases import Split
+from dataset_conversion.pipeline.inventory import Inventory, SlideEntry
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
 from dataset_conversion.pipeline.writer import Converted
 from nnunet_ext.errors import FileError
 from nnunet_ext.slides.camelyon16 import (
@@ -34,20 +34,19 @@ def convert_camelyon16(options: SlideOptions) -> Converted | Estimate:
     annotations = options.annotations or options.source
     partners = _by_name(annotations, _TIFF, ending="_mask") | _by_name(annotations, frozenset({".xml"}))
     normal = normal_test_slides(visible_files(options.source, frozenset({".csv"}), recursive=True))
-    is_dino = options.protocol == "dino"
-    inventory = Inventory(
-        "camelyon16", [], MEANINGS, mask_convention, _SCAN_MPP if is_dino else _DEFAULT_MPP, credit=_CREDIT
-    )
+    paper = options.paper
+    mpp = _SCAN_MPP if paper and paper.keeps_scan_resolution else _DEFAULT_MPP
+    inventory = Inventory([], MEANINGS, mask_convention, mpp, credit=_CREDIT)
     for name, path in slides.items():
         if name in WITHDRAWN:
             inventory.skipped.append((name, WITHDRAWN[name]))
-        elif is_dino and not name.startswith("tumor"):
-            inventory.skipped.append((name, "--protocol dino uses only the training set's tumour slides"))
+        elif paper and paper.uses_only_tumour_slides and not name.startswith("tumor"):
+            inventory.skipped.append((name, f"--protocol {paper.name} uses only the training set's tumour slides"))
         else:
             split: Split = "test" if name.startswith("test") else "train"
             slide = annotated(SlideFile(path, name), partners.get(name), normal)
-            # The HT-Net paper takes all that is not outlined for background, on the partly annotated slides too.
-            slide = replace(slide, exhaustive=True) if options.protocol == "htnet" else slide
+            if paper and paper.takes_unmarked_for_background:
+                slide = replace(slide, exhaustive=True)
             inventory.entries.append(SlideEntry(slide, split, name))
     others = set(visible_files(options.source, _TIFF, recursive=True)) - set(slides.values())
     inventory.skipped += [
@@ -59,7 +58,8 @@ def convert_camelyon16(options: SlideOptions) -> Converted | Estimate:
 def _by_name(folder: Path, suffixes: frozenset[str], ending: str = "") -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in visible_files(folder, suffixes, recursive=True):
-        name = official_name(path.stem.lower().removesuffix(ending)) if path.stem.lower().endswith(ending) else None
+        stem = path.stem.lower()
+        name = official_name(stem.removesuffix(ending)) if stem.endswith(ending) else None
         if name and found.setdefault(name, path) != path:
             raise FileError(path, f"is a second copy of {found[name]}. Remove one.")
     return found

@@ -9,14 +9,14 @@ from dataset_conversion.glas import convert_glas
 from dataset_conversion.monuseg import convert_monuseg
 from dataset_conversion.options import AnyCohortsOptions
 from dataset_conversion.patches import convert_patches
-from dataset_conversion.pipeline.slide_cohort import Estimate
+from dataset_conversion.pipeline.inventory import take_inventory
+from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
 from dataset_conversion.pipeline.writer import Converted
-from dataset_conversion.slides import convert_slides
 from dataset_conversion.tiger import convert_tiger
 from dataset_conversion.tumour_bulk import convert_tumour_bulk
 
 _CONVERTERS: dict[str, Callable[[Any], Converted | Estimate]] = {
-    "slides": convert_slides,
+    "slides": lambda options: convert_cohort(take_inventory(options.source, options.annotations), options),
     "patches": convert_patches,
     "glas": convert_glas,
     "ebhi": convert_ebhi,

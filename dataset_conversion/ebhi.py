@@ -6,7 +6,7 @@ from dataset_conversion.options import EbhiOptions
 from dataset_conversion.patches import check_files
 from dataset_conversion.pipeline.cases import Case, write_case
 from dataset_conversion.pipeline.cohort import Cohort
-from dataset_conversion.pipeline.writer import Converted, Destination, drafting
+from dataset_conversion.pipeline.writer import Converted, drafting
 from nnunet_ext.datasets.ebhi import CREDIT, case_number, root_of
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb
@@ -19,19 +19,19 @@ from nnunet_ext.storage.pairing import Pairing, pair_by_stem, subfolder
 
 def convert_ebhi(options: EbhiOptions) -> Converted:
     """Folds are by case. The release gives no resolution, so the dataset records only an `mpp` that the user knows."""
-    source, mpp, seed = options.source, options.mpp, options.seed
-    with drafting(Destination.of(options), source) as draft:
-        pairing, skipped = _pair(root_of(source))
-        masks = check_files(pairing, MaskOptions(mask_labels="epithelium=255"))
+    mpp = options.mpp
+    with drafting(options, options.source) as draft:
+        pairing, skipped = _pair(root_of(options.source))
+        masks = check_files(pairing, MaskOptions(labels="255=epithelium"))
         cases = []
         for key, name in track(safe_names(pairing.images).items(), "Writing cases"):
             image = pairing.images[key]
             content = write_case(draft.folder, name, read_rgb(image), masks.read(pairing.partners[key]))
-            number, extra = case_number(image), {"diagnosis": image.parents[1].name}
+            number = case_number(image)
+            extra = {"diagnosis": image.parents[1].name}
             cases.append(Case(name, content, patient=number, slide=number, mpp_x=mpp, mpp_y=mpp, extra=extra))
-        settings: dict[str, object] = {"converter": "ebhi", "mpp": mpp, "borders": options.borders, "seed": seed}
-        cohort = Cohort(masks.labels, cases, settings, "patient", CREDIT, warnings=masks.warnings, skipped=skipped)
-        cohort.cross_validate(seed)
+        cohort = Cohort(masks.labels, cases, {"mpp": mpp}, "patient", CREDIT, warnings=masks.warnings, skipped=skipped)
+        cohort.cross_validate(options.seed)
         return draft.publish(cohort)
 
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from dataset_conversion.options import GlasOptions
 from dataset_conversion.pipeline.cases import Case, Split, write_case, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
-from dataset_conversion.pipeline.writer import Converted, Destination, drafting
+from dataset_conversion.pipeline.writer import Converted, drafting
 from nnunet_ext.datasets.glas import CREDIT, FILE_NAME, MPP, grade_table, read_grades
 from nnunet_ext.datasets.patients import refuse_false_patients
-from nnunet_ext.errors import FileError, UserError, refuse_all
+from nnunet_ext.errors import FileError, refuse_all
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, decode_mask, read_rgb, resized, split_alpha
 from nnunet_ext.imaging.mask_objects import pieces_by_value
 from nnunet_ext.runtime.progress import track
@@ -20,16 +20,13 @@ from nnunet_ext.storage.files import visible_files
 from nnunet_ext.storage.names import match_key
 from nnunet_ext.storage.pairing import pair_by_stem
 
-_PAPER_SIZE = 256
 _PARTS = {"train": "train", "testa": "testA", "testb": "testB"}
 
 
 def convert_glas(options: GlasOptions) -> Converted:
     """`size` makes every image a square of that many pixels. The HT-Net protocol does so and folds by image."""
-    source, size, protocol, seed = options.source, options.size, options.protocol, options.seed
-    if protocol and size not in (None, _PAPER_SIZE):
-        raise UserError(f"--protocol htnet resizes to {_PAPER_SIZE} pixels. Leave out --size or --protocol.")
-    size = _PAPER_SIZE if protocol else size
+    source, paper = options.source, options.paper
+    size = paper.image_side(options.size) if paper else options.size
     files = visible_files(source, IMAGE_SUFFIXES, recursive=True)
     ours = {path: found for path in files if (found := FILE_NAME.fullmatch(path.stem))}
     if not ours:
@@ -43,7 +40,7 @@ def convert_glas(options: GlasOptions) -> Converted:
         *(FileError(mask, "has no image. Unpack the release again.") for mask in pairing.orphans),
     ]
 
-    with drafting(Destination.of(options), source) as draft:
+    with drafting(options, source) as draft:
         cases = []
         for stem, path in track(pairing.images.items(), "Writing cases"):
             try:
@@ -51,11 +48,7 @@ def convert_glas(options: GlasOptions) -> Converted:
                     raise FileError(path, f"has no {stem}_anno file. Unpack the release again.")
                 if match_key(stem) not in grades:
                     raise FileError(path, "has no row in Grade.csv, so its patient is unknown. Use the release's file.")
-                part = _PARTS[ours[path]["part"].lower()]
-                name = f"{part}_{ours[path]['number']}"
-                cases.append(
-                    _write(draft.folder, name, part, path, pairing.partners[stem], grades[match_key(stem)], size)
-                )
+                cases.append(_write(draft.folder, path, pairing.partners[stem], grades[match_key(stem)], size))
             except FileError as problem:
                 problems.append(problem)
         refuse_all("Nothing was converted. Put these files right and run again:", problems)
@@ -64,30 +57,19 @@ def convert_glas(options: GlasOptions) -> Converted:
         cohort = Cohort(
             labels={"background": 0, "gland": 1},
             cases=cases,
-            settings={
-                "converter": "glas",
-                "size": size,
-                "protocol": protocol,
-                "borders": options.borders,
-                "seed": seed,
-            },
-            grouped_by="case" if protocol else "patient",
+            settings={"size": size},
+            grouped_by="case" if paper and paper.splits_by_case else "patient",
             credit=CREDIT,
             skipped=[(path.name, "not named like a GlaS image") for path in files if path not in ours],
         )
-        cohort.cross_validate(seed)
+        cohort.cross_validate(options.seed)
         return draft.publish(cohort)
 
 
-def _write(
-    dataset: Path,
-    name: str,
-    part: str,
-    image_path: Path,
-    mask_path: Path,
-    grade: dict[str, str],
-    size: int | None,
-) -> Case:
+def _write(dataset: Path, image_path: Path, mask_path: Path, grade: dict[str, str], size: int | None) -> Case:
+    prefix, number = image_path.stem.lower().split("_")
+    part = _PARTS[prefix]
+    name = f"{part}_{number}"
     image, instances = read_rgb(image_path), _read_instances(mask_path)
     height, width = instances.shape
     if image.shape[:2] != instances.shape:

@@ -4,10 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dataset_conversion.options import SlideOptions
+from dataset_conversion.pipeline.inventory import SlideEntry, take_inventory
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
-from dataset_conversion.pipeline.slide_inputs import SlideEntry
 from dataset_conversion.pipeline.writer import Converted
-from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ANY_OTHER
 from nnunet_ext.slides.annotations.reading import read_outlines
@@ -21,13 +20,14 @@ _CREDIT = "MoNuSeg: images and annotations by Kumar et al.; CC BY-NC-SA 4.0."
 
 def convert_monuseg(options: SlideOptions) -> Converted | Estimate:
     images = subfolder(options.source, "tissue images") or options.source
-    inventory = take_inventory("monuseg", images, options.annotations or subfolder(options.source, "annotations"))
+    inventory = take_inventory(images, options.annotations or subfolder(options.source, "annotations"))
     inventory.entries = [
         replace(entry, patient=_patient(entry.file.name), annotated_mpp=_annotated_mpp(entry))
         for entry in inventory.entries
     ]
     inventory.scan_mpp = _PUBLISHED_MPP
-    inventory.meanings, inventory.credit = {"nucleus": 1, ANY_OTHER: 1}, _CREDIT
+    inventory.meanings = {"nucleus": 1, ANY_OTHER: 1}
+    inventory.credit = _CREDIT
     inventory.outlines_objects = True
     return convert_cohort(inventory, options)
 

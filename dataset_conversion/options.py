@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from nnunet_ext.datasets.protocols import DINO, HTNET, PROTOCOLS, PaperProtocol
 from nnunet_ext.errors import UserError
 from nnunet_ext.options.model import Declaration, Option, Options
 from nnunet_ext.options.shared import (
@@ -44,9 +45,15 @@ class ConvertOptions(Options):
     def dataset_name(self) -> str:
         return self.name or COHORTS[self.cohort].dataset_name
 
+    @property
+    def paper(self) -> PaperProtocol | None:
+        """The protocol that `--protocol` names, for the cohorts that have that option."""
+        return PROTOCOLS.get(getattr(self, "protocol", ""))
+
     @model_validator(mode="after")
     def _refuse_unknown_protocol(self) -> Self:
-        known, protocol = COHORTS[self.cohort].protocols, getattr(self, "protocol", None)
+        known = COHORTS[self.cohort].protocols
+        protocol = getattr(self, "protocol", None)
         if protocol not in (None, *known):
             raise UserError(f"--protocol cannot be '{protocol}' here. Choose from: {', '.join(known) or 'none'}.")
         return self
@@ -128,21 +135,23 @@ class CohortKind:
 
 COHORTS = {
     "slides": CohortKind(
-        "Slides", "Your own slides with ASAP, ImageScope, QuPath, HALO, NDPA or mask annotations.", protocols=("dino",)
+        "Slides",
+        "Your own slides with ASAP, ImageScope, QuPath, HALO, NDPA or mask annotations.",
+        protocols=(DINO.name,),
     ),
     "patches": CohortKind("Patches", "Images in SRC/images with masks of the same name in SRC/masks.", PatchOptions),
     "glas": CohortKind(
-        "GlaS", "The GlaS release, or any of its three parts, with folds by patient.", GlasOptions, ("htnet",)
+        "GlaS", "The GlaS release, or any of its three parts, with folds by patient.", GlasOptions, (HTNET.name,)
     ),
     "ebhi": CohortKind("EBHI", "EBHI-Seg's epithelium, in all six diagnoses, with folds by case.", EbhiOptions),
     "monuseg": CohortKind("MoNuSeg", "MoNuSeg's nuclei, at the images' own resolution."),
     "camelyon16": CohortKind(
-        "Camelyon16", "Camelyon16, with its official test set, at 0.97 um/px.", protocols=("htnet", "dino")
+        "Camelyon16", "Camelyon16, with its official test set, at 0.97 um/px.", protocols=(HTNET.name, DINO.name)
     ),
-    "chtn": CohortKind("CHTN", "CHTN slides at 0.5 um/px, or patches already cut.", protocols=("dino",)),
-    "osu": CohortKind("OSU", "OSU slides at 0.25 um/px, or patches already cut.", protocols=("dino",)),
+    "chtn": CohortKind("CHTN", "CHTN slides at 0.5 um/px, or patches already cut.", protocols=(DINO.name,)),
+    "osu": CohortKind("OSU", "OSU slides at 0.25 um/px, or patches already cut.", protocols=(DINO.name,)),
     "tiger": CohortKind(
-        "TIGER", "TIGER WSIBULK at 0.5 um/px. Give --test-only for an external test set.", protocols=("dino",)
+        "TIGER", "TIGER WSIBULK at 0.5 um/px. Give --test-only for an external test set.", protocols=(DINO.name,)
     ),
 }
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from dataset_conversion.options import PatchOptions
 from dataset_conversion.pipeline.cases import Case, write_case, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
-from dataset_conversion.pipeline.writer import Converted, Destination, Draft, drafting
+from dataset_conversion.pipeline.writer import Converted, Draft, drafting
 from nnunet_ext.datasets.patients import find_patients
 from nnunet_ext.errors import FileError, refuse_all
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb, resized
@@ -18,12 +18,12 @@ from nnunet_ext.storage.files import visible_files
 from nnunet_ext.storage.names import safe_names
 from nnunet_ext.storage.pairing import Pairing, has_mask_suffix, pair_by_stem, subfolder
 
-IMAGE_FOLDERS = ("images", "image", "img", "imgs")
-MASK_FOLDERS = ("masks", "mask", "labels", "label")
+_IMAGE_FOLDERS = ("images", "image", "img", "imgs")
+_MASK_FOLDERS = ("masks", "mask", "labels", "label")
 
 
 def convert_patches(options: PatchOptions) -> Converted:
-    with drafting(Destination.of(options), options.source, options.masks or options.source) as draft:
+    with drafting(options, options.source, options.masks or options.source) as draft:
         cohort = write_patches(draft, options)
         cohort.cross_validate(options.seed)
         return draft.publish(cohort)
@@ -41,14 +41,13 @@ def write_patches(draft: Draft, options: PatchOptions, side: int | None = None) 
     for stem, name in track(safe_names(pairing.images).items(), "Writing cases"):
         image, mask = read_rgb(pairing.images[stem]), masks.read(pairing.partners[stem])
         height, width = mask.shape
-        content = write_case(draft.folder, name, *(resized(image, mask, side) if side else (image, mask)))
+        written = resized(image, mask, side) if side else (image, mask)
+        content = write_case(draft.folder, name, *written)
         if options.instances:
             write_instances(draft.folder, name, read_instances(pairing.partners[stem]) * (mask == 1))
         mpp_x, mpp_y = (mpp * width / side, mpp * height / side) if mpp and side else (mpp, mpp)
         cases.append(Case(name, content, patients[stem] if patients else stem, stem, mpp_x=mpp_x, mpp_y=mpp_y))
-    labels = [*options.mask_labels, *options.labels]
-    settings: dict[str, object] = {"converter": "patches", "labels": labels, "mpp": mpp, "seed": options.seed}
-    settings["borders"] = options.borders
+    settings: dict[str, object] = {"labels": [*options.mask_labels, *options.labels], "mpp": mpp}
     cohort = Cohort(masks.labels, cases, settings, "patient" if patients else "case", skipped=skipped)
     cohort.warnings += masks.warnings
     if not patients:
@@ -57,8 +56,8 @@ def write_patches(draft: Draft, options: PatchOptions, side: int | None = None) 
 
 
 def _pair(source: Path, masks: Path | None) -> tuple[Pairing, list[tuple[str, str]]]:
-    image_folder = subfolder(source, *IMAGE_FOLDERS) or source
-    mask_folder = masks or subfolder(source, *MASK_FOLDERS)
+    image_folder = subfolder(source, *_IMAGE_FOLDERS) or source
+    mask_folder = masks or subfolder(source, *_MASK_FOLDERS)
     if mask_folder is None:
         raise FileError(source, "has no folder 'masks'. Give a folder with 'images' and 'masks', or use --masks.")
     images, partners = visible_files(image_folder, IMAGE_SUFFIXES), visible_files(mask_folder, IMAGE_SUFFIXES)

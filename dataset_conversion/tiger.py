@@ -1,9 +1,11 @@
 """`convert tiger`: the tumour bulk of TIGER's WSIBULK set."""
 
+from dataclasses import replace
+
 from dataset_conversion.options import SlideOptions
+from dataset_conversion.pipeline.inventory import take_inventory
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort
 from dataset_conversion.pipeline.writer import Converted
-from dataset_conversion.slides import take_inventory
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ANY_OTHER
 from nnunet_ext.storage.pairing import subfolder
@@ -16,7 +18,7 @@ def convert_tiger(options: SlideOptions) -> Converted | Estimate:
     root = subfolder(options.source, "wsibulk") or options.source
     bulk = subfolder(root, "annotations-tumor-bulk") or root
     folders = [options.annotations] if options.annotations else [subfolder(bulk, "masks"), subfolder(bulk, "xmls")]
-    found = [take_inventory("tiger", root, folder) for folder in folders if folder]
+    found = [take_inventory(root, folder) for folder in folders if folder]
     if not found:
         raise FileError(root, "has no annotations-tumor-bulk/masks or xmls. Download one of them.")
     # A mask where there is one, and else the outlines, all of which are tumour bulk.
@@ -25,5 +27,5 @@ def convert_tiger(options: SlideOptions) -> Converted | Estimate:
         entry if entry.slide.annotation else other
         for entry, other in zip(inventory.entries, found[-1].entries, strict=True)
     ]
-    inventory.meanings, inventory.mpp, inventory.credit = {"tumor": 1, ANY_OTHER: 1}, _SCAN_MPP, _CREDIT
+    inventory = replace(inventory, meanings={"tumor": 1, ANY_OTHER: 1}, mpp=_SCAN_MPP, credit=_CREDIT)
     return convert_cohort(inventory, options)

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from dataset_conversion.options import PatchOptions, SlideOptions
 from dataset_conversion.patches import write_patches
+from dataset_conversion.pipeline.inventory import take_inventory
 from dataset_conversion.pipeline.slide_cohort import Estimate, convert_cohort, split_cohort
-from dataset_conversion.pipeline.tiling import TileRules
-from dataset_conversion.pipeline.writer import Converted, Destination, drafting
-from dataset_conversion.slides import take_inventory
+from dataset_conversion.pipeline.writer import Converted, drafting
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.imaging.mask_values import parse_value
@@ -32,12 +31,13 @@ _ONLY_FOR_SLIDES = (
 
 
 def convert_tumour_bulk(options: SlideOptions) -> Converted | Estimate:
-    cohort, source = options.cohort, options.source
+    source = options.source
     masks = options.annotations or subfolder(source, "masks")
     if masks and visible_files(masks, IMAGE_SUFFIXES) and _holds_patches(subfolder(source, "images") or source):
         return _convert_patches(masks, options)
-    inventory = take_inventory(cohort, source, options.annotations)
-    inventory.meanings, inventory.mpp = {"tumor": 1, "tumour": 1}, _SCAN_MPP[cohort]
+    inventory = take_inventory(source, options.annotations)
+    inventory.meanings = {"tumor": 1, "tumour": 1}
+    inventory.mpp = _SCAN_MPP[options.cohort]
     return convert_cohort(inventory, options)
 
 
@@ -61,12 +61,11 @@ def _convert_patches(masks: Path, options: SlideOptions) -> Converted:
         )
     shared = {name: value for name, value in options if name in PatchOptions.model_fields}
     patch_options = PatchOptions(**shared, masks=masks)
-    # Here `--label` takes both spellings: tumor=255, and 255=1 as for slides.
+    # Here `--label` also takes tumor=255, for a class and its value in the masks.
     if all(parse_value(label.rpartition("=")[0].strip()) is None for label in options.labels):
         patch_options = patch_options.but(mask_labels=options.labels + options.mask_labels, labels=())
-    with drafting(Destination.of(options), options.source, masks) as draft:
-        cohort = write_patches(draft, patch_options, TileRules.side if options.protocol else None)
+    with drafting(options, options.source, masks) as draft:
+        cohort = write_patches(draft, patch_options, options.paper.image_side() if options.paper else None)
         cohort.labels = {"tumor" if label == "foreground" else label: value for label, value in cohort.labels.items()}
-        cohort.settings |= {"converter": options.cohort, "protocol": options.protocol}
         split_cohort(cohort, options)
         return draft.publish(cohort)

@@ -14,6 +14,7 @@ from nnunet_ext.imaging.images import image_digest, write_png
 
 Split = Literal["train", "test"]
 Role = Literal["grid", "sampled"]
+CASE_COLUMNS = ("split", "role", "patient", "slide", "x", "y", "mpp_x", "mpp_y", "weight")
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class Case:
     extra: dict[str, str] = field(default_factory=dict)
 
     def manifest_row(self) -> dict[str, object]:
-        columns = ("split", "role", "patient", "slide", "x", "y", "mpp_x", "mpp_y", "weight")
-        return {"case": self.name, **{column: getattr(self, column) for column in columns}, **self.extra}
+        return {"case": self.name, **{column: getattr(self, column) for column in CASE_COLUMNS}, **self.extra}
 
 
 def case_files(dataset: Path, name: str, split: Split = "train") -> tuple[Path, Path]:
@@ -58,8 +58,8 @@ def case_files(dataset: Path, name: str, split: Split = "train") -> tuple[Path, 
     return case_file(dataset, "images", name, split), case_file(dataset, "labels", name, split)
 
 
-def instances_file(dataset: Path, name: str, split: Split = "train") -> Path:
-    return case_file(dataset, "instances", name, split)
+def instances_file(dataset: Path, name: str) -> Path:
+    return case_file(dataset, "instances", name, "train")
 
 
 def write_instances(dataset: Path, name: str, instances: NDArray[Any]) -> None:

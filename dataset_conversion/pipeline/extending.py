@@ -8,11 +8,20 @@ from pathlib import Path
 from typing import Any, cast
 
 from dataset_conversion.options import SlideOptions
-from dataset_conversion.pipeline.cases import Case, Content, Role, Split, case_files, content_of, instances_file
+from dataset_conversion.pipeline.cases import (
+    CASE_COLUMNS,
+    Case,
+    Content,
+    Role,
+    Split,
+    case_files,
+    content_of,
+    instances_file,
+)
 from dataset_conversion.pipeline.cohort import Cohort, Grouping
 from dataset_conversion.pipeline.earlier_labels import EarlierLabels, stored_labels
+from dataset_conversion.pipeline.inventory import Inventory, SlideEntry
 from dataset_conversion.pipeline.known_patients import KnownPatients
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
 from dataset_conversion.pipeline.slide_tiles import SlideJob
 from nnunet_ext.datasets.known_slides import StoredTile, known_slides
 from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER, read_labelling, write_labelling
@@ -29,13 +38,12 @@ from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.storage.files import digest_of
 from nnunet_ext.storage.names import matches_any
 
-_OWN_COLUMNS = ("case", "split", "role", "patient", "slide", "x", "y", "mpp_x", "mpp_y", "weight")
-
 
 class Extension:
     def __init__(self, earlier: RawDataset) -> None:
-        self.earlier, self.settings = earlier, earlier.settings
-        has_papers_tiles = self.settings.get("protocol") == "htnet" or self.settings.get("guided")
+        self.earlier = earlier
+        self.settings = earlier.settings
+        has_papers_tiles = earlier.has_guided_tiles or (earlier.protocol and earlier.protocol.fixes_tiles)
         if not earlier.manifest or not earlier.resolution or has_papers_tiles:
             raise FileError(
                 earlier.folder,
@@ -111,7 +119,8 @@ class Extension:
             return None
         if earlier_round is not rounds[-1]:
             return f"kept as it was: this file went into {earlier_round.dataset}, and a later round came after it"
-        is_read_anew = Reading.of(asked) != Reading() or asked.labels or matches_any(file.names, asked.complete)
+        has_labels = asked.labels or asked.mask_labels
+        is_read_anew = Reading.of(asked) != Reading() or has_labels or matches_any(file.names, asked.complete)
         return None if is_read_anew else "kept as it was"
 
     def _rounds_of(self, entry: SlideEntry) -> list[RoundRecord]:
@@ -137,7 +146,7 @@ class Extension:
         """Refuses a known slide under a new name, and another slide under a known name."""
         problems = []
         for job in track(jobs, "Comparing slides"):
-            file = job.source.slide.file
+            file = job.file
             with file.open() as slide:
                 if namesake := self._known.get(file.name):
                     if namesake.is_in(slide, job.content, job.level0, under_its_name=True):
@@ -225,5 +234,5 @@ class Extension:
             *tile.corner,
             *tile.resolution,
             weight=tile.weight,
-            extra={column: cell for column, cell in row.items() if column not in _OWN_COLUMNS},
+            extra={column: cell for column, cell in row.items() if column not in ("case", *CASE_COLUMNS)},
         )

@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dataset_conversion.options import SlideOptions
 from dataset_conversion.pipeline.cases import Case, Content, Split
 from dataset_conversion.pipeline.cohort import Cohort, Grouping
 from dataset_conversion.pipeline.extending import Extension
-from dataset_conversion.pipeline.slide_inputs import Inventory, SlideEntry
+from dataset_conversion.pipeline.inventory import Inventory, SlideEntry
 from dataset_conversion.pipeline.slide_tiles import SlideJob, SlideResult, convert_slide, survey_slide
-from dataset_conversion.pipeline.tiling import TileRules
 from dataset_conversion.pipeline.unmarked import describe_tissue, refuse_if_ambiguous, refuse_if_nothing_to_tell_apart
-from dataset_conversion.pipeline.writer import Converted, Destination, drafting
+from dataset_conversion.pipeline.writer import Converted, Draft, drafting
 from nnunet_ext.datasets.patients import find_patients
+from nnunet_ext.datasets.protocols import TileRules
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import Reading, SlideRecord
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all
@@ -36,10 +36,10 @@ from nnunet_ext.slides.inputs import SlideFile, copies_among
 from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
 from nnunet_ext.storage.names import matches_any, safe_names
 
-# From slides and the dataset's class names to the folder of each one's result, by a model that never saw it.
-_Predict = Callable[[Sequence[Candidate], Sequence[str]], Mapping[SlideFile, Path]]
-_HTNET_RULES = TileRules(side=256, grid_limit=0, sampled_limit=0, least_tissue=0.7, whole_only=True)
-_HTNET_MPP = 0.97
+if TYPE_CHECKING:
+    from nnunet_ext.segmentation.held_out import HeldOutModel
+
+_Result = TypeVar("_Result")
 _SURVEYED_SLIDES = 8
 _NOTHING_DONE = "Nothing was converted:"
 # Measured on H&E tiles: compressed float32 pixels, and up to 10,000 coordinates of 32 bytes for each class.
@@ -57,13 +57,14 @@ class Estimate:
 
 
 def convert_cohort(inventory: Inventory, asked: SlideOptions) -> Converted | Estimate:
-    destination = Destination.of(asked)
     earlier = None if asked.extend is None else RawDataset.with_id(asked.extend)
     extension = Extension(earlier) if earlier else None
-    predict = _held_out_predictor(asked.mine) if asked.mine else None
-    options, entries = extension.options(asked) if extension else asked, _chosen_entries(inventory, asked)
+    model = _held_out_model(asked.mine) if asked.mine else None
+    options = extension.options(asked) if extension else asked
+    entries = _chosen_entries(inventory, asked)
     if extension:
-        entries, grouped_by = extension.entries(entries, inventory, asked, options), extension.grouped_by
+        entries = extension.entries(entries, inventory, asked, options)
+        grouped_by = extension.grouped_by
         classes = extension.earlier.class_map(options.labels, options.mask_labels)
     else:
         entries, grouped_by = _with_patients(entries, options)
@@ -72,25 +73,23 @@ def convert_cohort(inventory: Inventory, asked: SlideOptions) -> Converted | Est
     inputs += [earlier.folder] if earlier else []
     cohort = _empty_cohort(inventory, options, classes, grouped_by)
     jobs, failures = _jobs(inventory, entries, options, classes, cohort, earlier)
-    jobs = [replace(job, round_name=destination.folder.name) for job in jobs]
     if extension:
         extension.refuse_mix_ups(jobs)
         entry_of = {entry.file: entry for entry in entries}
-        jobs = [extension.continued(job, entry_of[job.source.slide.file]) for job in jobs]
+        jobs = [extension.continued(job, entry_of[job.file]) for job in jobs]
     _refuse_copies(entries, copies_among([entry.file for entry in entries]), options)
-    if options.protocol != "htnet" and not options.dry_run and not extension:
+    if cohort.grouped_by != "case" and not options.dry_run and not extension:
         # A trial split shows now, and not after hours, that there are too few patients.
-        stand_ins = [Case(each.file.name, Content("", []), each.group, each.file.name, each.split) for each in entries]
+        stand_ins = [Case(entry.file.name, Content("", []), entry.group, "", entry.split) for entry in entries]
         split_cohort(replace(cohort, cases=stand_ins), options)
-    workers = options.workers or usable_cores()
     # The public cohorts say what their unmarked tissue is.
-    is_users_own = inventory.converter == "slides"
+    is_users_own = options.cohort == "slides"
     may_be_ambiguous = is_users_own and options.unlabelled is None and len(classes.class_names) > 1 and not extension
     if may_be_ambiguous and len(jobs) > _SURVEYED_SLIDES:
-        refuse_if_ambiguous(_surveyed(evenly(jobs, _SURVEYED_SLIDES), workers).values())
+        refuse_if_ambiguous(_surveyed(evenly(jobs, _SURVEYED_SLIDES), options).values())
 
     def convert(jobs: Sequence[SlideJob], draft: Path | None) -> dict[SlideFile, SlideResult]:
-        results = _convert_all([replace(job, dataset=draft) for job in jobs], workers, failures)
+        results = _convert_all([replace(job, dataset=draft) for job in jobs], options, failures)
         _collect(cohort, entries, results)
         if may_be_ambiguous:
             refuse_if_ambiguous(cohort.slides.values())
@@ -101,8 +100,8 @@ def convert_cohort(inventory: Inventory, asked: SlideOptions) -> Converted | Est
 
     if options.dry_run:
         return Estimate(cohort, *_disk_needed(list(convert(jobs, None).values())))
-    with drafting(destination, *inputs, resumable=True) as draft:
-        results = convert(_with_predictions(jobs, entries, options, predict, workers), draft.folder)
+    with drafting(options, *inputs, resumable=True) as draft:
+        results = convert(_with_predictions(jobs, entries, options, model), draft.folder)
         _refuse_copies(entries, _same_pixels(results), options)
         if not cohort.cases:
             reasons = [f"{file.name}: {'; '.join(result.notes)}" for file, result in results.items()] + cohort.warnings
@@ -117,7 +116,6 @@ def convert_cohort(inventory: Inventory, asked: SlideOptions) -> Converted | Est
 
 def _empty_cohort(inventory: Inventory, options: SlideOptions, classes: ClassMap, grouped_by: Grouping) -> Cohort:
     settings = {
-        "converter": inventory.converter,
         "mpp": _resolution(inventory, options),
         "slide_mpp": options.slide_mpp or options.assumed_mpp,
         "override_mpp": options.override_mpp if isinstance(options.override_mpp, Resolution) else None,
@@ -125,17 +123,15 @@ def _empty_cohort(inventory: Inventory, options: SlideOptions, classes: ClassMap
         "classes": classes.meanings,
         "reading": Reading.of(options).model_dump(),
         "patient_pattern": options.patient_pattern,
-        "protocol": options.protocol,
-        "seed": options.seed,
-        "borders": options.borders,
         "mined": options.mine is not None,
     }
     if options.borders:
         # Refuses now, and not after hours, classes that cannot have borders.
         labels_with_borders(classes.labels(False))
     cohort = Cohort(classes.labels(False), [], settings, grouped_by, inventory.credit, skipped=inventory.skipped)
-    if options.protocol == "htnet":
+    if options.paper and options.paper.splits_by_case:
         cohort.grouped_by = "case"
+    if options.paper and options.paper.filters_quality:
         cohort.warnings.append("The quality filter spares tumour patches, as in the paper, which inflates scores.")
     return cohort
 
@@ -174,13 +170,13 @@ def _jobs(
             names[entry.file.name],
             _tile_rules(options),
             _resolution(inventory, options),
-            quality_filter=options.protocol == "htnet",
+            quality_filter=bool(options.paper and options.paper.filters_quality),
             seed=options.seed,
-            dataset=None,
             threads=max(1, (options.workers or usable_cores()) // len(entries)),
             keeps_objects=options.borders or options.instances or inventory.outlines_objects or has_objects,
             reading=Reading.of(options),
-            extendable=inventory.converter == "slides",
+            round_name=Draft(options).target.name,
+            extendable=options.cohort == "slides",
         )
         for entry, source in zip(entries, sources, strict=True)
         if (level0 := known.get(entry.file.name) or resolutions.of.get(entry.file))
@@ -188,40 +184,45 @@ def _jobs(
     return jobs, [*inventory.problems, *resolutions.failures]
 
 
-def _surveyed(jobs: Sequence[SlideJob], workers: int) -> dict[SlideFile, SlideRecord]:
+def _run_all(
+    work: Callable[[SlideJob], _Result], jobs: Sequence[SlideJob], options: SlideOptions, title: str
+) -> dict[SlideFile, _Result | UserError]:
+    """Each slide's result or error, as they end."""
+    workers = min(options.workers or usable_cores(), len(jobs))
+    return {job.file: outcome for job, outcome in track(run_each(work, jobs, [{}] * workers), title, len(jobs))}
+
+
+def _surveyed(jobs: Sequence[SlideJob], options: SlideOptions) -> dict[SlideFile, SlideRecord]:
     """A slide that fails is left out here, and named when it is converted."""
-    outcomes = track(run_each(survey_slide, jobs, [{}] * min(workers, len(jobs))), "Surveying slides", len(jobs))
-    return {job.source.slide.file: outcome for job, outcome in outcomes if not isinstance(outcome, UserError)}
+    outcomes = _run_all(survey_slide, jobs, options, "Surveying slides")
+    return {file: outcome for file, outcome in outcomes.items() if not isinstance(outcome, UserError)}
 
 
-def _held_out_predictor(model: Path) -> _Predict:
+def _held_out_model(folder: Path) -> "HeldOutModel":
     # Only now, since converting otherwise needs no torch.
     from nnunet_ext.segmentation.held_out import HeldOutModel
 
-    return HeldOutModel(model).results_to_mine
+    return HeldOutModel(folder)
 
 
 def _with_predictions(
-    jobs: Sequence[SlideJob],
-    entries: Sequence[SlideEntry],
-    options: SlideOptions,
-    predict: _Predict | None,
-    workers: int,
+    jobs: Sequence[SlideJob], entries: Sequence[SlideEntry], options: SlideOptions, model: "HeldOutModel | None"
 ) -> Sequence[SlideJob]:
+    """Gives each training slide the result of a fold of `model` that never saw it."""
     training = [job for job in jobs if job.split == "train"]
-    if predict is None or not training:
+    if model is None or not training:
         return jobs
     if not _tile_rules(options).sampled_limit:
         raise UserError("--mine places the sampled tiles, and there are none. Give --sampled-tiles.")
     patient_of = {entry.file: entry.group for entry in entries}
     candidates = [
         Candidate(file, Resolution(*record.mpp), patient_of[file], record.hashes)
-        for file, record in _surveyed(training, workers).items()
+        for file, record in _surveyed(training, options).items()
         # Every fold may have trained on a slide with corrections alone.
         if record.can_be_scored
     ]
-    predicted = predict(candidates, jobs[0].source.classes.class_names)
-    return [replace(job, predicted=predicted.get(job.source.slide.file)) for job in jobs]
+    predicted = model.results_to_mine(candidates, jobs[0].source.classes.class_names)
+    return [replace(job, predicted=predicted.get(job.file)) for job in jobs]
 
 
 def _chosen_entries(inventory: Inventory, options: SlideOptions) -> list[SlideEntry]:
@@ -241,8 +242,12 @@ def _chosen_entries(inventory: Inventory, options: SlideOptions) -> list[SlideEn
 def _with_patients(entries: Sequence[SlideEntry], options: SlideOptions) -> tuple[list[SlideEntry], Grouping]:
     names = {entry.file.name: entry.file.names for entry in entries}
     patients = find_patients(names, options.groups, options.patient_pattern) or {}
-    # The protocols make a test set of their own.
-    split: Split | None = "test" if options.test_only else "train" if options.protocol else None
+    split: Split | None = None
+    if options.test_only:
+        split = "test"
+    elif options.paper:
+        # The protocols make a test set of their own.
+        split = "train"
     placed = [
         replace(entry, patient=patients.get(entry.file.name, entry.patient), split=split or entry.split)
         for entry in entries
@@ -272,39 +277,28 @@ def _refuse_copies(
 def _tile_rules(options: SlideOptions) -> TileRules:
     chosen = {"side": options.tile, "grid_limit": options.grid_tiles, "sampled_limit": options.sampled_tiles}
     given: dict[str, Any] = {key: value for key, value in chosen.items() if value is not None}
-    if options.protocol == "htnet" and (given or options.mpp):
-        raise UserError(
-            "--protocol htnet fixes the resolution and the tiles. Leave out those options, or the protocol."
-        )
-    if options.protocol == "dino" and options.tile not in (None, TileRules.side):
-        raise UserError(f"--protocol dino has tiles of {TileRules.side} pixels. Leave out --tile, or the protocol.")
-    if options.protocol == "dino" and (options.grid_tiles is not None or options.sampled_tiles == 0 or options.mine):
-        raise UserError(
-            "--protocol dino has no grid: it trains on and scores tiles that follow the outlines. Leave out "
-            "--grid-tiles and --mine, and give their number with --sampled-tiles."
-        )
-    return _HTNET_RULES if options.protocol == "htnet" else TileRules(**given, guided=options.protocol == "dino")
+    return options.paper.tile_rules(given, options.mpp, bool(options.mine)) if options.paper else TileRules(**given)
 
 
 def _resolution(inventory: Inventory, options: SlideOptions) -> float | None:
-    if options.protocol == "htnet":
-        return _HTNET_MPP
-    return options.mpp or inventory.mpp
+    return (options.paper and options.paper.mpp) or options.mpp or inventory.mpp
 
 
 def split_cohort(cohort: Cohort, options: SlideOptions) -> None:
-    if options.protocol and not options.test_only:
-        cohort.hold_out(0.2, 0.1 if options.protocol == "dino" else None, options.seed)
+    """Makes the folds and, under a paper's protocol, the test set."""
+    if options.paper and not options.test_only:
+        cohort.hold_out(options.paper.test_share, options.paper.validation_share, options.seed)
     else:
         cohort.cross_validate(options.seed, options.folds)
 
 
-def _convert_all(jobs: Sequence[SlideJob], workers: int, failures: Sequence[FileError]) -> dict[SlideFile, SlideResult]:
+def _convert_all(
+    jobs: Sequence[SlideJob], options: SlideOptions, failures: Sequence[FileError]
+) -> dict[SlideFile, SlideResult]:
     """In the order of `jobs`. `failures` are of slides that never became a job."""
-    finished = track(run_each(convert_slide, jobs, [{}] * min(workers, len(jobs))), "Converting slides", len(jobs))
-    outcomes = {job.source.slide.file: outcome for job, outcome in finished}
+    outcomes = _run_all(convert_slide, jobs, options, "Converting slides")
     results, failed = {}, list(failures)
-    for file in (job.source.slide.file for job in jobs):
+    for file in (job.file for job in jobs):
         if isinstance(outcome := outcomes[file], UserError):
             failed.append(about_file(file.path, outcome))
         else:
@@ -320,12 +314,11 @@ def _convert_all(jobs: Sequence[SlideJob], workers: int, failures: Sequence[File
 def _collect(cohort: Cohort, entries: Sequence[SlideEntry], results: Mapping[SlideFile, SlideResult]) -> None:
     for entry in entries:
         result = results[entry.file]
-        notes = "; ".join(result.notes)
         cohort.cases += [replace(case, patient=entry.group) for case in result.cases]
         cohort.warnings += result.warnings
         cohort.slides[entry.file.name] = result.record
         if not result.cases:
-            cohort.skipped.append((entry.file.name, f"gave no tile: {notes}"))
+            cohort.skipped.append((entry.file.name, f"gave no tile: {'; '.join(result.notes)}"))
     cohort.colours = _drawn_colours(cohort.labels, list(results.values()))
 
 

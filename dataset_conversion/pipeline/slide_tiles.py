@@ -24,8 +24,9 @@ from dataset_conversion.pipeline.cases import (
 from dataset_conversion.pipeline.earlier_labels import EarlierLabels, replaced_pixels
 from dataset_conversion.pipeline.mining import worst_places
 from dataset_conversion.pipeline.quality import quality_fault
-from dataset_conversion.pipeline.tiling import Tiler, TileRules
+from dataset_conversion.pipeline.tiling import Tiler
 from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER, write_labelling
+from nnunet_ext.datasets.protocols import TileRules
 from nnunet_ext.datasets.slide_records import Reading, RoundRecord, SlideRecord, TissueUse
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ClassMap
@@ -38,12 +39,13 @@ from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
 from nnunet_ext.slides.glass_map import GlassMap
+from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue, find_tissue
 from nnunet_ext.storage.files import digest_of, file_stamps, reuse_key, write_text
 
-TILE_COLOURS = {"grid": (0, 114, 178), "sampled": (213, 94, 0)}
+_TILE_COLOURS = {"grid": (0, 114, 178), "sampled": (213, 94, 0)}
 _TISSUE_COLOUR = (30, 30, 30)
 _PICTURE_SIDE = 520
 _SIZE_SAMPLES = 4
@@ -67,14 +69,18 @@ class SlideJob:
     mpp: float | None
     quality_filter: bool
     seed: int
-    dataset: Path | None
     threads: int
-    keeps_objects: bool = False
-    reading: Reading = field(default_factory=Reading)
+    keeps_objects: bool
+    reading: Reading
+    round_name: str
+    extendable: bool
+    dataset: Path | None = None
     predicted: Path | None = None
     earlier: EarlierLabels | None = None
-    round_name: str = ""
-    extendable: bool = False
+
+    @property
+    def file(self) -> SlideFile:
+        return self.source.slide.file
 
 
 @dataclass
@@ -126,7 +132,7 @@ def _finished(record: Path, key: str, dataset: Path) -> SlideResult | None:
 
 def survey_slide(job: SlideJob) -> SlideRecord:
     """What converting it would record, without its tiles."""
-    with job.source.slide.file.open() as slide:
+    with job.file.open() as slide:
         tissue = find_tissue(slide, job.level0)
         return _record_of(job, slide, tissue, _loaded(job, slide, tissue))
 
@@ -197,7 +203,7 @@ def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels
 
 
 def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
-    slide_name, level0 = job.source.slide.file.name, job.level0
+    slide_name, level0 = job.file.name, job.level0
     frame, tissue = _frame_of(job, slide), find_tissue(slide, level0)
     loaded = _loaded(job, slide, tissue)
     labels = loaded.labels
@@ -315,5 +321,5 @@ def _picture(slide: Slide, tiler: Tiler, classes: ClassMap, tiles: list[tuple[Ca
     whole, draw = tiler.frame.extent(tiler.frame.box), ImageDraw.Draw(picture)
     for case, box in tiles:
         corners = Extent(*(side * picture.width / whole.right for side in tiler.frame.extent(box)))
-        draw.rectangle(corners, outline=TILE_COLOURS[case.role], width=2)
+        draw.rectangle(corners, outline=_TILE_COLOURS[case.role], width=2)
     return data_url(picture)

@@ -9,31 +9,16 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from nnunet_ext.datasets.protocols import TileRules
 from nnunet_ext.slides.geometry import Box, Extent, Frame
 from nnunet_ext.slides.labels import SlideLabels
 from nnunet_ext.slides.tissue import Tissue
 
 _THINNEST_TILE = 32
 _TRIES_PER_TILE = 20
-_ANY_TISSUE = 0.01
 _GLASS_TILES = 1
 # As many as a lesion of any size can touch, at a corner.
 _SMALL_LESION_TILES = 4
-
-
-@dataclass(frozen=True)
-class TileRules:
-    """`grid_limit` of 0 keeps the whole grid. `whole_only` drops tiles that the slide's edge cuts off.
-
-    With `guided` there is no grid, and the sampled tiles are scored.
-    """
-
-    side: int = 1024
-    grid_limit: int = 100
-    sampled_limit: int = 100
-    least_tissue: float = _ANY_TISSUE
-    whole_only: bool = False
-    guided: bool = False
 
 
 @dataclass(frozen=True)

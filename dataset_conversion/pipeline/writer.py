@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 
 from dataset_conversion.options import ConvertOptions
 from dataset_conversion.pipeline.borders import add_borders
-from dataset_conversion.pipeline.cases import Split, case_files, instances_file
 from dataset_conversion.pipeline.cohort import Cohort
 from dataset_conversion.pipeline.overview import write_overview
 from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE, FORMAT_VERSION, MANIFEST_FILE, SECTION, SPLITS_FILE
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, FORMAT_VERSION, MANIFEST_FILE, SECTION, SPLITS_FILE, case_file
 from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.slide_records import SLIDES_FILE, SlideRecords
@@ -32,55 +31,20 @@ if TYPE_CHECKING:
 
 OVERVIEW_FILE = "overview.html"
 _VIEWERS_FILES = (".DS_Store", "Thumbs.db")
+_KINDS = ("images", "labels", "instances")
 _CASE_FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
-
-
-@dataclass(frozen=True)
-class Destination:
-    dataset_id: int
-    name: str
-    overwrite: bool
-
-    @classmethod
-    def of(cls, options: ConvertOptions) -> "Destination":
-        return cls(options.dataset, options.dataset_name, options.overwrite)
-
-    @property
-    def folder(self) -> Path:
-        return folders.root(folders.RAW) / f"{folders.dataset_prefix(self.dataset_id)}_{self.name}"
-
-    @property
-    def workspace(self) -> Path:
-        """Hidden, and so never taken for a dataset by nnU-Net."""
-        return folders.root(folders.RAW) / f".unfinished-{folders.dataset_prefix(self.dataset_id)}"
-
-    def check(self, *sources: Path) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", self.name):
-            raise UserError(f"'{self.name}' cannot name a dataset. Give --name with letters, digits, - and _.")
-        for taken in folders.folders_with_id(self.dataset_id):
-            if not self.overwrite:
-                raise FileError(taken, "has this ID already. Choose another with -d, or replace it with --overwrite.")
-            if taken.name != self.folder.name:
-                raise FileError(taken, "has this ID under another name. Give that --name, or choose another ID.")
-            if any(source.resolve().is_relative_to(taken.resolve()) for source in sources):
-                raise FileError(taken, "holds the input files, which --overwrite would delete. Choose another ID.")
-        if self.folder.exists() and (others := _not_written_by_us(self.folder)):
-            raise FileError(
-                self.folder,
-                f"holds files that no converter wrote, which --overwrite would delete: {some_of(others)}. "
-                "Move them away, or choose another ID.",
-            )
 
 
 def _not_written_by_us(folder: Path) -> list[Path]:
     """Relative to the dataset's `folder`. Its manifest says which cases are ours."""
-    dataset, ours = RawDataset(folder), set()
+    dataset = RawDataset(folder)
+    ours = set()
     if (folder / DESCRIPTION_FILE).is_file() and dataset.manifest:
         ours = {folder / name for name in (DESCRIPTION_FILE, MANIFEST_FILE, SPLITS_FILE, SLIDES_FILE, OVERVIEW_FILE)}
         ours |= set(filter(None, map(dataset.labelling_file, dataset.slides)))
-        for case, row in dataset.manifest.items():
-            split: Split = "train" if row["split"] == "train" else "test"
-            ours |= {*case_files(folder, case, split), instances_file(folder, case, split)}
+        ours |= {
+            case_file(folder, kind, case, row["split"]) for case, row in dataset.manifest.items() for kind in _KINDS
+        }
     files = (path for path in folder.rglob("*") if not path.is_dir() and path.name not in _VIEWERS_FILES)
     return sorted(path.relative_to(folder) for path in files if path not in ours and not path.name.startswith("._"))
 
@@ -113,20 +77,55 @@ class Converted:
 
 @dataclass(frozen=True)
 class Draft:
-    destination: Destination
+    """A dataset that is being written, in `folder`. It is moved to `target` when it is whole."""
+
+    options: ConvertOptions
+
+    @property
+    def target(self) -> Path:
+        return folders.root(folders.RAW) / f"{folders.dataset_prefix(self.options.dataset)}_{self.options.dataset_name}"
+
+    @property
+    def workspace(self) -> Path:
+        """Hidden, and so never taken for a dataset by nnU-Net."""
+        return folders.root(folders.RAW) / f".unfinished-{folders.dataset_prefix(self.options.dataset)}"
 
     @property
     def folder(self) -> Path:
-        return self.destination.workspace / "dataset"
+        return self.workspace / "dataset"
 
     @property
     def _without_borders(self) -> Path:
-        return self.destination.workspace / "without_borders"
+        return self.workspace / "without_borders"
+
+    def check_target(self, *sources: Path) -> None:
+        """Refuses a bad name, an ID that is taken, and overwriting that would delete `sources` or a user's files."""
+        options = self.options
+        if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", options.dataset_name):
+            raise UserError(
+                f"'{options.dataset_name}' cannot name a dataset. Give --name with letters, digits, - and _."
+            )
+        for taken in folders.folders_with_id(options.dataset):
+            if not options.overwrite:
+                raise FileError(taken, "has this ID already. Choose another with -d, or replace it with --overwrite.")
+            if taken.name != self.target.name:
+                raise FileError(taken, "has this ID under another name. Give that --name, or choose another ID.")
+            if any(source.resolve().is_relative_to(taken.resolve()) for source in sources):
+                raise FileError(taken, "holds the input files, which --overwrite would delete. Choose another ID.")
+        if self.target.exists() and (others := _not_written_by_us(self.target)):
+            raise FileError(
+                self.target,
+                f"holds files that no converter wrote, which --overwrite would delete: {some_of(others)}. "
+                "Move them away, or choose another ID.",
+            )
 
     def publish(self, cohort: Cohort) -> Converted:
+        """Writes the files that describe the cohort, and moves the dataset into place."""
+        common = self.options.model_dump(include={"protocol", "borders", "seed"})
+        cohort.settings = {"converter": self.options.cohort, **cohort.settings, **common}
         cohort.cases.sort(key=lambda case: case.name)
         cohort.warn_of_weaknesses()
-        if cohort.settings.get("borders"):
+        if self.options.borders:
             add_borders(self.folder, cohort, self._without_borders)
         self._arrange_cases(cohort)
         rows = [case.manifest_row() for case in cohort.cases]
@@ -138,29 +137,25 @@ class Draft:
             write_json(self.folder / SPLITS_FILE, cohort.folds)
         mpp = _median_resolution(cohort)
         write_json(self.folder / DESCRIPTION_FILE, _description(cohort, mpp))
-        write_overview(self.folder / OVERVIEW_FILE, self.destination.folder.name, cohort, mpp)
+        write_overview(self.folder / OVERVIEW_FILE, self.target.name, cohort, mpp)
 
-        target = self.destination.folder
         # Again, since hours may have passed.
-        self.destination.check()
-        if self.destination.overwrite:
-            _retire_preprocessed(target.name)
-            if target.exists():
-                target.rename(self.destination.workspace / "replaced")
-        self.folder.rename(target)
-        return Converted(target, cohort)
+        self.check_target()
+        if self.options.overwrite:
+            _retire_preprocessed(self.target.name)
+            if self.target.exists():
+                self.target.rename(self.workspace / "replaced")
+        self.folder.rename(self.target)
+        return Converted(self.target, cohort)
 
     def _arrange_cases(self, cohort: Cohort) -> None:
-        for case in cohort.in_split("test"):
-            for written, final in zip(
-                *(case_files(self.folder, case.name, each) for each in ("train", "test")), strict=True
-            ):
+        """Moves the test cases to their own folders, and deletes the files of no case."""
+        for case, kind in itertools.product(cohort.in_split("test"), _KINDS):
+            written, final = (case_file(self.folder, kind, case.name, split) for split in ("train", "test"))
+            if kind != "instances" or written.exists():
+                final.parent.mkdir(exist_ok=True)
                 written.rename(final)
-            if (instances := instances_file(self.folder, case.name)).exists():
-                instances_file(self.folder, case.name, "test").parent.mkdir(exist_ok=True)
-                instances.rename(instances_file(self.folder, case.name, "test"))
-        wanted = {path for case in cohort.cases for path in case_files(self.folder, case.name, case.split)}
-        wanted |= {instances_file(self.folder, case.name, case.split) for case in cohort.cases}
+        wanted = {case_file(self.folder, kind, case.name, case.split) for case in cohort.cases for kind in _KINDS}
         labellings = self.folder / LABELLINGS_FOLDER
         wanted |= {labellings / record.labelling for record in cohort.slides.values() if record.labelling}
         for path in {*self.folder.glob("*T[rs]/*"), *labellings.glob("*")} - wanted:
@@ -171,11 +166,11 @@ class Draft:
                 folder.rmdir()
 
     def _open(self) -> None:
-        shutil.rmtree(self.destination.workspace / "replaced", ignore_errors=True)
+        shutil.rmtree(self.workspace / "replaced", ignore_errors=True)
         for name in _CASE_FOLDERS:
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         # An interrupted `publish` may have moved the test cases already, and marked borders.
-        for kind in ("images", "labels", "instances"):
+        for kind in _KINDS:
             for path in list(self.folder.glob(f"{kind}Ts/*")):
                 path.replace(self.folder / f"{kind}Tr" / path.name)
         for path in list(self._without_borders.glob("*")):
@@ -183,15 +178,15 @@ class Draft:
 
 
 @contextmanager
-def drafting(destination: Destination, *sources: Path, resumable: bool = False) -> Iterator[Draft]:
+def drafting(options: ConvertOptions, *sources: Path, resumable: bool = False) -> Iterator[Draft]:
     """A draft to fill and publish. Only a `resumable` one keeps its files after a failure."""
-    destination.check(*sources)
-    workspace = destination.workspace
+    draft = Draft(options)
+    draft.check_target(*sources)
+    workspace = draft.workspace
     try:
-        busy = UserError(f"Another process is converting dataset {destination.dataset_id}. Wait for it.")
+        busy = UserError(f"Another process is converting dataset {options.dataset}. Wait for it.")
         # Each slide has a key of its own inside, so any resumable draft will do.
         with locked(workspace.with_suffix(".lock"), busy), work_folder(workspace, "slides" if resumable else None):
-            draft = Draft(destination)
             draft._open()
             yield draft
     except OSError as error:

@@ -21,6 +21,7 @@ from nnunet_ext.datasets.format import (
     our_section,
 )
 from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER
+from nnunet_ext.datasets.protocols import PROTOCOLS, PaperProtocol
 from nnunet_ext.datasets.slide_records import SlideRecord, read_slide_records
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import FileError, some_of
@@ -101,6 +102,21 @@ class RawDataset:
         return dict(self.section.get("settings", {}))
 
     @property
+    def protocol(self) -> PaperProtocol | None:
+        """The paper's protocol that it was converted with, if any."""
+        return PROTOCOLS.get(self.settings.get("protocol", ""))
+
+    @property
+    def is_quality_filtered(self) -> bool:
+        """Whether a paper's filter dropped some of its tiles. Images that came already cut are never filtered."""
+        return bool(self.protocol and self.protocol.filters_quality and self.is_tiled)
+
+    @property
+    def has_guided_tiles(self) -> bool:
+        """Whether its scored tiles were chosen with the outlines in view."""
+        return bool(self.settings.get("guided"))
+
+    @property
     def other_patient_names(self) -> dict[str, str]:
         """The manifest's name of each patient whom the table of a later round called something else."""
         return dict(self.settings.get(OTHER_PATIENT_NAMES, {}))
@@ -120,7 +136,7 @@ class RawDataset:
         return tuple(filter(None, (row.get("slide_pixels"), row.get("slide_content"))))
 
     def class_map(self, labels: Sequence[str] = (), mask_labels: Sequence[str] = ()) -> ClassMap:
-        """What annotations meant when it was converted, with any further `--label` and `--labels`."""
+        """What annotations meant when it was converted, with any further `--label`."""
         own = {name: label for label, name in enumerate([BACKGROUND_NAME, *self.class_names])}
         return ClassMap.for_model(own, labels, self.settings.get("classes", {}), mask_labels)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from nnunet_ext.errors import UserError, some_of
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MAX_CLASSES
-from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME, NOT_CLASSES, classes_in_order, parse_labels
+from nnunet_ext.imaging.mask_legend import FOREGROUND_NAME, NOT_CLASSES, classes_in_order, split_labels
 from nnunet_ext.imaging.mask_values import parse_value, spell_value
 from nnunet_ext.storage.names import class_key, match_key
 
@@ -51,8 +51,9 @@ class ClassMap:
 
         Both win over `preset`. A label takes the first name that it is given.
         """
-        stated = _parse_options(options)
-        stated |= _from_mask_options(mask_options, {**(preset or {}), **stated})
+        labelled, value_names = split_labels(options, mask_options)
+        stated = _parse_options(labelled)
+        stated |= _numbered_values(value_names, {**(preset or {}), **stated})
         replaced = set(map(match_key, stated))
         named = {name: meaning for name, meaning in (preset or {}).items() if match_key(name) not in replaced} | stated
         numbers = sorted({meaning for meaning in named.values() if isinstance(meaning, int)} - {0})
@@ -81,12 +82,13 @@ class ClassMap:
             for name, label in labels.items()
             for spelling in (class_key(name), class_key(name).replace("tumor", "tumour"))
         }
-        _refuse_contradictions(_parse_options(options), labels)
+        labelled, _ = split_labels(options, mask_options)
+        _refuse_contradictions(_parse_options(labelled), labels)
         # A class that an option ignores or skips keeps its number all the same.
         known |= {f"label {label}": label for label in labels.values()}
         parsed = cls.parse(options, {**preset, **known}, mask_options)
         if parsed.ignore_label > len(labels):
-            raise UserError(f"--labels names a class that the model lacks. It has {some_of(list(labels)[1:])}.")
+            raise UserError(f"--label names a class that the model lacks. It has {some_of(list(labels)[1:])}.")
         own = set(map(class_key, labels))
         stated = {name: meaning for name, meaning in parsed.stated.items() if class_key(name) not in own}
         return cls(parsed.meanings, tuple(name for name, label in labels.items() if label), stated)
@@ -151,18 +153,18 @@ def _parse_options(options: Sequence[str]) -> dict[str, Meaning]:
         name, _, text = (part.strip() for part in option.rpartition("="))
         meaning = int(text) if text.isdecimal() else _WORDS.get(text.lower())
         if not name or meaning is None:
-            raise UserError(f"--label {option}: write NAME=VALUE, where VALUE is a number, ignore, roi or skip.")
+            raise UserError(
+                f"--label {option}: write NAME=VALUE, where VALUE is a number, ignore, roi or skip. For a mask, write "
+                "its grey level or colour and then its class, as in 2=tumour or '#ff0000=tumour'."
+            )
         if any(match_key(other) == match_key(name) and stated[other] != meaning for other in stated):
             raise UserError(f"--label gives '{name}' two values. Keep one.")
         stated[name] = meaning
     return stated
 
 
-def _from_mask_options(options: Sequence[str], known: Mapping[str, Meaning]) -> dict[str, Meaning]:
-    """A class keeps the number that it has in `known`, and new ones follow."""
-    if not options:
-        return {}
-    names = parse_labels(options)
+def _numbered_values(names: Mapping[int, str], known: Mapping[str, Meaning]) -> dict[str, Meaning]:
+    """The meanings of named mask values. A class keeps the number that it has in `known`, and new ones follow."""
     meaning_of = {class_key(name): meaning for name, meaning in known.items()} | _WORDS
     stated: dict[str, Meaning] = {}
     for name in classes_in_order(names):

@@ -66,21 +66,45 @@ class FittedLegend:
     warnings: list[str]
 
 
-def parse_labels(options: Sequence[str]) -> dict[int, str]:
-    """The class name of each value, from texts such as `tumour=1,stroma=#00ff00`."""
+def split_labels(options: Sequence[str], mask_options: Sequence[str]) -> tuple[list[str], dict[int, str]]:
+    """Separates the `--label` texts that give a label, such as `Tumor=1`, from the names of mask values.
+
+    A value is named as in `--label 1=tumour` or, in `mask_options`, as in `--labels tumour=1,stroma=#00ff00`.
+    """
+    naming = {option: pair for option in options if (pair := _value_and_name(option))}
+    # Unless some value has a class, 255=ignore leaves the other values their own numbers, as `ClassMap` reads it.
+    if all(name in NOT_CLASSES for _, name in naming.values()):
+        naming = {}
+    others = [option for option in options if option not in naming]
+    for option in others:
+        text = option.rpartition("=")[0].strip()
+        if any(value == parse_value(text) for value, _ in naming.values()):
+            raise UserError(f"--label gives '{text}' two values. Keep one.")
+    items = [item for option in mask_options for item in re.split(r",(?=[^,]*=)", option)]
     names: dict[int, str] = {}
     spellings = {BACKGROUND_NAME: BACKGROUND_NAME, IGNORE_NAME: IGNORE_NAME}
-    for item in (part for option in options for part in re.split(r",(?=[^,]*=)", option)):
-        name, _, text = (part.strip() for part in item.rpartition("="))
-        value = parse_value(text)
-        if not name or value is None:
-            raise UserError(
-                f"--labels {item}: write NAME=VALUE, with a grey level (2) or a colour (#ff0000 or 255,0,0)."
-            )
-        name = spellings.setdefault(name.casefold(), name)
+    for value, given in [*map(_parse_mask_option, items), *naming.values()]:
+        name = spellings.setdefault(given.casefold(), given)
         if names.setdefault(value, name) != name:
-            raise UserError(f"--labels gives {text} to both {names[value]} and {name}. Keep one.")
-    return names
+            raise UserError(f"The value {spell_value(value)} is given to both {names[value]} and {name}. Keep one.")
+    return others, names
+
+
+def _value_and_name(option: str) -> tuple[int, str] | None:
+    """None unless `option` is like `255=tumour` or `#ff0000=ignore`."""
+    text, _, name = (part.strip() for part in option.rpartition("="))
+    value = parse_value(text)
+    if value is None or parse_value(name) is not None or not any(map(str.isalpha, name)):
+        return None
+    return value, name.lower() if name.lower() in NOT_CLASSES else name
+
+
+def _parse_mask_option(item: str) -> tuple[int, str]:
+    name, _, text = (part.strip() for part in item.rpartition("="))
+    value = parse_value(text)
+    if not name or value is None:
+        raise UserError(f"--labels {item}: write NAME=VALUE, with a grey level (2) or a colour (#ff0000 or 255,0,0).")
+    return value, name
 
 
 def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], instances: bool = False) -> FittedLegend:
@@ -168,7 +192,7 @@ def _reads_indices(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str])
         shown = some_of(sorted(map(spell_value, colours)))
         raise UserError(
             f"The masks' palettes differ from file to file, so an index has no one meaning: they show {shown}. "
-            "Save them all alike, or name each colour, as in --labels tumour=#ff0000."
+            "Save them all alike, or name each colour, as in --label '#ff0000=tumour'."
         )
     return True
 
@@ -188,10 +212,11 @@ def _complaint(values: frozenset[int], unnamed: frozenset[int]) -> str:
     if len(unnamed) >= SMEARED_FROM:
         return (
             f"has {len(values)} different values ({listed}): smeared grey levels from JPEG or resizing, or one "
-            "value an object. Export the mask as PNG with one value a class, name each value with --labels, or give "
+            "value an object. Export the mask as PNG with one value a class, name each value with --label, or give "
             "--instances."
         )
-    return f"has values that mean nothing yet: {listed}. Name them, as in --labels tumour={spell_value(max(unnamed))}."
+    example = spell_value(max(unnamed))
+    return f"has values that mean nothing yet: {listed}. Name each, as in --label '{example}=tumour'."
 
 
 def classes_in_order(named: Mapping[int, str]) -> list[str]:
@@ -204,8 +229,6 @@ def number_classes(named: Mapping[int, str], others: str | None = None) -> dict[
     """nnU-Net's `labels`, with the ignore label last."""
     classes = [others] if others else classes_in_order(named)
     if not 1 <= len(classes) <= MAX_CLASSES:
-        raise UserError(
-            f"--labels names {len(classes)} classes besides background and ignore. Name 1 to {MAX_CLASSES}."
-        )
+        raise UserError(f"--label names {len(classes)} classes besides background and ignore. Name 1 to {MAX_CLASSES}.")
     names = [BACKGROUND_NAME, *classes, *([IGNORE_NAME] if IGNORE_NAME in named.values() else [])]
     return {name: number for number, name in enumerate(names)}

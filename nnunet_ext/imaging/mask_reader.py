@@ -12,7 +12,7 @@ from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.images import decode_mask
 from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME
-from nnunet_ext.imaging.mask_legend import Legend, fit_legend, number_classes, parse_labels
+from nnunet_ext.imaging.mask_legend import Legend, fit_legend, number_classes, split_labels
 from nnunet_ext.imaging.mask_objects import binary_mask, may_be_one_large_object, pieces_by_value, refuse_shared_values
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value
@@ -75,12 +75,13 @@ def mask_reader(
 
     With `instances`, only the masks in `may_be_binary` can have a single value for all their objects.
     """
-    classes = ClassMap.parse(options.labels, mask_options=options.mask_labels) if options.labels else None
+    labelled, names = split_labels(options.labels, options.mask_labels)
+    classes = ClassMap.parse(options.labels, mask_options=options.mask_labels) if labelled else None
     if classes:
-        _refuse_idle_labels(options, classes)
-    names = (
-        classes.legend_names(classes.mask_meanings) if classes else parse_labels(options.mask_labels) or unnamed or {}
-    )
+        _refuse_idle_labels(classes, names.values())
+        names = classes.legend_names(classes.mask_meanings)
+    elif not names:
+        names = dict(unnamed or {})
     if "roi" in names.values():
         raise UserError("A region of interest is for slides. Mark what lies outside it as ignore.")
     fitted = fit_legend(surveys, names, options.instances)
@@ -95,9 +96,9 @@ def mask_reader(
     return reader.with_objects_checked([path for path in surveys if path not in refused], may_be_binary)
 
 
-def _refuse_idle_labels(options: MaskOptions, classes: ClassMap) -> None:
+def _refuse_idle_labels(classes: ClassMap, value_names: Collection[str]) -> None:
     """Masks have no outlines, so a `--label` does nothing unless it names a value or a class."""
-    known = set(map(class_key, [*classes.class_names, *parse_labels(options.mask_labels).values()]))
+    known = set(map(class_key, [*classes.class_names, *value_names]))
     for name, meaning in classes.stated.items():
         means_itself = class_key(name) == (meaning or BACKGROUND_NAME)
         if parse_value(name) is None and class_key(name) not in known and not means_itself:

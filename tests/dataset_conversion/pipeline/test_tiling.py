@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dataset_conversion.pipeline.tiling import Tiler, TileRules
+from dataset_conversion.pipeline.tiling import Tiler
+from nnunet_ext.datasets.protocols import TileRules
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations, Shape, outline
 from nnunet_ext.slides.geometry import Frame, Resolution
