@@ -28,6 +28,7 @@ _CREDIT = "Camelyon16: slides and annotations by Radboud UMC and UMC Utrecht; CC
 
 
 def convert_camelyon16(options: SlideOptions) -> Converted | Estimate:
+    """Converts the slides that were downloaded, with the official test set unless a paper's protocol makes its own."""
     slides = _by_name(options.source, _TIFF)
     if not slides:
         raise FileError(options.source, "holds no slide such as tumor_001.tif. Give the folder of the download.")

@@ -18,7 +18,7 @@ from nnunet_ext.storage.pairing import Pairing, pair_by_stem, subfolder
 
 
 def convert_ebhi(options: EbhiOptions) -> Converted:
-    """Folds are by case. The release gives no resolution, so the dataset records only an `mpp` that the user knows."""
+    """Converts EBHI-Seg, with folds by case. The release gives no resolution, so only the user's `mpp` is recorded."""
     mpp = options.mpp
     with drafting(options, options.source) as draft:
         pairing, skipped = _pair(root_of(options.source))
@@ -37,7 +37,8 @@ def convert_ebhi(options: EbhiOptions) -> Converted:
 
 def _pair(source: Path) -> tuple[Pairing, list[tuple[str, str]]]:
     """Keyed by diagnosis and name, since a name can occur under several diagnoses."""
-    whole, skipped = Pairing({}, {}, [], []), []
+    whole = Pairing({}, {}, [], [])
+    skipped = []
     for diagnosis in sorted(source.glob("[!.]*")):
         images, labels = subfolder(diagnosis, "image"), subfolder(diagnosis, "label")
         if images is None or labels is None:

@@ -24,7 +24,7 @@ _PARTS = {"train": "train", "testa": "testA", "testb": "testB"}
 
 
 def convert_glas(options: GlasOptions) -> Converted:
-    """`size` makes every image a square of that many pixels. The HT-Net protocol does so and folds by image."""
+    """Converts GlaS, with folds by patient, and keeps each gland's own mask for the object metrics."""
     source, paper = options.source, options.paper
     size = paper.image_side(options.size) if paper else options.size
     files = visible_files(source, IMAGE_SUFFIXES, recursive=True)

@@ -19,6 +19,7 @@ _CREDIT = "MoNuSeg: images and annotations by Kumar et al.; CC BY-NC-SA 4.0."
 
 
 def convert_monuseg(options: SlideOptions) -> Converted | Estimate:
+    """Converts MoNuSeg's images as slides, with every outline a nucleus and patients from the TCGA barcodes."""
     images = subfolder(options.source, "tissue images") or options.source
     inventory = take_inventory(images, options.annotations or subfolder(options.source, "annotations"))
     inventory.entries = [

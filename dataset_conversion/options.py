@@ -157,10 +157,11 @@ COHORTS = {
 
 
 class AnyCohortsOptions(ConvertOptions):
-    """For the one function that converts every cohort: it offers all their options, and checks those of the one."""
+    """The options of the one function that converts every cohort. It offers all, and checks those of the one chosen."""
 
     @classmethod
     def declarations(cls) -> list[Declaration]:
+        """The options of all cohorts, each once."""
         found: dict[str, Declaration] = {}
         for kind in COHORTS.values():
             for declared in kind.options.declarations():
@@ -169,6 +170,7 @@ class AnyCohortsOptions(ConvertOptions):
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Any:
+        """The options of the cohort that `keywords` names, in that cohort's own class."""
         if (kind := COHORTS.get(str(keywords["cohort"]).lower())) is None:
             raise UserError(f"There is no cohort '{keywords['cohort']}'. Choose from: {', '.join(COHORTS)}.")
         return kind.options.from_keywords(keywords)

@@ -23,6 +23,7 @@ _MASK_FOLDERS = ("masks", "mask", "labels", "label")
 
 
 def convert_patches(options: PatchOptions) -> Converted:
+    """Converts a folder of images with masks, and makes five folds."""
     with drafting(options, options.source, options.masks or options.source) as draft:
         cohort = write_patches(draft, options)
         cohort.cross_validate(options.seed)
@@ -72,7 +73,7 @@ def _pair(source: Path, masks: Path | None) -> tuple[Pairing, list[tuple[str, st
 
 
 def check_files(pairing: Pairing, options: MaskOptions) -> MaskReader:
-    """Refuses with every problem of every image and mask at once."""
+    """Reads every image and mask, and returns the masks' reader. Refuses with all their problems at once."""
     problems = [
         *pairing.problems,
         *(FileError(mask, "has no image of its name. Add it or remove the mask.") for mask in pairing.orphans),

@@ -15,6 +15,7 @@ _CREDIT = "TIGER WSIBULK: slides and annotations by the TIGER challenge's organi
 
 
 def convert_tiger(options: SlideOptions) -> Converted | Estimate:
+    """Converts WSIBULK's slides, with their tumour bulk as the one class."""
     root = subfolder(options.source, "wsibulk") or options.source
     bulk = subfolder(root, "annotations-tumor-bulk") or root
     folders = [options.annotations] if options.annotations else [subfolder(bulk, "masks"), subfolder(bulk, "xmls")]

@@ -31,6 +31,7 @@ _ONLY_FOR_SLIDES = (
 
 
 def convert_tumour_bulk(options: SlideOptions) -> Converted | Estimate:
+    """Converts CHTN or OSU, from annotated slides or from patches, whichever the folder holds."""
     source = options.source
     masks = options.annotations or subfolder(source, "masks")
     if masks and visible_files(masks, IMAGE_SUFFIXES) and _holds_patches(subfolder(source, "images") or source):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dataset_conversion.pipeline.cases import Case, case_files, instances_file, pixel_counts, write_instances
 from dataset_conversion.pipeline.cohort import Cohort
-from nnunet_ext.imaging.images import decode, resized_labels, write_png
+from nnunet_ext.imaging.images import read_labels, resized_labels, write_png
 from nnunet_ext.objects import borders, sizes
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import usable_cores
@@ -23,17 +23,22 @@ _FROM_PLAIN_MASKS = (
 
 
 def add_borders(dataset: Path, cohort: Cohort, originals: Path) -> None:
-    """Changes the cases' labels and `cohort`. The labels as they were go to `originals`, for a run that resumes."""
-    labels, classes = borders.labels_with_borders(cohort.labels), len(cohort.foreground_labels)
+    """Gives the rim of every object a border label, in the cases' files and in `cohort`.
+
+    The labels as they were go to `originals`, for a run that resumes.
+    """
+    labels = borders.labels_with_borders(cohort.labels)
+    classes = len(cohort.foreground_labels)
 
     def read(case: Case) -> tuple[borders.Mask, NDArray[np.uint16]]:
-        mask = decode(case_files(dataset, case.name)[1])[0][..., 0]
+        mask = read_labels(case_files(dataset, case.name)[1])
         if not instances_file(dataset, case.name).exists():
             write_instances(dataset, case.name, sizes.connected_areas(mask * (mask <= classes)))
-        return mask, resized_labels(decode(instances_file(dataset, case.name))[0][..., 0], mask.shape)
+        return mask, resized_labels(read_labels(instances_file(dataset, case.name)), mask.shape)
 
     def mark(width: int, case: Case) -> Case:
-        marked, file = borders.with_borders(*read(case), classes, width), case_files(dataset, case.name)[1]
+        marked = borders.with_borders(*read(case), classes, width)
+        _, file = case_files(dataset, case.name)
         file.replace(originals / file.name)
         write_png(file, marked)
         digest = hashlib.sha256(case.content.digest.encode() + marked.tobytes()).hexdigest()
@@ -44,13 +49,13 @@ def add_borders(dataset: Path, cohort: Cohort, originals: Path) -> None:
         cohort.warnings.append(_FROM_PLAIN_MASKS)
     training = [case for case in with_foreground if case.split == "train"] or with_foreground or cohort.cases
     # A dataset that extends another keeps its width.
-    if not isinstance(width := cohort.settings.get("border_pixels"), int):
+    width = cohort.settings.get("border_pixels")
+    if not isinstance(width, int):
         areas = np.concatenate([sizes.areas_of(read(case)[1]) for case in sizes.surveyed(training)])
         width = borders.border_width(sizes.typical_diameter(areas))
     originals.mkdir(exist_ok=True)
     with ThreadPoolExecutor(usable_cores()) as threads:
-        cohort.cases = list(
-            track(threads.map(partial(mark, width), cohort.cases), "Marking borders", len(cohort.cases))
-        )
+        marked = threads.map(partial(mark, width), cohort.cases)
+        cohort.cases = list(track(marked, "Marking borders", len(cohort.cases)))
     cohort.labels = labels
     cohort.settings["border_pixels"] = width

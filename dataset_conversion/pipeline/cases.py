@@ -26,14 +26,16 @@ class Content:
     image: str | None = None
 
     def count(self, label: int) -> int:
+        """The number of pixels with this label."""
         return self.pixel_counts[label] if label < len(self.pixel_counts) else 0
 
 
 @dataclass(frozen=True)
 class Case:
-    """`x` and `y` are level-0 pixels of `slide`. `extra` holds further manifest columns.
+    """An image with its labels: a tile of a slide, or a whole patch.
 
-    `weight` is the number of its slide's tiles that a scored one stands for.
+    `x` and `y` are level-0 pixels of `slide`. `weight` is the number of its slide's tiles that a scored one stands for.
+    `extra` holds further manifest columns.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Case:
     extra: dict[str, str] = field(default_factory=dict)
 
     def manifest_row(self) -> dict[str, object]:
+        """Its row of `manifest.csv`."""
         return {"case": self.name, **{column: getattr(self, column) for column in CASE_COLUMNS}, **self.extra}
 
 
@@ -59,11 +62,12 @@ def case_files(dataset: Path, name: str, split: Split = "train") -> tuple[Path, 
 
 
 def instances_file(dataset: Path, name: str) -> Path:
+    """The file in a draft that numbers a case's objects."""
     return case_file(dataset, "instances", name, "train")
 
 
 def write_instances(dataset: Path, name: str, instances: NDArray[Any]) -> None:
-    """Touching objects differ only by value, so object metrics need these masks, at their own size."""
+    """Writes the mask that numbers a case's objects, at its own size. Object metrics need it where objects touch."""
     if instances.max() > np.iinfo(np.uint16).max:
         raise UserError(f"The case {name} has more than 65,535 objects. Use smaller tiles or images.")
     file = instances_file(dataset, name)
@@ -72,13 +76,14 @@ def write_instances(dataset: Path, name: str, instances: NDArray[Any]) -> None:
 
 
 def write_case(dataset: Path, name: str, image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
-    """Writes among the training cases; publishing moves test cases to their own folders."""
+    """Writes a case's image and labels among the training cases. Publishing moves test cases to their own folders."""
     for path, pixels in zip(case_files(dataset, name), (image, labels), strict=True):
         write_png(path, pixels)
     return content_of(image, labels)
 
 
 def content_of(image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
+    """Hashes a case and counts its labels."""
     digest = hashlib.sha256(str(labels.shape).encode())
     for pixels in (image, labels):
         digest.update(np.ascontiguousarray(pixels).data)
@@ -86,4 +91,5 @@ def content_of(image: NDArray[np.uint8], labels: NDArray[np.uint8]) -> Content:
 
 
 def pixel_counts(labels: NDArray[np.uint8]) -> list[int]:
+    """The number of pixels with each label, up to the highest."""
     return [int(np.count_nonzero(labels == value)) for value in range(labels.max() + 1)]

@@ -17,7 +17,11 @@ Grouping = Literal["patient", "slide", "case"]
 
 @dataclass
 class Cohort:
-    """`labels` is nnU-Net's mapping, with background first. `skipped` pairs an input with the reason."""
+    """The cases of a dataset that is being made, with their folds and what the user is to be told.
+
+    `labels` is nnU-Net's mapping, with background first. `settings` are the converter's own; publishing adds those that
+    all have. `skipped` pairs an input with the reason.
+    """
 
     labels: dict[str, int]
     cases: list[Case]
@@ -38,21 +42,29 @@ class Cohort:
         return [value for name, value in self.labels.items() if value and name != IGNORE_NAME]
 
     def in_split(self, split: str) -> list[Case]:
+        """The training or the test cases."""
         return [case for case in self.cases if case.split == split]
 
+    def classes_in(self, cases: Sequence[Case]) -> dict[str, int]:
+        """The name and label of each class of which `cases` hold a pixel."""
+        held = {label for label in self.foreground_labels if any(case.content.count(label) for case in cases)}
+        return {name: label for name, label in self.labels.items() if label in held}
+
     def cross_validate(self, seed: int, count: int = splits.FOLD_COUNT) -> None:
-        """Folds over the training cases. A cohort of test cases alone gets none."""
+        """Makes folds of the training cases. A cohort of test cases alone gets none."""
         self._keep_copies_together()
         if training := self._members(self.in_split("train")):
             self.folds = splits.cross_validation(training, seed, f"{self.grouped_by}s", count)
 
     def continue_folds(self, held_out_by: Mapping[str, set[int]], count: int) -> None:
-        """Patients stay with the folds that held them out. Each new one goes to the fold with the least to score.
+        """Makes folds that go on from an earlier dataset's.
 
-        One with nothing to score trains in every fold.
+        Patients stay with the folds that held them out. Each new one goes to the fold with the least to score, and one
+        with nothing to score trains in every fold.
         """
         self._keep_copies_together()
-        training, folds_of = self.in_split("train"), dict(held_out_by)
+        training = self.in_split("train")
+        folds_of = dict(held_out_by)
         group_of = {case.patient: case.patient if case.patient in folds_of else self._group(case) for case in training}
         scored = Counter(group_of[case.patient] for case in training if case.role == "grid")
         loads = [sum(scored[group] for group in folds_of if fold in folds_of[group]) for fold in range(count)]
@@ -64,7 +76,8 @@ class Cohort:
         members = [splits.Member(case.name, group_of[case.patient], (), case.role == "grid") for case in training]
         held_out = ({group for group in scored if fold in folds_of[group]} for fold in range(count))
         self.folds = [splits.fold_of(members, groups) for groups in held_out]
-        if count > 1 and (spent := sorted(group for group in scored if not folds_of[group])):
+        spent = sorted(group for group in scored if not folds_of[group])
+        if spent and count > 1:
             self.warnings.append(f"{some_of(spent)} trained in every fold before, and so cannot be scored now.")
         if empty := [number for number, fold in enumerate(self.folds) if not fold["val"]]:
             raise UserError(
@@ -88,6 +101,7 @@ class Cohort:
             self.folds = [splits.fold_of(self._members(self.in_split("train")), validation)]
 
     def warn_of_weaknesses(self) -> None:
+        """Adds a warning for folds that may leak, and for each class that cannot be learnt or scored."""
         if self.grouped_by != "patient" and self.folds:
             self.warnings.append(
                 f"Folds are by {self.grouped_by}, not by patient. One patient's tissue may be on both sides, "
@@ -98,12 +112,13 @@ class Cohort:
             self.warnings.append(
                 f"{len(shared)} patients of the test set are in the training set too, so it is no test on new patients."
             )
-        found = {label for case in self.cases for label in self.foreground_labels if case.content.count(label)}
-        absent = [name for name, value in self.labels.items() if value in set(self.foreground_labels) - found]
+        present = self.classes_in(self.cases)
+        absent = [
+            name for name, label in self.labels.items() if label in self.foreground_labels and name not in present
+        ]
         if absent:
             self.warnings.append(f"No case holds a pixel of: {some_of(absent)}.")
         by_name = {case.name: case for case in self.cases}
-        present = {name: value for name, value in self.labels.items() if value in found}
         self.warnings += splits.about_lacking_classes(
             self.folds, present, lambda case, label: by_name[case].content.count(label) > 0
         )
@@ -134,11 +149,6 @@ class Cohort:
     def _members(self, cases: Sequence[Case]) -> list[splits.Member]:
         labels = self.foreground_labels
         return [
-            splits.Member(
-                case.name,
-                self._group(case),
-                [case.content.count(each) for each in labels],
-                case.role == "grid",
-            )
+            splits.Member(case.name, self._group(case), list(map(case.content.count, labels)), case.role == "grid")
             for case in cases
         ]

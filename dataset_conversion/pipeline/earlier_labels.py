@@ -11,7 +11,7 @@ from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.datasets.known_slides import KnownSlide, StoredTile
 from nnunet_ext.datasets.labelling_files import read_labelling
-from nnunet_ext.imaging.images import decode
+from nnunet_ext.imaging.images import read_labels
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.slides.geometry import Box, Frame, Resolution
 from nnunet_ext.slides.labelling import Labelling, Mark, Review, geometries_of, inside, joined_at_seams, outside
@@ -35,19 +35,22 @@ class EarlierLabels:
     has_borders: bool
 
     def labelling(self, size: Box, tissue: Tissue, ignore_label: int) -> Labelling:
-        """`size` is the slide's, in level-0 pixels."""
+        """The slide's marks and boxes as that dataset left them. `size` is the slide's, in level-0 pixels."""
         if self.file:
             return read_labelling(self.file)
         # Such a release cut a scored tile that held a model's outlines twice, and ignored those in the first.
         grid = [tile for tile in self.slide.tiles if tile.role == "grid"]
         sampled = [tile for tile in self.slide.tiles if tile.role != "grid"]
         record = self.slide.record
-        tracer = _Tracer(size, tissue, self._level0(tissue), ignore_label, self.has_borders)
+        # The resolution that its tiles were placed by.
+        level0 = Resolution(*record.mpp) if record else tissue.level0
+        tracer = _Tracer(size, tissue, level0, ignore_label, self.has_borders)
         marks = tracer.marks_of([*sampled, *grid])
         drafted = shapely.Polygon()
         if record and record.has_drafts:
             drafted = tracer.labelled_in(sampled).difference(tracer.labelled_in(grid))
-        index, boxes = shapely.STRtree(geometries_of(marks)), [box for box in shapely.get_parts(drafted) if box.area]
+        index = shapely.STRtree(geometries_of(marks))
+        boxes = [box for box in shapely.get_parts(drafted) if box.area]
         return Labelling(
             ignore_label,
             outside(marks, boxes),
@@ -59,12 +62,9 @@ class EarlierLabels:
 
     def grid(self, frame: Frame, side: int) -> dict[Box, float]:
         """The tiles that it was scored on, with their weights."""
-        grid, scale = (tile for tile in self.slide.tiles if tile.role == "grid"), (frame.scale_x, frame.scale_y)
+        grid = (tile for tile in self.slide.tiles if tile.role == "grid")
+        scale = frame.scale_x, frame.scale_y
         return {Box.at_level0(tile.corner, scale, side, side).overlap(frame.box): tile.weight for tile in grid}
-
-    def _level0(self, tissue: Tissue) -> Resolution:
-        """The resolution that its tiles were placed by."""
-        return Resolution(*self.slide.record.mpp) if self.slide.record else tissue.level0
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ class _Tracer:
 
     def marks_of(self, tiles: Sequence[StoredTile]) -> list[Mark]:
         """Each place is taken from the first tile that holds it. Glass needs no mark."""
-        layers, covered = [], shapely.Polygon()
+        layers = []
+        covered = shapely.Polygon()
         for tile in tiles:
             labels, frame, box = self._labels(tile)
             is_glass = (labels == 0) & ~self.tissue.within(frame, box, with_margin=True)
@@ -103,12 +104,12 @@ class _Tracer:
     @staticmethod
     def _objects(tile: StoredTile) -> NDArray[np.int32]:
         file = tile.file("instances")
-        return decode(file)[0][..., 0].astype(np.int32) if file.is_file() else np.zeros((1, 1), np.int32)
+        return read_labels(file).astype(np.int32) if file.is_file() else np.zeros((1, 1), np.int32)
 
 
 def stored_labels(tile: StoredTile, classes: int, has_borders: bool) -> NDArray[np.uint8]:
-    """Without borders, which are marked anew in each dataset."""
-    labels = decode(tile.existing_file("labels"))[0][..., 0]
+    """A stored tile's labels without borders, which are marked anew in each dataset."""
+    labels = read_labels(tile.existing_file("labels"))
     return without_borders(labels, classes) if has_borders else labels
 
 

@@ -40,9 +40,10 @@ from nnunet_ext.storage.names import matches_any
 
 
 class Extension:
+    """The dataset that `--extend` names, and what the new one takes over from it."""
+
     def __init__(self, earlier: RawDataset) -> None:
         self.earlier = earlier
-        self.settings = earlier.settings
         has_papers_tiles = earlier.has_guided_tiles or (earlier.protocol and earlier.protocol.fixes_tiles)
         if not earlier.manifest or not earlier.resolution or has_papers_tiles:
             raise FileError(
@@ -56,8 +57,8 @@ class Extension:
         self._patients = KnownPatients(earlier)
 
     def options(self, asked: SlideOptions) -> SlideOptions:
-        """Those of the earlier dataset, wherever the user left one open."""
-        settings, resolution = self.settings, self.earlier.resolution
+        """The options to convert with: the earlier dataset's, wherever the user left one open."""
+        settings, resolution = self.earlier.settings, self.earlier.resolution
         assert resolution
         fixed = {
             "mpp": settings.get("mpp") or resolution.x,
@@ -83,7 +84,7 @@ class Extension:
     def entries(
         self, found: Sequence[SlideEntry], inventory: Inventory, asked: SlideOptions, options: SlideOptions
     ) -> list[SlideEntry]:
-        """Those that are new or corrected, with their patients and splits. The others go to `inventory.skipped`."""
+        """The new and corrected slides, with their patients and splits. The others go to `inventory.skipped`."""
         entries = []
         for entry in found:
             if reason := self._why_passed_over(entry, asked):
@@ -113,11 +114,11 @@ class Extension:
         file = entry.file
         if entry.slide.annotation is None and not matches_any(file.names, asked.negative):
             return "kept as it was" if file.name in self._known else "has no annotation file, and is not --negative"
-        rounds, earlier_round = self._rounds_of(entry), self._round_that_gave(entry)
+        earlier_round = self._round_that_gave(entry)
         is_cut_anew = asked.mine or asked.override_mpp
         if earlier_round is None or is_cut_anew:
             return None
-        if earlier_round is not rounds[-1]:
+        if earlier_round is not self._rounds_of(entry)[-1]:
             return f"kept as it was: this file went into {earlier_round.dataset}, and a later round came after it"
         has_labels = asked.labels or asked.mask_labels
         is_read_anew = Reading.of(asked) != Reading() or has_labels or matches_any(file.names, asked.complete)
@@ -130,7 +131,7 @@ class Extension:
     def _round_that_gave(self, entry: SlideEntry) -> RoundRecord | None:
         """The last one that had the slide's present file."""
         annotation = entry.slide.annotation and digest_of([entry.slide.annotation])
-        return next((each for each in reversed(self._rounds_of(entry)) if each.annotation == annotation), None)
+        return next((past for past in reversed(self._rounds_of(entry)) if past.annotation == annotation), None)
 
     def continued(self, job: SlideJob, entry: SlideEntry) -> SlideJob:
         """The job, with what earlier rounds gave its slide. A file that a later round built on is not read again."""
@@ -173,16 +174,17 @@ class Extension:
             copied = threads.map(lambda row: self._copied(row, draft), rows)
             cohort.cases[:0] = track(copied, "Copying cases", len(rows))
         for name in self.earlier.slides.keys() - cohort.slides.keys():
-            self._copy_labelling(name, draft)
+            if file := self.earlier.labelling_file(name):
+                write_labelling(draft / LABELLINGS_FOLDER / file.name, read_labelling(file))
         cohort.slides = dict(sorted((self.earlier.slides | cohort.slides).items()))
         cohort.colours = self.earlier.section.get("colours") or cohort.colours
         cohort.settings["extends"] = self.earlier.folder.name
-        if "border_pixels" in self.settings:
-            cohort.settings["border_pixels"] = self.settings["border_pixels"]
+        if "border_pixels" in self.earlier.settings:
+            cohort.settings["border_pixels"] = self.earlier.settings["border_pixels"]
         if self._patients.other_names:
             cohort.settings[OTHER_PATIENT_NAMES] = self._patients.other_names
         if any("weight" not in row for row in rows) and self.earlier.is_tiled:
-            cohort.warnings.append("The tiles that nnunet-ext 0.1.0 cut have no weights, and can miss small lesions.")
+            cohort.warnings.append("The tiles that nnunet-ext 0.1.0 cut have no weights, and can miss small objects.")
         cohort.continue_folds(self._patients.held_out_by, len(self.earlier.folds))
         if cohort.folds:
             gains = {number: len(new.intersection(fold["train"])) for number, fold in enumerate(cohort.folds)}
@@ -210,14 +212,11 @@ class Extension:
         labels = stored_labels(tile, len(self.earlier.class_names), self.earlier.has_borders)
         return content_of(tile.image(), labels), labels
 
-    def _copy_labelling(self, slide: str, draft: Path) -> None:
-        if file := self.earlier.labelling_file(slide):
-            write_labelling(draft / LABELLINGS_FOLDER / file.name, read_labelling(file))
-
     def _copied(self, row: Mapping[str, str], draft: Path) -> Case:
         """Copies, not links, so that editing one dataset cannot change the other. Borders are marked again later."""
         tile = StoredTile.of(self.earlier.folder, row)
-        name, split, (content, labels) = tile.name, cast(Split, tile.split), self._content_of(tile)
+        name = tile.name
+        content, labels = self._content_of(tile)
         new_image, new_labels = case_files(draft, name)
         shutil.copyfile(tile.file("images"), new_image)
         write_png(new_labels, labels)
@@ -229,7 +228,7 @@ class Extension:
             content,
             row["patient"],
             row["slide"],
-            split,
+            cast(Split, tile.split),
             cast(Role, row["role"]),
             *tile.corner,
             *tile.resolution,

@@ -51,6 +51,7 @@ class Inventory:
 
 
 def take_inventory(source: Path, annotations: Path | None) -> Inventory:
+    """Finds the slides in `source` and pairs each with its annotation file."""
     found, folder = find_cohort(source, annotations)
     paired = find_annotations(found.slides, folder)
     refuse_all("Nothing was converted:", paired.problems)

@@ -10,13 +10,15 @@ from nnunet_ext.storage.names import identifier_key
 
 
 class KnownPatients:
-    """`other_names` has the dataset's name for each further one that a table has given a patient.
+    """An earlier dataset's patients, with their names and folds.
 
-    `held_out_by` has the folds that do not train on each training patient.
+    `other_names` has the dataset's name for each further one that a table has given a patient. `held_out_by` has the
+    folds that do not train on each training patient.
     """
 
     def __init__(self, dataset: RawDataset) -> None:
-        self._dataset, rows = dataset, dataset.manifest.values()
+        self._dataset = dataset
+        rows = dataset.manifest.values()
         self._patient_of = {row["slide"]: row["patient"] for row in rows}
         self._spelling = {identifier_key(patient): patient for patient in self._patient_of.values()}
         self.other_names = dataset.other_patient_names
@@ -32,7 +34,9 @@ class KnownPatients:
         spelt = {}
         for slide, name in patients_where_named(self._patient_of, table, pattern).items():
             spelt[identifier_key(name)] = name
-            stands_for[identifier_key(name)] |= {self._patient_of[slide], *filter(None, [self._known_as(name)])}
+            stands_for[identifier_key(name)].add(self._patient_of[slide])
+            if known := self._known_as(name):
+                stands_for[identifier_key(name)].add(known)
         refuse_all(
             f"{self._dataset.folder.name} has these patients in different folds or sets, so they cannot be one. "
             "Correct their names or, if those are right, convert all the slides anew:",
@@ -56,7 +60,7 @@ class KnownPatients:
         return self._known_as(name) or name
 
     def split_of(self, patient: str, slide: str, test_only: bool) -> Split:
-        """Where a new slide goes."""
+        """Whether a new slide is trained or tested on. It follows its patient."""
         is_trained_on = patient in self.held_out_by
         if test_only and is_trained_on:
             raise UserError(

@@ -9,7 +9,7 @@ import numpy as np
 from dataset_conversion.pipeline.cases import Case, case_files
 from dataset_conversion.pipeline.cohort import Cohort
 from nnunet_ext.imaging.colours import label_colours
-from nnunet_ext.imaging.images import decode, read_rgb
+from nnunet_ext.imaging.images import read_labels, read_rgb
 from nnunet_ext.imaging.overlays import data_url, labels_overlay
 from nnunet_ext.pages.rendering import write_page
 
@@ -17,12 +17,13 @@ _SAMPLE_COUNT = 12
 
 
 @dataclass(frozen=True)
-class Figure:
+class _Figure:
     url: str
     caption: str
 
 
 def write_overview(path: Path, title: str, cohort: Cohort, mpp: tuple[float, float] | None) -> None:
+    """Writes the page for the dataset in the same folder: its counts, warnings and sample overlays."""
     colours = label_colours(cohort.labels)
     total = _pixels(cohort.cases)
     classes = [
@@ -36,7 +37,7 @@ def write_overview(path: Path, title: str, cohort: Cohort, mpp: tuple[float, flo
         for name, value in cohort.labels.items()
     ]
     units = "Tiles" if cohort.slides else "Images"
-    slides = [Figure(record.picture, record.caption) for record in cohort.slides.values()]
+    slides = [_Figure(record.picture, record.caption) for record in cohort.slides.values()]
     galleries = {"Slides": slides, f"Sample {units.lower()}": _samples(path.parent, cohort)}
     write_page(
         path,
@@ -81,7 +82,7 @@ def _parts(cohort: Cohort) -> list[dict[str, object]]:
     ]
 
 
-def _samples(dataset: Path, cohort: Cohort) -> list[Figure]:
+def _samples(dataset: Path, cohort: Cohort) -> list[_Figure]:
     """Cases from the least to the most foreground, with at most one that has none."""
     labels = cohort.foreground_labels
     ranked = sorted(cohort.cases, key=lambda case: _pixels([case], labels) / _pixels([case]))
@@ -91,6 +92,6 @@ def _samples(dataset: Path, cohort: Cohort) -> list[Figure]:
     for index in np.unique(np.linspace(0, len(ranked) - 1, _SAMPLE_COUNT).round().astype(int)):
         case = ranked[index]
         image, mask = case_files(dataset, case.name, case.split)
-        picture = labels_overlay(read_rgb(image), decode(mask)[0][..., 0], cohort.labels, 384)
-        figures.append(Figure(data_url(picture), f"{case.name} ({case.split}, patient {case.patient})"))
+        picture = labels_overlay(read_rgb(image), read_labels(mask), cohort.labels, 384)
+        figures.append(_Figure(data_url(picture), f"{case.name} ({case.split}, patient {case.patient})"))
     return figures

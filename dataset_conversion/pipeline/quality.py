@@ -12,7 +12,7 @@ _BLACK = 15
 
 
 def quality_fault(image: NDArray[np.uint8]) -> str | None:
-    """The first criterion that the patch fails."""
+    """The first quality criterion that the patch fails, or None."""
     picture = Image.fromarray(image)
     grey = np.asarray(picture.convert("L"), dtype=np.float32)
     if grey.std() < 15:

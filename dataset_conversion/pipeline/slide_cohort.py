@@ -49,7 +49,7 @@ _LOCATION_BYTES, _MIN_LOCATIONS = 32, 10_000
 
 @dataclass(frozen=True)
 class Estimate:
-    """The result of a dry run."""
+    """The result of a dry run: the cases that would be made, and the disk space that they need."""
 
     cohort: Cohort
     raw_bytes: float
@@ -57,6 +57,7 @@ class Estimate:
 
 
 def convert_cohort(inventory: Inventory, asked: SlideOptions) -> Converted | Estimate:
+    """Checks the inventory's slides, cuts them into tiles, splits them and publishes the dataset."""
     earlier = None if asked.extend is None else RawDataset.with_id(asked.extend)
     extension = Extension(earlier) if earlier else None
     model = _held_out_model(asked.mine) if asked.mine else None
@@ -297,7 +298,8 @@ def _convert_all(
 ) -> dict[SlideFile, SlideResult]:
     """In the order of `jobs`. `failures` are of slides that never became a job."""
     outcomes = _run_all(convert_slide, jobs, options, "Converting slides")
-    results, failed = {}, list(failures)
+    results = {}
+    failed = list(failures)
     for file in (job.file for job in jobs):
         if isinstance(outcome := outcomes[file], UserError):
             failed.append(about_file(file.path, outcome))

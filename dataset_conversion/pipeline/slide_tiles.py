@@ -33,7 +33,6 @@ from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.images import encode_png
 from nnunet_ext.imaging.overlays import data_url, labels_overlay, outline_onto
-from nnunet_ext.objects.borders import Mask
 from nnunet_ext.segmentation.result_folders import MASK_FILE
 from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
 from nnunet_ext.slides.annotations.shapes import Annotations
@@ -53,11 +52,12 @@ _SIZE_SAMPLES = 4
 
 @dataclass(frozen=True)
 class SlideJob:
-    """With no `mpp` the slide keeps its own resolution, `level0`. With no `dataset` nothing is written.
+    """All that a worker needs to convert one slide.
 
-    `predicted` is the folder of a model's result for the slide, whose errors get sampled tiles. `earlier` is what the
-    slide has from earlier rounds. `round_name` is the dataset that is being made, which keeps the slide's labelling
-    if it is `extendable`. `content` is the slide's hash.
+    With no `mpp` the slide keeps its own resolution, `level0`. With no `dataset` nothing is written. `content` is the
+    slide's hash. `round_name` is the dataset that is being made, which keeps the slide's labelling if it is
+    `extendable`. `predicted` is the folder of a model's result for the slide, whose errors get sampled tiles. `earlier`
+    is what the slide has from earlier rounds.
     """
 
     source: LabelSource
@@ -85,7 +85,7 @@ class SlideJob:
 
 @dataclass
 class SlideResult:
-    """`cases` have the slide as their patient.
+    """What converting one slide gave. Its `cases` have the slide as their patient.
 
     `png_bytes` is what a pixel takes on disk, measured in dry runs. `colours` are those its labels were drawn in.
     """
@@ -103,17 +103,17 @@ _RECORD = TypeAdapter(SlideResult)
 
 
 def convert_slide(job: SlideJob) -> SlideResult:
-    annotated = job.source.slide
-    files = [*annotated.file.files, *filter(None, [annotated.annotation, job.predicted and job.predicted / MASK_FILE])]
-    stamps = file_stamps([*files, *job.source.outline_files])
+    """Cuts a slide into cases, unless an interrupted run has done so from the same inputs."""
+    prediction = job.predicted and job.predicted / MASK_FILE
+    files = [*job.file.files, job.source.slide.annotation, prediction, *job.source.outline_files]
+    stamps = file_stamps([file for file in files if file])
     key = reuse_key(replace(job, dataset=None, threads=0), stamps, version("nnunet-ext"))
-    with annotated.file.open() as slide:
+    with job.file.open() as slide:
         if job.dataset is None:
             return _convert(job, slide, key)
         record = job.dataset.parent / f"{job.safe_name}.json"
-        earlier = _finished(record, key, job.dataset)
-        if earlier is not None:
-            return earlier
+        if finished := _finished(record, key, job.dataset):
+            return finished
         record.unlink(missing_ok=True)
         result = _convert(job, slide, key)
     write_text(record, _RECORD.dump_json(result).decode())
@@ -131,7 +131,7 @@ def _finished(record: Path, key: str, dataset: Path) -> SlideResult | None:
 
 
 def survey_slide(job: SlideJob) -> SlideRecord:
-    """What converting it would record, without its tiles."""
+    """What converting a slide would record, without cutting its tiles."""
     with job.file.open() as slide:
         tissue = find_tissue(slide, job.level0)
         return _record_of(job, slide, tissue, _loaded(job, slide, tissue))
@@ -143,7 +143,8 @@ def _loaded(job: SlideJob, slide: Slide, tissue: Tissue) -> LoadedLabels:
     earlier = job.earlier.labelling(slide.box, tissue, source.classes.ignore_label) if job.earlier else None
     loaded = source.load(slide, tissue, earlier)
     labelling = loaded.labels.labelling
-    old_runs, old_boxes = (earlier.runs, len(earlier.reviews)) if earlier else (frozenset(), 0)
+    old_runs = earlier.runs if earlier else frozenset()
+    old_boxes = len(earlier.reviews) if earlier else 0
     # A dataset of 0.2.0 does not say how many runs its corrections have met.
     are_runs_known = not (old_boxes and job.earlier and job.earlier.file is None)
     if len(labelling.runs - old_runs) > 1 and len(labelling.reviews) > old_boxes and are_runs_known:
@@ -166,7 +167,8 @@ def _frame_of(job: SlideJob, slide: Slide) -> Frame:
 
 def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels) -> SlideRecord:
     annotated, labels, frame = job.source.slide, loaded.labels, tissue.frame
-    on_tissue, pixel = labels.rasterize(frame, frame.box)[tissue.mask], frame.resolution(job.level0).pixel_mm2
+    on_tissue = labels.rasterize(frame, frame.box)[tissue.mask]
+    pixel = frame.resolution(job.level0).pixel_mm2
     background, ignored = (np.count_nonzero(on_tissue == label) * pixel for label in (0, labels.ignore_label))
     is_declared = (
         annotated.annotation is None or labels.region is not None or labels.is_partial or job.source.is_complete
@@ -203,15 +205,16 @@ def _record_of(job: SlideJob, slide: Slide, tissue: Tissue, loaded: LoadedLabels
 
 
 def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
-    slide_name, level0 = job.file.name, job.level0
-    frame, tissue = _frame_of(job, slide), find_tissue(slide, level0)
+    slide_name = job.file.name
+    frame = _frame_of(job, slide)
+    tissue = find_tissue(slide, job.level0)
     loaded = _loaded(job, slide, tissue)
     labels = loaded.labels
     result = SlideResult(key, _record_of(job, slide, tissue, loaded), notes=loaded.notes, warnings=loaded.warnings)
     result.colours = _colours_by_label(loaded.annotations, job.source.classes)
     if not tissue.mask.any():
         result.warnings.append(f"No tissue was found on {slide_name}.")
-    if tiny := sum(lesion.area < frame.scale_x * frame.scale_y for lesion in labels.lesions):
+    if tiny := sum(polygon.area < frame.scale_x * frame.scale_y for polygon in labels.lesions):
         result.notes.append(f"{tiny} outlines are smaller than a pixel")
     if job.dataset and job.extendable:
         result.record.labelling = f"{job.safe_name}.json.gz"
@@ -228,12 +231,11 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     grid = list(weights)
     errors = worst_places(job.predicted, labels, frame, job.rules.side) if job.predicted else []
     sampled = tiler.sampled(grid, generator, errors) if job.split == "train" and not is_guided else []
-    resolution = frame.resolution(level0)
 
-    def cut(tile: tuple[Box, Role]) -> Case | str:
+    def cut(box: Box, role: Role) -> Case | str:
         """The case, or why the tile is dropped."""
-        (box, role), corner = tile, frame.extent(tile[0])
-        mask, name = labels.rasterize(frame, box), f"{job.safe_name}_x{box.left}_y{box.top}"
+        name = f"{job.safe_name}_x{box.left}_y{box.top}"
+        mask = labels.rasterize(frame, box)
         if mask.min() == labels.ignore_label:
             return "nothing annotated"
         if role == "grid" and labels.labelling.has_drafts:
@@ -244,12 +246,16 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
         if role == "sampled" and box in weights:
             name += "_draft"
         image = slide.read(frame, box) if job.dataset or job.quality_filter else np.empty(0, np.uint8)
-        is_spared = not job.quality_filter or ((mask > 0) & (mask < labels.ignore_label)).any()
-        if not is_spared and (fault := quality_fault(image)):
+        is_class = (mask > 0) & (mask < labels.ignore_label)
+        if job.quality_filter and not is_class.any() and (fault := quality_fault(image)):
             return fault
         content = write_case(job.dataset, name, image, mask) if job.dataset else content_of(image, mask)
-        if job.dataset:
-            _write_objects(job, labels, frame, box, mask, name)
+        if job.dataset and job.keeps_objects and labels.labelling.tells_objects_apart:
+            write_instances(job.dataset, name, labels.rasterize_objects(frame, box) * is_class)
+        elif job.dataset:
+            # An interrupted run with other options may have left one.
+            instances_file(job.dataset, name).unlink(missing_ok=True)
+        corner = frame.extent(box)
         return Case(
             name,
             content,
@@ -259,29 +265,30 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
             role,
             round(corner.left),
             round(corner.top),
-            *resolution,
+            *frame.resolution(job.level0),
             weight=weights[box] if role == "grid" else 1.0,
             extra={"slide_pixels": result.record.pixels, "slide_content": result.record.content or ""},
         )
 
     # A scored tile leaves out what a model drafted, so a second one, which only trains, has that too.
-    drafted = [*tiler.on_boxes(), *(grid if labels.labelling.is_drafted else ())] if job.split == "train" else []
+    drafted = []
+    if job.split == "train":
+        drafted = tiler.on_boxes() + (grid if labels.labelling.is_drafted else [])
     tiles: list[tuple[Box, Role]] = [(box, "grid") for box in grid]
     tiles += [(box, "sampled") for box in dict.fromkeys([*sampled, *drafted])]
     with ThreadPoolExecutor(job.threads) as pool:
-        outcomes = list(pool.map(cut, tiles))
+        outcomes = list(pool.map(lambda tile: cut(*tile), tiles))
     kept = [(outcome, box) for outcome, (box, _) in zip(outcomes, tiles, strict=True) if isinstance(outcome, Case)]
     result.cases = [case for case, _ in kept]
     roles = Counter(case.role for case in result.cases)
     on_grid = f"{roles['grid']} of {len(full_grid)} grid tiles, {roles['sampled']} sampled"
     result.notes.insert(0, f"{roles['grid']} tiles guided by the outlines" if is_guided else on_grid)
-    result.notes += [
-        f"{count} dropped: {why}" for why, count in Counter(o for o in outcomes if isinstance(o, str)).items()
-    ]
+    dropped = Counter(outcome for outcome in outcomes if isinstance(outcome, str))
+    result.notes += [f"{count} dropped: {why}" for why, count in dropped.items()]
     if not full_grid:
         result.notes.append("no tile holds enough tissue" if tiler.tissue.mask.any() else "no tissue was found")
     if len(sampled) > job.rules.sampled_limit:
-        result.notes.append("the limit on sampled tiles was passed to keep every lesion")
+        result.notes.append("the limit on sampled tiles was passed to keep every object")
     if job.predicted:
         result.notes.append(f"the model errs at {len(errors)} places")
     result.record.caption = f"{slide_name}: {'; '.join(result.notes)}"
@@ -290,7 +297,7 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     elif kept:
         step = math.ceil(len(kept) / _SIZE_SAMPLES)
         samples = [slide.read(frame, box) for _, box in kept[::step]]
-        result.png_bytes = 3 * sum(len(encode_png(each)) for each in samples) / sum(each.size for each in samples)
+        result.png_bytes = 3 * sum(len(encode_png(tile)) for tile in samples) / sum(tile.size for tile in samples)
     return result
 
 
@@ -303,22 +310,13 @@ def _colours_by_label(annotations: Annotations, classes: ClassMap) -> dict[int, 
     return colours
 
 
-def _write_objects(job: SlideJob, labels: SlideLabels, frame: Frame, box: Box, mask: Mask, name: str) -> None:
-    assert job.dataset
-    if job.keeps_objects and labels.labelling.tells_objects_apart:
-        is_class = (mask > 0) & (mask < labels.ignore_label)
-        write_instances(job.dataset, name, labels.rasterize_objects(frame, box) * is_class)
-    else:
-        # An interrupted run with other options may have left one.
-        instances_file(job.dataset, name).unlink(missing_ok=True)
-
-
 def _picture(slide: Slide, tiler: Tiler, classes: ClassMap, tiles: list[tuple[Case, Box]]) -> str:
     frame, thumbnail = tiler.tissue.sharp_view(slide, _PICTURE_SIDE)
     labels = tiler.labels.rasterize(frame, frame.box)
     picture = labels_overlay(thumbnail, labels, classes.labels(with_ignore=True), _PICTURE_SIDE)
     outline_onto(picture, tiler.tissue.mask, _TISSUE_COLOUR)
-    whole, draw = tiler.frame.extent(tiler.frame.box), ImageDraw.Draw(picture)
+    whole = tiler.frame.extent(tiler.frame.box)
+    draw = ImageDraw.Draw(picture)
     for case, box in tiles:
         corners = Extent(*(side * picture.width / whole.right for side in tiler.frame.extent(box)))
         draw.rectangle(corners, outline=_TILE_COLOURS[case.role], width=2)

@@ -8,9 +8,13 @@ from nnunet_ext.errors import UserError, some_of
 
 
 def refuse_if_ambiguous(records: Collection[SlideRecord]) -> None:
-    """For several classes. Negative slides and regions of interest say for themselves what is background."""
+    """Refuses outlines of several classes that leave most tissue unmarked.
+
+    Negative slides and regions of interest say for themselves what is background.
+    """
     undeclared = [record.tissue for record in records if record.tissue.unmarked]
-    unmarked, total = sum(each.unmarked for each in undeclared), sum(each.total for each in undeclared)
+    unmarked = sum(use.unmarked for use in undeclared)
+    total = sum(use.total for use in undeclared)
     if 2 * unmarked > total:
         raise UserError(
             f"The outlines of several classes leave {unmarked / total:.0%} of the tissue unmarked, and it is unclear "
@@ -20,13 +24,12 @@ def refuse_if_ambiguous(records: Collection[SlideRecord]) -> None:
 
 
 def refuse_if_nothing_to_tell_apart(cohort: Cohort) -> None:
-    """Glass does not count: a model that has seen one class and glass takes all tissue for that class."""
+    """Refuses a cohort that teaches only one kind of tissue.
+
+    Glass does not count: a model that has seen one class and glass takes all tissue for that class.
+    """
     training = cohort.in_split("train")
-    found = [
-        name
-        for name, label in cohort.labels.items()
-        if label in cohort.foreground_labels and any(case.content.count(label) for case in training)
-    ]
+    found = list(cohort.classes_in(training))
     slides = {case.slide for case in training}
     has_background = any(name not in cohort.slides or cohort.slides[name].tissue.background for name in slides)
     if training and len(found) + has_background < 2:
@@ -37,11 +40,14 @@ def refuse_if_nothing_to_tell_apart(cohort: Cohort) -> None:
 
 
 def describe_tissue(records: Collection[SlideRecord]) -> list[str]:
+    """A note on how much tissue is taught as background and how much is ignored, if there is any."""
     uses = [record.tissue for record in records]
-    if not (total := sum(each.total for each in uses)):
+    total = sum(use.total for use in uses)
+    if not total:
         return []
-    background, ignored = sum(each.background for each in uses) / total, sum(each.ignored for each in uses) / total
+    background = sum(use.background for use in uses) / total
+    ignored = sum(use.ignored for use in uses) / total
     note = f"Of {total:,.1f} mm2 of tissue, {background:.0%} is taught as background and {ignored:.0%} is ignored."
-    if any(each.unmarked for each in uses):
+    if any(use.unmarked for use in uses):
         note += " If the outlines are only examples, convert again with --unlabelled ignore."
     return [note]

@@ -51,6 +51,8 @@ def _not_written_by_us(folder: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Converted:
+    """A finished dataset, as `convert` returns it."""
+
     folder: Path
     cohort: Cohort
 

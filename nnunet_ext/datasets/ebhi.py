@@ -12,10 +12,12 @@ _CASE_NUMBER = re.compile(r"[A-Za-z]*(\d+)-")
 
 
 def root_of(source: Path) -> Path:
+    """The folder that holds the diagnoses, from it or from its parent."""
     return subfolder(source, "ebhi-seg") or source
 
 
 def case_number(image: Path) -> str:
+    """The number in an image's name that we take for its case."""
     found = _CASE_NUMBER.match(image.name)
     if not found:
         raise FileError(image, "is not named like GT2001837-1-400-001.png, so its case is unknown. Move it away.")

@@ -12,16 +12,19 @@ VARIABLES = (RAW, PREPROCESSED, RESULTS)
 
 
 def is_set(variable: str) -> bool:
+    """Whether one of nnU-Net's variables names a folder."""
     return bool(os.environ.get(variable))
 
 
 def root(variable: str) -> Path:
+    """The folder that one of nnU-Net's variables names. Refuses if it is not set."""
     if not is_set(variable):
         raise UserError(f"The variable {variable} is not set. Set it with: export {variable}=/path/to/{variable}")
     return Path(os.environ[variable])
 
 
 def dataset_prefix(dataset_id: int) -> str:
+    """What a dataset's folder begins with, as in `Dataset007`."""
     return f"Dataset{dataset_id:03d}"
 
 
@@ -32,6 +35,7 @@ def folders_with_id(dataset_id: int) -> list[Path]:
 
 
 def dataset_name(dataset_id: int) -> str:
+    """The folder name of the dataset with this ID. Refuses if there is none, or several."""
     found = folders_with_id(dataset_id)
     names = {folder.name for folder in found}
     if not names:

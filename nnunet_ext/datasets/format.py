@@ -28,16 +28,16 @@ def our_section(content: dict[str, Any], source: Path | str, version: int = FORM
 
 
 def has_borders(dataset_json: dict[str, Any]) -> bool:
-    """Whether it was converted with `--borders`. The name of a label would not tell."""
+    """Whether a dataset was converted with `--borders`. The name of a label would not tell."""
     return bool(our_section(dataset_json, DESCRIPTION_FILE).get("settings", {}).get("borders"))
 
 
 def median_resolution(dataset_json: dict[str, Any]) -> Resolution | None:
-    """Of the training cases."""
+    """The median resolution of a dataset's training cases, if it records one."""
     section = our_section(dataset_json, DESCRIPTION_FILE)
     return Resolution(section["mpp_x"], section["mpp_y"]) if section.get("mpp_x") else None
 
 
 def data_hash(dataset_json: dict[str, Any]) -> str | None:
-    """None for datasets that other tools wrote."""
+    """The hash of a dataset's labels, cases and folds. None for datasets that other tools wrote."""
     return our_section(dataset_json, DESCRIPTION_FILE).get("hash")

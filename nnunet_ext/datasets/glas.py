@@ -15,11 +15,13 @@ FILE_NAME = re.compile(r"(?P<part>train|testa|testb)_(?P<number>\d+)(?P<mask>_an
 
 
 def images_in(source: Path) -> list[Path]:
+    """The files under `source` that are named like GlaS images, without their masks."""
     files = visible_files(source, IMAGE_SUFFIXES, recursive=True)
     return [path for path in files if (found := FILE_NAME.fullmatch(path.stem)) and not found["mask"]]
 
 
 def grade_table(source: Path) -> Path | None:
+    """The release's `Grade.csv`, anywhere under `source`."""
     tables = visible_files(source, frozenset({".csv"}), recursive=True)
     return next((path for path in tables if path.stem.lower() == "grade"), None)
 

@@ -38,14 +38,17 @@ class StoredTile:
 
     @classmethod
     def of(cls, dataset: Path, row: Mapping[str, str]) -> "StoredTile":
+        """The tile that a row of the dataset's manifest describes."""
         resolution = Resolution(float(row["mpp_x"]), float(row["mpp_y"]))
-        corner, weight = (int(row["x"]), int(row["y"])), float(row.get("weight") or 1)
-        return cls(dataset, row["case"], row["split"], row["role"], corner, resolution, weight)
+        corner = int(row["x"]), int(row["y"])
+        return cls(dataset, row["case"], row["split"], row["role"], corner, resolution, float(row.get("weight") or 1))
 
     def file(self, kind: str) -> Path:
+        """Its file among the images, labels or instances."""
         return case_file(self.dataset, kind, self.name, self.split)
 
     def existing_file(self, kind: str) -> Path:
+        """As `file`, but refuses a dataset that has lost it."""
         if not self.file(kind).is_file():
             raise FileError(
                 self.dataset, f"has lost the files of {self.name}. Restore them, or convert the slides anew."
@@ -53,6 +56,7 @@ class StoredTile:
         return self.file(kind)
 
     def image(self) -> Pixels:
+        """Its RGB pixels."""
         return read_rgb(self.existing_file("images"))
 
     def placed(self, slide: Box, level0: Resolution, shape: tuple[int, ...]) -> tuple[Frame, Box]:
@@ -88,24 +92,24 @@ class KnownSlide:
 
     @cached_property
     def _probe(self) -> tuple[StoredTile, Box, Pixels] | None:
-        """A small piece of tissue, with which most other slides are ruled out quickly."""
-        pieces = []
+        """A small crop of tissue, with which most other slides are ruled out quickly."""
+        crops = []
         for tile in evenly(self.tiles, _PROBED_TILES):
             image = tile.image()
             whole = Box(0, 0, image.shape[1], image.shape[0])
-            pieces += [(tile, box, image[box.within(whole)]) for box in evenly(list(whole.tiles(_PROBE_SIDE)), 16)]
-        stained = [piece for piece in pieces if np.std(piece[2], axis=(0, 1)).max() >= _MIN_CONTRAST]
+            crops += [(tile, box, image[box.within(whole)]) for box in evenly(list(whole.tiles(_PROBE_SIDE)), 16)]
+        stained = [crop for crop in crops if np.std(crop[2], axis=(0, 1)).max() >= _MIN_CONTRAST]
         if not stained:
             return None
-        tile, box, pixels = max(stained, key=lambda piece: texture_of(piece[2]))
+        tile, box, pixels = max(stained, key=lambda crop: texture_of(crop[2]))
         return tile, box, pixels.copy()
 
     def _probe_matches(self, slide: Slide, level0: Resolution) -> bool:
         if self._probe is None:
             return False
-        tile, part, pixels = self._probe
+        tile, crop, pixels = self._probe
         frame, box = tile.placed(slide.box, level0, pixels.shape)
-        return _shows(slide, frame, Box(box.left + part.left, box.top + part.top, part.width, part.height), pixels)
+        return _shows(slide, frame, Box(box.left + crop.left, box.top + crop.top, crop.width, crop.height), pixels)
 
     def _tiles_match(self, slide: Slide, level0: Resolution) -> bool:
         images = ((tile, tile.image()) for tile in evenly(self.tiles, _COMPARED_TILES))
@@ -119,7 +123,7 @@ def _shows(slide: Slide, frame: Frame, box: Box, pixels: Pixels) -> bool:
 
 
 def known_slides(dataset: RawDataset) -> dict[str, KnownSlide]:
-    """By name, those that gave it a tile."""
+    """The slides that gave a dataset a tile, by name."""
     tiles = defaultdict(list)
     for row in dataset.manifest.values():
         tiles[row["slide"]].append(StoredTile.of(dataset.folder, row))

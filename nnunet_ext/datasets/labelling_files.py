@@ -36,6 +36,7 @@ _PLAIN_FIELDS = ("ignore_label", "is_exhaustive", "is_partial", "is_drafted", "t
 
 
 def write_labelling(path: Path, labelling: Labelling) -> None:
+    """Stores a slide's labelling. Equal labellings give equal bytes."""
     stored = _Stored(
         **{name: getattr(labelling, name) for name in _PLAIN_FIELDS},
         runs=sorted(labelling.runs),
@@ -49,6 +50,7 @@ def write_labelling(path: Path, labelling: Labelling) -> None:
 
 
 def read_labelling(path: Path) -> Labelling:
+    """Reads what `write_labelling` stored, or refuses a damaged file."""
     try:
         stored = _Stored.model_validate_json(gzip.decompress(path.read_bytes()))
     except (OSError, EOFError, zlib.error, ValidationError) as error:

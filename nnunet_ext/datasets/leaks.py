@@ -15,7 +15,7 @@ from nnunet_ext.storage.names import identifier_key
 
 def with_trained_pixels(training: RawDataset, other: RawDataset, cases: Sequence[Reference]) -> set[str]:
     """Those of the `other` dataset's `cases` that are a training image, or of a training slide at any resolution."""
-    slides = {each for case in training.training_images for each in training.slide_hashes(case)}
+    slides = {digest for case in training.training_images for digest in training.slide_hashes(case)}
     images = set(_pixel_digests(list(training.training_images.values()))) - {None}
     digests = _pixel_digests([case.images[0] for case in cases])
     return {
@@ -32,7 +32,7 @@ def _pixel_digests(images: Sequence[Path]) -> list[str | None]:
 
 
 def of_trained_patients(training: RawDataset, other: RawDataset, cases: Sequence[Reference]) -> set[str]:
-    """Empty unless both datasets name their patients."""
+    """Those of the `other` dataset's `cases` whose patient was trained on. Empty unless both name their patients."""
     if any(dataset.section.get("grouped_by") != "patient" for dataset in (training, other)):
         return set()
     trained = {identifier_key(row["patient"]) for row in training.manifest.values() if row["split"] == "train"}

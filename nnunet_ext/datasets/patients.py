@@ -71,7 +71,7 @@ def _read_groups(table: Groups) -> tuple[str, dict[str, str]]:
 def _from_table(files: Mapping[str, Sequence[str]], table: Groups) -> dict[str, str]:
     source, listed = _read_groups(table)
     patients = {
-        name: next((listed[identifier_key(each)] for each in names if identifier_key(each) in listed), "")
+        name: next((listed[key] for key in map(identifier_key, names) if key in listed), "")
         for name, names in files.items()
     }
     if missing := [name for name, patient in patients.items() if not patient]:

@@ -56,10 +56,13 @@ class Reference:
 
 @dataclass(frozen=True)
 class RawDataset:
+    """A dataset's folder in `$nnUNet_raw`. Its files are read when first needed."""
+
     folder: Path
 
     @classmethod
     def with_id(cls, dataset_id: int) -> "RawDataset":
+        """The dataset with this nnU-Net ID."""
         return cls(folders.root(folders.RAW) / folders.dataset_name(dataset_id))
 
     @cached_property
@@ -98,7 +101,7 @@ class RawDataset:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The converter's."""
+        """The settings that the converter recorded."""
         return dict(self.section.get("settings", {}))
 
     @property
@@ -126,12 +129,12 @@ class RawDataset:
         return read_slide_records(self.folder)
 
     def labelling_file(self, slide: str) -> Path | None:
-        """None where the dataset keeps no more of the slide than its tiles."""
+        """The file of a slide's marks and boxes. None where the dataset keeps only its tiles."""
         record = self.slides.get(slide)
         return self.folder / LABELLINGS_FOLDER / record.labelling if record and record.labelling else None
 
     def slide_hashes(self, case: str) -> tuple[str, ...]:
-        """Those of the slide that a case was cut from. Copies of the slide share at least one."""
+        """The hashes of the slide that a case was cut from. Copies of the slide share at least one."""
         row = self.manifest.get(case, {})
         return tuple(filter(None, (row.get("slide_pixels"), row.get("slide_content"))))
 
@@ -187,7 +190,8 @@ class RawDataset:
         has_instances = instances.is_dir()
         references = []
         for path in paths:
-            name, row = path.stem, self.manifest.get(path.stem, {})
+            name = path.stem
+            row = self.manifest.get(name, {})
             references.append(
                 Reference(
                     name,
@@ -211,6 +215,7 @@ class RawDataset:
         return {path.name.removesuffix(ending): path for path in sorted(self.folder.glob(f"imagesTr/[!.]*{ending}"))}
 
     def in_split(self, split: str) -> list[Reference]:
+        """The training or the test cases that can be scored."""
         return [reference for reference in self.references if reference.split == split]
 
 
@@ -221,7 +226,7 @@ def read_channels(images: Sequence[Path]) -> NDArray[np.uint8]:
 
 
 def images_stamp(references: Sequence[Reference]) -> str:
-    """Changes when an image is added, removed or replaced."""
+    """A hash that changes when an image is added, removed or replaced."""
     digest = hashlib.sha256()
     for reference in references:
         digest.update(json.dumps([reference.name, reference.resolution]).encode())

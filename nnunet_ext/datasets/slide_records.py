@@ -26,6 +26,7 @@ class Reading(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, options: AnnotationOptions) -> "Reading":
+        """Picks them out of a command's options."""
         return cls(**{name: getattr(options, name) for name in cls.model_fields})
 
     def under(self, options: Group) -> Group:
@@ -51,9 +52,10 @@ class RoundRecord(BaseModel):
 
 
 class SlideRecord(BaseModel):
-    """`annotation`, `pixels` and `content` are hashes. `picture` and `caption` are the slide's in the overview.
+    """How one slide of a dataset was read, and what it gave.
 
-    `size` is in level-0 pixels, and `labelling` is a file's name. Version 1 lacks those, `content` and `rounds`.
+    `annotation`, `pixels` and `content` are hashes. `picture` and `caption` are the slide's in the overview. `size` is
+    in level-0 pixels, and `labelling` is a file's name. Version 1 lacks `size`, `labelling`, `content` and `rounds`.
     Versions 1 and 2 lack `glass`.
     """
 
@@ -77,17 +79,19 @@ class SlideRecord(BaseModel):
 
     @property
     def hashes(self) -> tuple[str, ...]:
-        """Copies of the slide share at least one."""
+        """The slide's hashes. Its copies share at least one."""
         return tuple(filter(None, (self.pixels, self.content)))
 
 
 class SlideRecords(BaseModel):
+    """The content of `slides.json`."""
+
     format_version: Literal[1, 2, 3] = 3
     slides: dict[str, SlideRecord] = {}
 
 
 def read_slide_records(dataset: Path) -> dict[str, SlideRecord]:
-    """Empty for a dataset of patches, or one that release 0.1.0 made."""
+    """A dataset's slides by name. Empty for a dataset of patches, or one that release 0.1.0 made."""
     file = dataset / SLIDES_FILE
     try:
         records = SlideRecords.model_validate(read_json(file)) if file.is_file() else SlideRecords()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,8 @@ class Member:
 
 
 class Fold(TypedDict):
+    """The names of one fold's cases, as in nnU-Net's `splits_final.json`."""
+
     train: list[str]
     val: list[str]
 
@@ -74,6 +76,7 @@ def _place(
 
 
 def fold_of(members: Sequence[Member], validation_groups: set[str]) -> Fold:
+    """The fold that holds out these groups."""
     return Fold(
         train=sorted(member.case for member in members if member.group not in validation_groups),
         val=sorted(member.case for member in members if member.group in validation_groups and member.scored),
@@ -81,8 +84,9 @@ def fold_of(members: Sequence[Member], validation_groups: set[str]) -> Fold:
 
 
 def cross_validation(members: Sequence[Member], seed: int, unit: str, count: int = FOLD_COUNT) -> list[Fold]:
-    """A group with nothing to score is held out by no fold."""
-    parts, scored = partition(members, [1] * count, seed, unit), {member.group for member in members if member.scored}
+    """Makes `count` balanced folds. A group with nothing to score is held out by none."""
+    parts = partition(members, [1] * count, seed, unit)
+    scored = {member.group for member in members if member.scored}
     return [fold_of(members, {group for group in scored if parts[group] == fold}) for fold in range(count)]
 
 
@@ -93,25 +97,21 @@ def about_lacking_classes(
 
     `holds` says whether a case has a label.
     """
+
+    def without(label: int, side: Literal["train", "val"]) -> list[int]:
+        return [number for number, fold in enumerate(folds) if not any(holds(case, label) for case in fold[side])]
+
     warnings = []
     for name, label in classes.items():
-        unlearnt = [
-            number for number, fold in enumerate(folds) if not any(holds(case, label) for case in fold["train"])
-        ]
-        unscored = [
-            number
-            for number, fold in enumerate(folds)
-            if are_scored and not any(holds(case, label) for case in fold["val"])
-        ]
-        if unlearnt:
+        if unlearnt := without(label, "train"):
             warnings.append(f"{_named(unlearnt)} cannot learn {name}: no training case has any.")
-        if unscored:
+        if are_scored and (unscored := without(label, "val")):
             warnings.append(f"{_named(unscored)} cannot score {name}: no validation case has any.")
     return warnings
 
 
 def about_gains(gains: Mapping[int, int]) -> str:
-    """`gains` has the number of new training tiles of each fold."""
+    """A note on how many new training tiles each fold gains."""
     return "New tiles to train on: " + ", ".join(f"{count} in fold {fold}" for fold, count in gains.items()) + "."
 
 

@@ -16,19 +16,17 @@ ANY_OTHER = "*"
 EXCLUSION_NAME = "Exclusion"
 # The class of a region in which a person has corrected a model's outlines.
 REVIEWED_NAME = "Reviewed"
-_UNLESS_STATED: dict[str, Meaning] = {
-    EXCLUSION_NAME.lower(): 0,
-    REVIEWED_NAME.lower(): "roi",
-}
+_UNLESS_STATED: dict[str, Meaning] = {EXCLUSION_NAME.lower(): 0, REVIEWED_NAME.lower(): "roi"}
 _WORDS: dict[str, Meaning] = {"ignore": "ignore", "roi": "roi", "skip": "skip", BACKGROUND_NAME: 0}
 
 
 def is_class(meaning: Meaning | None) -> bool:
+    """Whether a meaning is a class's label, and not background, ignore, roi or skip."""
     return isinstance(meaning, int) and meaning > 0
 
 
 def is_ignored_in_qupath(name: str) -> bool:
-    """QuPath measures no class whose name ends in an asterisk, such as `Ignore*` and `Region*`."""
+    """Whether QuPath leaves a class unmeasured, as it does `Ignore*`, `Region*` and all that end in an asterisk."""
     return name.rstrip().endswith("*")
 
 
@@ -47,7 +45,7 @@ class ClassMap:
     def parse(
         cls, options: Sequence[str], preset: Mapping[str, Meaning] | None = None, mask_options: Sequence[str] = ()
     ) -> "ClassMap":
-        """`options` are `--label NAME=LABEL` texts and `mask_options` are `--labels CLASS=VALUE` texts.
+        """The classes that the user's `--label` texts, in `options`, and `--labels` texts, in `mask_options`, give.
 
         Both win over `preset`. A label takes the first name that it is given.
         """
@@ -63,8 +61,8 @@ class ClassMap:
             raise UserError(
                 f"--label uses the numbers {some_of(numbers)}. nnU-Net needs 1, 2, 3 and so on, without gaps."
             )
-        fit = [name for name in named if name.lower() not in (ANY_OTHER, *NOT_CLASSES) and parse_value(name) is None]
-        names = [next((name for name in fit if named[name] == number), f"class_{number}") for number in numbers]
+        usable = [name for name in named if name.lower() not in (ANY_OTHER, *NOT_CLASSES) and parse_value(name) is None]
+        names = [next((name for name in usable if named[name] == number), f"class_{number}") for number in numbers]
         meanings = {match_key(name): meaning for name, meaning in named.items()}
         return cls(meanings, tuple(names) or (FOREGROUND_NAME,), stated)
 
@@ -76,7 +74,7 @@ class ClassMap:
         preset: Mapping[str, Meaning],
         mask_options: Sequence[str],
     ) -> "ClassMap":
-        """The model's own `labels` need no option, and no option may contradict them."""
+        """As `parse`, for scoring a model. Its own `labels` need no option, and no option may contradict them."""
         known: dict[str, Meaning] = {
             spelling: label
             for name, label in labels.items()
@@ -98,12 +96,13 @@ class ClassMap:
         return len(self.class_names) + 1
 
     def labels(self, with_ignore: bool) -> dict[str, int]:
+        """nnU-Net's mapping of names to labels, with background first and the ignore label last."""
         names = [BACKGROUND_NAME, *self.class_names, *([IGNORE_NAME] if with_ignore else [])]
         return {name: number for number, name in enumerate(names)}
 
     @property
     def mask_meanings(self) -> dict[int, Meaning]:
-        """Of the mask values that were named."""
+        """The meaning of each mask value that was named."""
         return {value: meaning for name, meaning in self.meanings.items() if (value := parse_value(name)) is not None}
 
     def legend_names(self, mask_meanings: Mapping[int, Meaning]) -> dict[int, str]:
@@ -112,7 +111,7 @@ class ClassMap:
         if not mask_meanings:
             return classes if classes != {1: FOREGROUND_NAME} else {}
         names = {0: BACKGROUND_NAME, **classes}
-        named = {value: names[each] if isinstance(each, int) else each for value, each in mask_meanings.items()}
+        named = {value: names[meant] if isinstance(meant, int) else meant for value, meant in mask_meanings.items()}
         # Naming only what is no class, as in 255=ignore, leaves the classes their own numbers.
         return named if any(map(is_class, mask_meanings.values())) else classes | named
 
@@ -169,7 +168,7 @@ def _numbered_values(names: Mapping[int, str], known: Mapping[str, Meaning]) -> 
     stated: dict[str, Meaning] = {}
     for name in classes_in_order(names):
         if class_key(name) not in meaning_of:
-            number = 1 + max(each for each in meaning_of.values() if isinstance(each, int))
+            number = 1 + max(meaning for meaning in meaning_of.values() if isinstance(meaning, int))
             stated[name] = meaning_of[class_key(name)] = number
     return stated | {spell_value(value): meaning_of[class_key(name)] for value, name in names.items()}
 

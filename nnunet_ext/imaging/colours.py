@@ -13,7 +13,10 @@ ERROR_COLOURS = {"false positive": (230, 159, 0), "false negative": (0, 114, 178
 
 
 def label_colours(labels: Mapping[str, int], drawn: Mapping[str, Colour] | None = None) -> dict[int, Colour]:
-    """`drawn` has the colours that some classes were annotated in. No two classes share one of those."""
+    """The colour of each label but background.
+
+    `drawn` has the colours that some classes were annotated in. No two classes share one of those.
+    """
     drawn = {name: (red, green, blue) for name, (red, green, blue) in (drawn or {}).items()}
     spare = [colour for colour in _CLASS_COLOURS if colour not in drawn.values()] or _CLASS_COLOURS
     return {
@@ -24,7 +27,7 @@ def label_colours(labels: Mapping[str, int], drawn: Mapping[str, Colour] | None 
 
 
 def as_colour(stated: object) -> Colour | None:
-    """From #rrggbb, a packed number or a list. An odd colour is no reason to refuse a file, and gives None."""
+    """A colour from #rrggbb, a packed number or a list. An odd one is no reason to refuse a file, and gives None."""
     match stated:
         case str() if re.fullmatch("#[0-9A-Fa-f]{6}", stated):
             return as_colour(int(stated[1:], 16))

@@ -64,6 +64,11 @@ def decode(path: Path) -> tuple[Pixels, Pixels | None]:
         raise FileError(path, f"cannot be read as an image ({error}). Export or copy it again.") from error
 
 
+def read_labels(path: Path) -> Pixels:
+    """The (height, width) values of a label or instance file that we wrote."""
+    return decode(path)[0][..., 0]
+
+
 def decode_mask(path: Path) -> tuple[Pixels, Pixels | None]:
     """As `decode`, for a mask, in which a further channel may hold a class and must not pass for opacity."""
     decoded = decode(path)
@@ -106,11 +111,13 @@ def _stored_samples(path: Path, page: tifffile.TiffPage) -> Pixels:
 
 
 def refuse_rotation(path: Path, orientation: int) -> None:
+    """Refuses an image whose orientation tag turns or mirrors it."""
     if orientation not in (0, 1):
         raise FileError(path, "has a rotation tag, which only some programs obey. Save it again upright, without one.")
 
 
 def refuse_stack(path: Path, tiff: tifffile.TiffFile) -> None:
+    """Refuses a TIFF with several images of full size."""
     pages = (page.aspage() for page in tiff.pages)
     full_size = [page for page in pages if page.shape == tiff.pages.first.shape and not page.is_reduced]
     if len(full_size) > 1:
@@ -126,7 +133,7 @@ def _is_inverted(image: ImageFile.ImageFile) -> bool:
 
 
 def read_rgb(path: Path) -> NDArray[np.uint8]:
-    """8-bit RGB, with transparent parts on white."""
+    """Reads an image as 8-bit RGB, with transparent parts on white."""
     pixels, palette = decode(path)
     if palette is not None:
         pixels = palette[pixels[..., 0]]
@@ -142,8 +149,9 @@ class PixelRange:
 
     @classmethod
     def of(cls, path: Path, parts: Iterable[Pixels]) -> "PixelRange":
-        """`parts` together are the image. They are read only until the answer is certain."""
-        brightest, most_opaque, alphas = 0, 0, set[int]()
+        """Finds the range of the image that `parts` make up. They are read only until the answer is certain."""
+        brightest = max_alpha = 0
+        alphas: set[int] = set()
         for part in parts:
             if part.dtype.kind == "f" or part.min() < 0 or part.max() > 65535:
                 raise FileError(
@@ -153,8 +161,8 @@ class PixelRange:
             brightest = max(brightest, int(colour.max()))
             if alpha is not None:
                 alphas |= {int(alpha.min()), int(alpha.max())}
-                most_opaque = max(alphas)
-            if (part.itemsize == 1 or brightest >= SURELY_16_BITS) and (alpha is None or most_opaque in (255, 65535)):
+                max_alpha = max(alphas)
+            if (part.itemsize == 1 or brightest >= SURELY_16_BITS) and (alpha is None or max_alpha in (255, 65535)):
                 break
         if 255 < brightest < SURELY_16_BITS:
             raise FileError(
@@ -162,16 +170,18 @@ class PixelRange:
                 f"has 16 bits but no value above {brightest}, so its white point is unknown. Save it as 8-bit RGB.",
             )
         # One faint opacity throughout is a spare channel, or a setting for display.
-        has_opacity = len(alphas) > 1 or most_opaque in (255, 65535)
-        return cls(full_scale(brightest), full_scale(most_opaque) if has_opacity else None)
+        has_opacity = len(alphas) > 1 or max_alpha in (255, 65535)
+        return cls(full_scale(brightest), full_scale(max_alpha) if has_opacity else None)
 
     def to_rgb(self, pixels: Pixels) -> NDArray[np.uint8]:
+        """Scales stored pixels to 8-bit RGB, on white."""
         colour, alpha = split_alpha(pixels)
         if colour.dtype != np.uint8:
             colour = np.rint(colour * (255 / self.white)).clip(0, 255)
         colour = np.broadcast_to(colour, (*pixels.shape[:2], 3))
         if alpha is not None and self.opaque and alpha.min() < self.opaque:
-            return on_white(colour, alpha / self.opaque)
+            opacity = (alpha / self.opaque)[..., None]
+            colour = np.rint(colour * opacity + 255 * (1 - opacity))
         return np.array(colour, dtype=np.uint8, order="C")
 
 
@@ -180,11 +190,8 @@ def full_scale(highest: int) -> int:
     return 255 if highest <= 255 else 65535
 
 
-def on_white(colour: Pixels, opacity: Pixels) -> NDArray[np.uint8]:
-    return np.rint(colour * opacity[..., None] + 255 * (1 - opacity[..., None])).astype(np.uint8)
-
-
 def resized(image: NDArray[np.uint8], labels: Pixels, side: int) -> tuple[NDArray[np.uint8], Pixels]:
+    """An image and its labels as squares of this side."""
     return (
         np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BILINEAR)),
         resized_labels(labels, (side, side)),
@@ -192,16 +199,17 @@ def resized(image: NDArray[np.uint8], labels: Pixels, side: int) -> tuple[NDArra
 
 
 def resized_labels(labels: Pixels, shape: tuple[int, ...]) -> Pixels:
-    """`shape` is (height, width)."""
+    """Labels at another (height, width), by the nearest pixel."""
     return np.asarray(Image.fromarray(labels).resize((shape[1], shape[0]), Image.Resampling.NEAREST))
 
 
 def split_alpha(pixels: Pixels) -> tuple[Pixels, Pixels | None]:
+    """The colour samples, and the opacity if there is one."""
     return (pixels[..., :-1], pixels[..., -1]) if pixels.shape[2] in (2, 4) else (pixels, None)
 
 
 def image_digest(image: NDArray[np.uint8]) -> str | None:
-    """Equal for copies of one image. None for a blank one, as unrelated tiles of glass can be equal too."""
+    """A hash that is equal for copies of one image. None for a blank one, as tiles of glass can be equal too."""
     sample = image[::4]
     if not image.size or (sample[:, 1:] != sample[:, :-1]).any(axis=2).mean() < 0.25 or image.min() > 220:
         return None
@@ -209,11 +217,13 @@ def image_digest(image: NDArray[np.uint8]) -> str | None:
 
 
 def encode_png(pixels: Pixels) -> bytes:
-    """Several times as fast as Pillow's defaults, for somewhat larger files. Masks have runs; tissue has none."""
+    """Encodes PNG several times as fast as Pillow's defaults, for somewhat larger files."""
     png = imagecodecs.PNG
+    # Masks have runs; tissue has none.
     strategy = png.STRATEGY.RLE if pixels.ndim == 2 else png.STRATEGY.HUFFMAN_ONLY
     return bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels), level=1, strategy=strategy, filter=png.FILTER.UP))
 
 
 def write_png(path: Path, pixels: Pixels) -> None:
+    """Writes an image or a mask as PNG."""
     path.write_bytes(encode_png(pixels))

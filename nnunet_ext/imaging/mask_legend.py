@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.images import Pixels
-from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MAX_CLASSES
-from nnunet_ext.imaging.mask_backgrounds import doubt_about_background
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME
+from nnunet_ext.imaging.mask_objects import doubt_about_background
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import COLOUR, SMEARED_FROM, is_colour, parse_value, shown_values, spell_value
 
@@ -37,7 +37,7 @@ class Legend:
     shares_values: bool = False
 
     def for_file(self, path: Path) -> "Legend":
-        """Without what concerns only other masks."""
+        """The legend without what concerns only other masks."""
         return replace(self, cuts={file: cut for file, cut in self.cuts.items() if file == str(path)})
 
     def values(self, path: Path, pixels: Pixels, palette: Pixels | None) -> NDArray[Any]:
@@ -47,10 +47,12 @@ class Legend:
         return values if cut is None else (values > cut).astype(np.uint8)
 
     def names_in(self, path: Path, mask: MaskSurvey) -> set[str]:
+        """The names of all that one mask holds."""
         values = {0, 1} if str(path) in self.cuts else _values_of(mask, self.by_index)
         return {name for value in values if (name := self.names.get(value, self.others))}
 
     def numbered(self, values: NDArray[Any], number_of: Mapping[str, int]) -> NDArray[np.uint8]:
+        """Turns `values` into labels, by the number of each name."""
         numbers = np.full(values.shape, number_of[self.others] if self.others else 0, np.uint8)
         for value, name in self.names.items():
             numbers[values == value] = number_of[name]
@@ -59,7 +61,7 @@ class Legend:
 
 @dataclass(frozen=True)
 class FittedLegend:
-    """`problems` are the masks that the legend cannot read, and `warnings` say what it decided."""
+    """A cohort's legend, with the masks that it cannot read and warnings of what it decided."""
 
     legend: Legend
     problems: list[FileError]
@@ -124,7 +126,7 @@ def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], ins
     is_binary = len(named) == 2 and len(classes) == 1 and max(named) in _PLAIN_FOREGROUND
     if not names or is_binary:
         foreground = _PLAIN_FOREGROUND if names else _binary_foreground(list(found.values()))
-        named |= dict.fromkeys(foreground, named[max(named)] if names else only_class)
+        named |= dict.fromkeys(foreground, named[max(named)] if names else FOREGROUND_NAME)
         cuts = _soft_cuts(surveys)
     if cuts:
         soft = some_of((path.name for path in cuts), 3)
@@ -133,7 +135,7 @@ def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], ins
     problems = []
     for path, values in found.items():
         unnamed = values - named.keys()
-        mixes_conventions = len(values & _PLAIN_FOREGROUND - names.keys()) > 0 and len(values - {0}) > 1
+        mixes_conventions = bool(values & (_PLAIN_FOREGROUND - names.keys())) and len(values - {0}) > 1
         if path not in cuts and (unnamed or mixes_conventions):
             problems.append(FileError(path, _complaint(values, unnamed or values - {0})))
     return FittedLegend(
@@ -220,15 +222,6 @@ def _complaint(values: frozenset[int], unnamed: frozenset[int]) -> str:
 
 
 def classes_in_order(named: Mapping[int, str]) -> list[str]:
-    """By grey level, then colours in the order given."""
+    """The classes among the names, in the order of their labels: by grey level, then colours as they were given."""
     ordered = [named[value] for value in sorted(named, key=lambda value: COLOUR if is_colour(value) else value)]
     return [name for name in dict.fromkeys(ordered) if name not in NOT_CLASSES]
-
-
-def number_classes(named: Mapping[int, str], others: str | None = None) -> dict[str, int]:
-    """nnU-Net's `labels`, with the ignore label last."""
-    classes = [others] if others else classes_in_order(named)
-    if not 1 <= len(classes) <= MAX_CLASSES:
-        raise UserError(f"--label names {len(classes)} classes besides background and ignore. Name 1 to {MAX_CLASSES}.")
-    names = [BACKGROUND_NAME, *classes, *([IGNORE_NAME] if IGNORE_NAME in named.values() else [])]
-    return {name: number for number, name in enumerate(names)}

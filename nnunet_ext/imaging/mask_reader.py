@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.images import decode_mask
-from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME
-from nnunet_ext.imaging.mask_legend import Legend, fit_legend, number_classes, split_labels
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MAX_CLASSES
+from nnunet_ext.imaging.mask_legend import Legend, classes_in_order, fit_legend, split_labels
 from nnunet_ext.imaging.mask_objects import binary_mask, may_be_one_large_object, pieces_by_value, refuse_shared_values
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import parse_value
@@ -23,7 +23,7 @@ from nnunet_ext.storage.names import class_key
 
 @dataclass(frozen=True)
 class MaskReader:
-    """`labels` is nnU-Net's mapping. `problems` are the masks that it cannot read."""
+    """Reads a cohort's masks as labels. `labels` is nnU-Net's mapping, and `problems` are the masks it cannot read."""
 
     legend: Legend
     labels: dict[str, int]
@@ -31,15 +31,17 @@ class MaskReader:
     warnings: list[str]
 
     def read(self, path: Path) -> NDArray[np.uint8]:
-        values = self.legend.values(path, *decode_mask(path))
-        return self._labels_of(values)
+        """One mask's labels, as (height, width)."""
+        return self._labels_of(self.legend.values(path, *decode_mask(path)))
 
     def _labels_of(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         return self.legend.numbered(values, {"skip": 0, **self.labels})
 
     def with_objects_checked(self, paths: Collection[Path], may_be_binary: Collection[Path]) -> "MaskReader":
         """Adds a problem for each mask whose values are not one an object, and names those with objects in pieces."""
-        problems, in_pieces, doubtful, numbered = list(self.problems), [], [], 0
+        problems = list(self.problems)
+        in_pieces, doubtful = [], []
+        numbered = 0
         for path in track(paths, "Checking objects"):
             values = self.legend.values(path, *decode_mask(path))
             pieces = pieces_by_value(values, self._labels_of(values) == 1)
@@ -71,7 +73,7 @@ def mask_reader(
     unnamed: Mapping[int, str] | None = None,
     may_be_binary: Collection[Path] = (),
 ) -> MaskReader:
-    """Checks the masks. `unnamed` names the values where the user named none.
+    """Checks the masks against the options, and returns their reader. `unnamed` names the values if the user did not.
 
     With `instances`, only the masks in `may_be_binary` can have a single value for all their objects.
     """
@@ -85,15 +87,19 @@ def mask_reader(
     if "roi" in names.values():
         raise UserError("A region of interest is for slides. Mark what lies outside it as ignore.")
     fitted = fit_legend(surveys, names, options.instances)
-    if classes:
-        labels = classes.labels(with_ignore=IGNORE_NAME in names.values())
-    else:
-        labels = number_classes(fitted.legend.names, fitted.legend.others)
+    labels = (classes or _classes_of(fitted.legend)).labels(with_ignore=IGNORE_NAME in names.values())
     reader = MaskReader(fitted.legend, labels, fitted.problems, fitted.warnings)
     if not options.instances:
         return reader
     refused = {problem.path for problem in fitted.problems}
     return reader.with_objects_checked([path for path in surveys if path not in refused], may_be_binary)
+
+
+def _classes_of(legend: Legend) -> ClassMap:
+    names = [legend.others] if legend.others else classes_in_order(legend.names)
+    if not 1 <= len(names) <= MAX_CLASSES:
+        raise UserError(f"--label names {len(names)} classes besides background and ignore. Name 1 to {MAX_CLASSES}.")
+    return ClassMap({}, tuple(names))
 
 
 def _refuse_idle_labels(classes: ClassMap, value_names: Collection[str]) -> None:

@@ -18,10 +18,11 @@ _FLAT = 8
 
 @dataclass(frozen=True)
 class MaskSurvey:
-    """`values` are as shown. `palette` gives the value that each of the mask's palette indices shows as.
+    """The values in one mask, and how much of it each covers.
 
-    `has_soft_edges` means black and white with greys only along the edges between them. `areas` has the pixels of
-    each value or, with a palette, of each index.
+    `values` are as shown. `palette` gives the value that each of the mask's palette indices shows as. `has_soft_edges`
+    means black and white with greys only along the edges between them. `areas` has the pixels of each value or, with a
+    palette, of each index.
     """
 
     values: frozenset[int]
@@ -41,13 +42,13 @@ class MaskSurvey:
 
 
 def survey_image(path: Path) -> tuple[MaskSurvey, tuple[int, ...]]:
-    """Also returns the mask's (height, width)."""
+    """Surveys a mask file that is read whole. Also returns its (height, width)."""
     pixels, palette = decode_mask(path)
     return survey_blocks(path, [pixels], palette), pixels.shape[:2]
 
 
 def survey_blocks(path: Path, blocks: Iterable[Pixels], palette: Pixels | None) -> MaskSurvey:
-    """`blocks` together are the mask, each as (height, width, samples)."""
+    """Surveys the mask that `blocks` make up, each as (height, width, samples)."""
     values: set[int] = set()
     entries: dict[int, int] = {}
     areas = Counter[int]()

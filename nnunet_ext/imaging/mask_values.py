@@ -53,7 +53,8 @@ def _refuse_inexact(path: Path, pixels: Pixels) -> None:
 
 def _packed(path: Path, colour: NDArray[np.int64]) -> NDArray[np.int64]:
     red, green, blue = np.moveaxis(colour, 2, 0)
-    grey, is_grey = red, (red == green) & (green == blue)
+    grey = red
+    is_grey = (red == green) & (green == blue)
     if colour.min() < 0 or colour.max() > 255:
         tints = colour[~is_grey]
         # Only a colour that was widened from 8 bits can lose its low byte and stay distinct.
@@ -75,6 +76,7 @@ def read_instances(path: Path) -> NDArray[np.uint16]:
 
 
 def parse_value(text: str) -> int | None:
+    """The mask value in a text such as `-1`, `#ff0000` or `255,0,0`, or None. A grey colour is its grey level."""
     if re.fullmatch(r"-?[0-9]{1,20}", text):
         return int(text)
     if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
@@ -89,8 +91,10 @@ def parse_value(text: str) -> int | None:
 
 
 def is_colour(value: int) -> bool:
+    """Whether a mask value is a packed colour, and not a grey level or an index."""
     return COLOUR <= value < COLOUR + 2**24
 
 
 def spell_value(value: int) -> str:
+    """A mask value as a user would write it."""
     return f"#{value - COLOUR:06x}" if is_colour(value) else str(value)

@@ -11,6 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, label_colours
+from nnunet_ext.imaging.images import resized_labels
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 
 
@@ -23,9 +24,8 @@ def overlay(
 ) -> Image.Image:
     """Tints and outlines each coloured label, on a copy whose longest side is `longest_side`."""
     factor = longest_side / max(image.shape[:2])
-    picture = Image.fromarray(image).resize(
-        (max(1, round(image.shape[1] * factor)), max(1, round(image.shape[0] * factor)))
-    )
+    height, width = (max(1, round(length * factor)) for length in image.shape[:2])
+    picture = Image.fromarray(image).resize((width, height))
     small = _fitted(labels, picture)
     for value, colour in colours.items():
         picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(255 * opacity)))
@@ -36,10 +36,11 @@ def overlay(
 def labels_overlay(
     image: NDArray[np.uint8], labels: NDArray[Any], names: Mapping[str, int], longest_side: int
 ) -> Image.Image:
-    """Of a dataset's labels. What is ignored is grey and hatched, and background keeps its own colours."""
+    """An overlay of a dataset's labels. What is ignored is grey and hatched, and background keeps its own colours."""
     colours = label_colours(names)
     ignored = names.get(IGNORE_NAME, -1)
-    picture = overlay(image, labels, {label: each for label, each in colours.items() if label != ignored}, longest_side)
+    colours.pop(ignored, None)
+    picture = overlay(image, labels, colours, longest_side)
     rows, columns = np.indices(picture.size[::-1])
     greyed = np.asarray(picture.convert("L")) // 2 + np.where((rows + columns) % 9 < 2, 30, 105).astype(np.uint8)
     picture.paste(Image.fromarray(greyed), mask=Image.fromarray(_fitted(labels, picture) == ignored))
@@ -47,7 +48,7 @@ def labels_overlay(
 
 
 def error_kinds(truth: NDArray[Any], predicted: NDArray[Any], ignored: int) -> NDArray[np.uint8]:
-    """0 where the prediction is right or not scored, and else a place in `ERROR_COLOURS`, from 1."""
+    """Each pixel's kind of error: its place in `ERROR_COLOURS`, from 1, or 0 if it is right or not scored."""
     is_right = (truth == predicted) | (truth == ignored)
     return np.select([is_right, truth == 0, predicted == 0], [0, 1, 2], 3).astype(np.uint8)
 
@@ -55,28 +56,26 @@ def error_kinds(truth: NDArray[Any], predicted: NDArray[Any], ignored: int) -> N
 def error_overlay(
     image: NDArray[np.uint8], truth: NDArray[Any], predicted: NDArray[Any], ignored: int, longest_side: int
 ) -> Image.Image:
-    """On a pale grey image, so that only errors have colour."""
+    """An overlay of a prediction's errors, on a pale grey image so that only they have colour."""
     pale = np.asarray(Image.fromarray(image).convert("L").point(lambda grey: 100 + grey * 0.6).convert("RGB"))
     colours = dict(enumerate(ERROR_COLOURS.values(), start=1))
     return overlay(pale, error_kinds(truth, predicted, ignored), colours, longest_side, opacity=0.75)
 
 
 def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
-    """`mask` covers the whole picture, at any size."""
+    """Draws the outline of `mask`, which covers the whole picture at any size."""
     inside = _fitted(mask, picture) > 0
-    picture.paste(
-        colour,
-        mask=Image.fromarray(
-            inside & ~ndimage.binary_erosion(inside, iterations=2 if max(picture.size) > 380 else 1, border_value=1)
-        ),
-    )
+    width = 2 if max(picture.size) > 380 else 1
+    rim = inside & ~ndimage.binary_erosion(inside, iterations=width, border_value=1)
+    picture.paste(colour, mask=Image.fromarray(rim))
 
 
 def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:
-    return np.asarray(Image.fromarray(labels.astype(np.uint8)).resize(picture.size, Image.Resampling.NEAREST))
+    return resized_labels(labels.astype(np.uint8), (picture.height, picture.width))
 
 
 def data_url(picture: Image.Image) -> str:
+    """The picture as a JPEG that a page can embed."""
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

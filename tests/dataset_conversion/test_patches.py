@@ -118,7 +118,7 @@ COLOURS = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (255, 255, 255)]
 )
 def test_labels_name_other_values(workspace, source, picture, labels):
     resave(source / "masks", saved(".png", lambda _: picture))
-    assert "--labels" in workspace.refusal("convert", "patches", source, "-d", 1)
+    assert "--label '" in workspace.refusal("convert", "patches", source, "-d", 1)
     workspace.ext("convert", "patches", source, "-d", 1, *(f"--labels={label}" for label in labels))
     assert workspace.description()["labels"] == {"background": 0, "Tumour": 1, "stroma": 2, "ignore": 3}
     assert np.array_equal(read(workspace.raw() / "labelsTr" / "synthetic_p0_0.png"), STRIPES)
@@ -227,7 +227,14 @@ def test_copies_of_an_image_share_a_fold(workspace, source):
 
 def test_real_wsss4luad_has_tumour_at_index_0(workspace, real_data):
     source = real_data / "wsss4luad"
-    text = workspace.ext("convert", "patches", source, "-d", 1, "--labels", "tumour=0,stroma=1,normal=2,background=3")
+    text = workspace.ext(
+        "convert",
+        "patches",
+        source,
+        "-d",
+        1,
+        *(f"--label={value}={name}" for value, name in enumerate(("tumour", "stroma", "normal", "background"))),
+    )
     assert "cannot score normal" in text
     for mask in (source / "mask").iterdir():
         assert np.array_equal(read(workspace.raw() / "labelsTr" / mask.name), (read(mask) + 1) % 4)

@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 from dataset_conversion.pipeline.quality import quality_fault
+from nnunet_ext.datasets.protocols import DINO, HTNET
+from nnunet_ext.datasets.raw import RawDataset
 from tests.dataset_conversion.cohorts import LESIONS, OUTLINES, write_camelyon, write_tiger
 from tests.pyramids import TUMOUR, painted_slide, square, write_asap, write_geojson, write_pyramid
 
@@ -49,7 +51,7 @@ def convert(cohort, dataset_id=1):
     return ("convert", "slides", cohort, "-d", dataset_id, "--label", "tumor=1", *SMALL)
 
 
-def test_only_grid_tiles_are_scored_and_no_small_lesion_is_lost(workspace, cohort):
+def test_only_grid_tiles_are_scored_and_no_small_object_is_lost(workspace, cohort):
     workspace.ext(*convert(cohort), "--grid-tiles", 6, "--sampled-tiles", 5)
     assert_labels_lie_on_tumour(workspace)
     manifest = workspace.manifest()
@@ -175,6 +177,9 @@ def test_the_papers_protocols(workspace):
     assert "ignore" not in workspace.description()["labels"]
 
     workspace.ext("convert", "camelyon16", source, "-d", 2, "--protocol", "dino", "--workers", 1, "--sampled-tiles", 2)
+    datasets = [RawDataset(workspace.raw(number)) for number in (1, 2)]
+    recorded = [(dataset.protocol, dataset.is_quality_filtered, dataset.has_guided_tiles) for dataset in datasets]
+    assert recorded == [(HTNET, True, False), (DINO, False, True)]
     manifest, (fold,) = workspace.manifest(2), workspace.folds(2)
     parts = [fold["train"], fold["val"], [case for case in manifest if manifest[case]["split"] == "test"]]
     assert sorted(slide for part in parts for slide in {manifest[case]["slide"] for case in part}) == [

@@ -1,4 +1,4 @@
-"""The scored tiles of a slide hold every lesion, and their weighted sums estimate the whole slide's."""
+"""The scored tiles of a slide hold every object, and their weighted sums estimate the whole slide's."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def predicted_from(truth):
     return (truth * (columns % 64 >= columns // 32)) | ((rows % 64 < 12) & (columns % 64 < 12) & (rows < 700))
 
 
-def test_weighted_counts_have_no_bias_and_every_lesion_is_scored():
+def test_weighted_counts_have_no_bias_and_every_object_is_scored():
     frame = Frame(1024, 1024, 1, 1)
     labels = SlideLabels(
         Labelling.drawn(Annotations([Shape("t", outline(square(*each))) for each in LESIONS]), ClassMap.parse(["t=1"]))
