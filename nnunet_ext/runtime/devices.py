@@ -17,9 +17,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def pick_device(requested: str | None = None) -> torch.device:
-    """CUDA, then MPS, then the CPU, unless one is requested."""
+    """The device that is requested, or else the first of CUDA, MPS and the CPU that is there."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if requested in (None, "cuda") and not present["cuda"] and has_nvidia_gpu():
+    if requested in (None, "cuda") and not present["cuda"] and _has_nvidia_gpu():
         raise UserError(
             f"There is an NVIDIA GPU here, but torch {torch.__version__} cannot use it. Install a build of torch "
             "for the CUDA version that `nvidia-smi` shows, or update the driver. To do without it, give --device cpu."
@@ -30,7 +30,7 @@ def pick_device(requested: str | None = None) -> torch.device:
     return torch.device(requested.lower() if requested else usable[0])
 
 
-def has_nvidia_gpu() -> bool:
+def _has_nvidia_gpu() -> bool:
     """Whether one is meant for this process, whatever torch makes of it."""
     if "SLURM_JOB_ID" in os.environ:
         return any(os.environ.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"))
@@ -40,30 +40,32 @@ def has_nvidia_gpu() -> bool:
 
 @functools.cache
 def cpu_has_bf16() -> bool:
-    """Without these instructions bf16 is emulated, and slower than fp32. Only Linux lists them."""
+    """Whether the processor computes in bf16, which is slower than fp32 where emulated. Only Linux tells."""
     description = Path("/proc/cpuinfo")
     flags = description.read_text().split() if description.is_file() else []
     return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
 def precision(device: torch.device) -> torch.dtype:
-    """bf16 wherever the hardware has it, since DINOv3 is reported to overflow in fp16."""
+    """The type to compute in: bf16 wherever the hardware has it, since DINOv3 is reported to overflow in fp16."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and cpu_has_bf16() else torch.float32
 
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    """A context in which torch computes in the device's `precision`."""
     dtype = precision(device)
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def memory_layout(device: torch.device) -> torch.memory_format:
+    """The order in memory that images and weights should have on the device."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
 def reuse_freed_memory(device: torch.device) -> None:
-    """glibc gives each large tensor back to the system, so a CPU would fault all of them in again at every step."""
+    """Makes glibc keep freed memory, since a CPU would else fault every large tensor in again at each step."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

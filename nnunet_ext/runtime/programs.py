@@ -21,7 +21,7 @@ _WATCHDOG = "import os, signal, sys; sys.stdin.read(); os.killpg(0, signal.SIGKI
 def run_program(
     name: str, arguments: Sequence[str], environment: Mapping[str, str], log: IO[str], folder: Path | None = None
 ) -> int:
-    """Returns the exit code. The program is the one beside this Python, whether or not its environment is active."""
+    """Runs the program beside this Python, whether or not its environment is active, and returns its exit code."""
     command = [shutil.which(name, path=sysconfig.get_path("scripts")) or name, *arguments]
     with ExitStack() as running:
         group = None
@@ -38,7 +38,7 @@ def run_program(
 
 
 def nnunet_processes() -> int:
-    """For preprocessing and for writing predictions. nnU-Net's default assumes eight spare cores."""
+    """How many processes preprocess and write predictions. nnU-Net's default assumes eight spare cores."""
     return min(int(os.environ.get("nnUNet_def_n_proc", 8)), usable_cores())  # noqa: SIM112 (nnU-Net's name)
 
 

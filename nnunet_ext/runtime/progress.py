@@ -16,20 +16,23 @@ _SHOWN = "NNUNET_EXT_PROGRESS"
 
 
 def silently(message: str) -> None:
-    pass
+    """The `Announce` that says nothing."""
 
 
 def is_shown() -> bool:
+    """Whether this process, or one that started it, has called `show`."""
     return bool(os.environ.get(_SHOWN))
 
 
 def show() -> None:
+    """Turns on bars and logged warnings, here and in worker processes."""
     os.environ[_SHOWN] = "1"
     if logging.lastResort:
         logging.getLogger("nnunet_ext").addHandler(logging.lastResort)
 
 
 def bars(with_counts: bool = True) -> Progress:
+    """A display of progress bars, which draws only after `show` and on a terminal."""
     console = Console(stderr=True)
     counts = [MofNCompleteColumn(), TimeRemainingColumn()] if with_counts else []
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), *counts)
@@ -37,5 +40,6 @@ def bars(with_counts: bool = True) -> Progress:
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Yields the items under a progress bar."""
     with bars() as progress:
         yield from progress.track(items, total, description=description)

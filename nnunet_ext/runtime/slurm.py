@@ -60,7 +60,7 @@ class Slurm(Options):
 
 
 class OnSlurm(Options):
-    """For commands that can work on a cluster. The command line has `--slurm` and each option of `Slurm`."""
+    """The option of commands that can work on a cluster. The command line adds each option of `Slurm`."""
 
     heading = Slurm.heading
     slurm: Annotated[Slurm | None, Option("Submit the work as a Slurm job array, and wait for it.")] = None
@@ -104,7 +104,7 @@ class _Requeued(Generic[Job, Result]):
 def submit(
     work: Callable[[Job], Result], jobs: Sequence[Job], slurm: Slurm, logs: Path, after: Sequence[Any] = ()
 ) -> list[Any]:
-    """`work` must be able to go on from what an interrupted call left. The jobs wait for those of `after` to end."""
+    """Queues the jobs, to start once those of `after` have ended. `work` must be able to resume an interrupted call."""
     import submitit
 
     if not jobs:
@@ -132,18 +132,19 @@ def submit(
         additional_parameters={"requeue": True},
     )
     submitted: list[Any] = []
-    size = _largest_array()
+    size = _max_array_size()
     try:
         for start in range(0, len(jobs), size):
             submitted += executor.map_array(_Requeued(work), jobs[start : start + size])
     except submitit.core.utils.FailedJobError as error:
-        outcome = f"The first {len(submitted)} go on; run again when they have ended." if submitted else ""
-        advice = outcome or "Check the Slurm options against what your site allows."
+        advice = "Check the Slurm options against what your site allows."
+        if submitted:
+            advice = f"The first {len(submitted)} go on; run again when they have ended."
         raise UserError(f"Slurm refused the jobs: {error}. {advice}") from error
     return submitted
 
 
-def _largest_array() -> int:
+def _max_array_size() -> int:
     """A site that allows no arrays gets single jobs."""
     settings = subprocess.getoutput("scontrol show config")
     limits = re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", settings, re.M)
@@ -151,16 +152,16 @@ def _largest_array() -> int:
 
 
 def wait_for(submitted: Sequence[Any], jobs: Sequence[Job]) -> Iterator[tuple[Job, Any]]:
-    """Each job's result or error as it ends. This asks squeue, since submitit's sacct needs Slurm's accounting."""
+    """Yields each job with its result or error as it ends. It asks squeue, since sacct needs Slurm's accounting."""
     waiting = dict(zip(submitted, jobs, strict=True))
     # A job that is not listed counts as ended, so neither a hidden partition nor a user's own filters may hide one.
     command = ["squeue", "-a", "-h", "-r", "-u", str(os.getuid()), "-o", "%i"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     while waiting:
         listing = subprocess.run(command, env=environment, capture_output=True, text=True)
-        ended = [each for each in waiting if listing.returncode == 0 and each.job_id not in listing.stdout.split()]
-        for each in ended:
-            yield waiting.pop(each), _outcome(each)
+        if listing.returncode == 0:
+            for ended in [queued for queued in waiting if queued.job_id not in listing.stdout.split()]:
+                yield waiting.pop(ended), _outcome(ended)
         if waiting:
             time.sleep(_POLL_SECONDS)
 

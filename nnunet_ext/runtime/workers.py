@@ -35,21 +35,19 @@ class Map(Protocol):
 
 
 class WorkerCrashed(UserError):
-    pass
+    """The outcome of a job whose process died."""
 
 
 def usable_cores() -> int:
-    """Those given to this process, which on a cluster are fewer than the machine's."""
+    """The number of cores given to this process, which on a cluster are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Not every site binds a job to its cores.
     return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK") or cores))
 
 
-def in_order(
-    work: Callable[[Job], Result], jobs: Iterable[Job], most_threads: int = 8
-) -> Generator[Result, None, None]:
-    """Like `map`, in threads, and never more than a job a thread ahead. Closing it waits for those under way."""
-    count = min(usable_cores(), most_threads, len(jobs) if isinstance(jobs, Sized) else most_threads)
+def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], max_threads: int = 8) -> Generator[Result, None, None]:
+    """Maps in threads, in order, and never more than a job a thread ahead. Closing it waits for those under way."""
+    count = min(usable_cores(), max_threads, len(jobs) if isinstance(jobs, Sized) else max_threads)
     if count <= 1:
         yield from map(work, jobs)
         return
@@ -59,7 +57,7 @@ def in_order(
 
 @contextmanager
 def in_processes(modules: Sequence[str]) -> Iterator[Map]:
-    """For work that holds the interpreter's lock. The processes start at once, and import `modules` while they wait."""
+    """Yields a `Map` for work that holds the interpreter's lock. Its processes import `modules` while they wait."""
     count = min(usable_cores(), _MAX_PROCESSES)
     if count == 1:
         yield in_order
@@ -89,7 +87,7 @@ def _results_in_order(
 
 
 def do_all(results: Iterable[object]) -> None:
-    """For mapped work that gives nothing back. Its errors are raised here."""
+    """Runs mapped work that gives nothing back to its end. Its errors are raised here."""
     for _ in results:
         pass
 
@@ -104,7 +102,7 @@ def run_each(
 
     A single job runs in this process, unless `always_apart`.
     """
-    if len(jobs) <= (0 if always_apart else 1):
+    if not jobs or (len(jobs) == 1 and not always_apart):
         yield from ((job, result_or_error(work, job)) for job in jobs)
         return
     idle: queue.SimpleQueue[tuple[dict[str, str], Executor]] = queue.SimpleQueue()
@@ -132,6 +130,7 @@ def run_each(
 
 
 def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserError:
+    """Does one job, and returns its error in place of raising it. A full disk is raised, since it ends every job."""
     try:
         return work(job)
     except UserError as error:

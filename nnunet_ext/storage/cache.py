@@ -15,7 +15,7 @@ _KEPT_SECONDS = 30 * 24 * 3600
 
 
 def cache_entry(kind: str, key: str) -> Path:
-    """A folder for one piece of work. It goes once it has not been asked for in 30 days."""
+    """The folder that keeps one result between runs. It goes once it has not been asked for in 30 days."""
     entry = _folder_for(platformdirs.user_cache_path("nnunet-ext"), kind) / key
     entry.mkdir(parents=True, exist_ok=True)
     os.utime(entry)

@@ -32,16 +32,18 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes UTF-8 text, so that the file appears whole or not at all."""
     with atomic_path(path) as partial:
         partial.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(path: Path, content: object) -> None:
+    """Writes indented JSON, whole or not at all. NaN is refused."""
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
 def decode_text(content: bytes, source: Path) -> str:
-    """UTF-8, UTF-16 or Excel's Western Windows encoding, with every line end as a line feed."""
+    """Decodes UTF-8, UTF-16 or Excel's Western Windows encoding, with every line end as a line feed."""
     readings = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
@@ -52,10 +54,12 @@ def decode_text(content: bytes, source: Path) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Reads a text file in any encoding that `decode_text` knows."""
     return decode_text(path.read_bytes(), path)
 
 
 def read_json(path: Path) -> Any:
+    """Reads a JSON file. One that is not valid raises a `FileError`."""
     try:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -86,6 +90,7 @@ def flattened(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def digest_of(files: Iterable[Path]) -> str:
+    """One SHA-256 hash of the content of the files, in their order."""
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:
@@ -94,7 +99,7 @@ def digest_of(files: Iterable[Path]) -> str:
 
 
 def file_stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """The name, size and time of each, which change when a file does."""
+    """Each file's name, size and time, which change when the file does."""
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 
 

@@ -8,16 +8,16 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-_LONGEST_NAME = 100
+_MAX_NAME_LENGTH = 100
 
 
 def match_key(name: str) -> str:
-    """Equal for names that people take to be the same, such as a file's name and its spelling in a table."""
+    """A key that is equal for names that people take to be the same, whatever their case and Unicode form."""
     return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def identifier_key(name: str) -> str:
-    """As `match_key`, for the cells of a table, where spreadsheets turn 007 into 7 or 7.0."""
+    """The `match_key` of a cell of a table, where spreadsheets turn 007 into 7 or 7.0."""
     # Pasted and exported cells bring zero-width spaces and NULs, which would make two patients of one.
     shown = "".join(char for char in name if char.isspace() or unicodedata.category(char) not in ("Cc", "Cf"))
     key = " ".join(match_key(shown).split())
@@ -26,7 +26,7 @@ def identifier_key(name: str) -> str:
 
 
 def safe_names(names: Iterable[str]) -> dict[str, str]:
-    """A distinct name for each, fit for any file system and for nnU-Net. Plain names stay as they are."""
+    """Maps names to distinct ones that are fit for any file system and for nnU-Net. Plain names stay as they are."""
     plain = {name: _plain(name) for name in names}
     uses = Counter(text.lower() for text in plain.values())
     return {
@@ -38,7 +38,7 @@ def safe_names(names: Iterable[str]) -> dict[str, str]:
 
 def _plain(name: str) -> str:
     unaccented = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", unaccented).strip("_-")[:_LONGEST_NAME] or "case"
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", unaccented).strip("_-")[:_MAX_NAME_LENGTH] or "case"
 
 
 def _tag(name: str) -> str:
@@ -46,6 +46,7 @@ def _tag(name: str) -> str:
 
 
 def class_key(name: str) -> str:
+    """The `match_key` of a class's name, with tumour and tumor as one."""
     return match_key(name).replace("tumour", "tumor")
 
 

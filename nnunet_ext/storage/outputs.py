@@ -2,7 +2,7 @@
 
 import csv
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ def has_columns(path: Path, *first: str) -> bool:
 
 
 def claim_file(path: Path, is_ours: Callable[[Path], object]) -> None:
-    """Before the work: refuses unless `path` is free, empty, or an earlier output of this command."""
+    """Refuses, before the work, unless `path` is free, empty, or an earlier output of this command."""
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_ours(path))):
         raise FileError(path, "exists, and this command did not write it. Choose another file, or move it away.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,9 +54,8 @@ class OutputFolder:
         self.path = path
         if path.exists() and not path.is_dir():
             raise FileError(path, "is a file. Choose a folder with -o.")
-        adopted = (
-            [] if (path / LEDGER_FILE).exists() else [name for name in from_before_ledgers if (path / name).is_file()]
-        )
+        has_ledger = (path / LEDGER_FILE).exists()
+        adopted = [name for name in from_before_ledgers if not has_ledger and (path / name).is_file()]
         self._refuse_others([name for name in names if name not in adopted])
         self._adopt(adopted)
 
@@ -70,10 +69,10 @@ class OutputFolder:
             # Again, since hours may have passed.
             self._refuse_others([name])
             # One appended line, before the rename, survives both a kill and a second process.
-            self._enter({name: partial})
+            self._enter([_ledger_line(name, partial)])
 
     def remove(self, name: str) -> None:
-        """Leaves a file that is not ours where it is."""
+        """Deletes a file if it is ours, and else leaves it where it is."""
         if (self.path / name).exists() and self._is_ours(name, self._ledger()):
             (self.path / name).unlink()
 
@@ -82,12 +81,11 @@ class OutputFolder:
         if names:
             copies = self.path / _COPIES_OF_ADOPTED
             copies.mkdir(parents=True, exist_ok=True)
-            self._enter({name: Path(shutil.copy2(self.path / name, copies)) for name in names})
+            self._enter([_ledger_line(name, Path(shutil.copy2(self.path / name, copies))) for name in names])
 
-    def _enter(self, files: Mapping[str, Path]) -> None:
-        lines = "".join(f"{digest_of([file])} {name}\n" for name, file in files.items())
+    def _enter(self, lines: list[bytes]) -> None:
         with (self.path / LEDGER_FILE).open("ab") as ledger:
-            ledger.write(lines.encode(errors="surrogateescape"))
+            ledger.write(b"\n".join(lines) + b"\n")
 
     def _refuse_others(self, names: list[str]) -> None:
         ledger = self._ledger()
@@ -97,14 +95,13 @@ class OutputFolder:
             [self.path / name for name in names if (self.path / name).exists() and not self._is_ours(name, ledger)],
         )
 
-    def _is_ours(self, name: str, ledger: Mapping[str, set[str]]) -> bool:
-        file = self.path / name
-        return file.is_file() and digest_of([file]) in ledger.get(name, ())
+    def _is_ours(self, name: str, ledger: set[bytes]) -> bool:
+        return (self.path / name).is_file() and _ledger_line(name, self.path / name) in ledger
 
-    def _ledger(self) -> dict[str, set[str]]:
-        digests: dict[str, set[str]] = {}
-        if (self.path / LEDGER_FILE).is_file():
-            for line in (self.path / LEDGER_FILE).read_bytes().decode(errors="surrogateescape").splitlines():
-                digest, _, name = line.partition(" ")
-                digests.setdefault(name, set()).add(digest)
-        return digests
+    def _ledger(self) -> set[bytes]:
+        file = self.path / LEDGER_FILE
+        return set(file.read_bytes().splitlines()) if file.is_file() else set()
+
+
+def _ledger_line(name: str, file: Path) -> bytes:
+    return f"{digest_of([file])} {name}".encode(errors="surrogateescape")

@@ -9,14 +9,13 @@ from pathlib import Path
 from nnunet_ext.errors import FileError
 from nnunet_ext.storage.names import match_key
 
-MASK_SUFFIXES = "masks?|labels?|pred|prediction|anno|annotations?|seg|segmentation|gt"
-_MASK_SUFFIX = re.compile(rf"[-_. ]({MASK_SUFFIXES})$")
+_MASK_SUFFIX = re.compile(r"[-_. ](masks?|labels?|pred|prediction|anno|annotations?|seg|segmentation|gt)$")
 _PACKED_SUFFIXES = (".geojson", ".json", ".xml", ".annotations", ".ndpa")
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """`images` and `partners` are keyed by the image's stem. `problems` lists names that are ambiguous."""
+    """Images and their partners, both by the image's stem. `problems` lists names that are ambiguous."""
 
     images: dict[str, Path]
     partners: dict[str, Path]
@@ -25,6 +24,7 @@ class Pairing:
 
 
 def has_mask_suffix(path: Path) -> bool:
+    """Whether a file's stem ends as those of masks do, such as in `_mask` or `_gt`."""
     return bool(_MASK_SUFFIX.search(match_key(stem_of(path))))
 
 
@@ -35,18 +35,19 @@ def masks_among(paths: Sequence[Path]) -> list[Path]:
 
 
 def bare_stem(path: Path) -> str:
+    """The `match_key` of a file's stem, without an ending such as `_mask`."""
     return _MASK_SUFFIX.sub("", match_key(stem_of(path)))
 
 
 def stem_of(path: Path) -> str:
-    """Without a double ending such as .ome.tif or .geojson.gz."""
+    """A file's name without its ending, even a double one such as .ome.tif or .geojson.gz."""
     if path.suffix.lower() in (".gz", ".zip") and Path(path.stem).suffix.lower() in _PACKED_SUFFIXES:
         return Path(path.stem).stem
     return re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
 
 
 def group_by_owner(partners: Sequence[Path], owners: Mapping[str, str]) -> dict[str, list[Path]]:
-    """`owners` says whose each name is, by its `match_key`. A file that is nobody's goes under its own name."""
+    """Groups files by whom `owners` gives their `match_key` to. A file that is nobody's goes under its own name."""
     claims = defaultdict(list)
     for partner in partners:
         exact = match_key(stem_of(partner))
@@ -55,14 +56,14 @@ def group_by_owner(partners: Sequence[Path], owners: Mapping[str, str]) -> dict[
 
 
 def pair_by_stem(images: Sequence[Path], partners: Sequence[Path]) -> Pairing:
+    """Gives each image the partner that has its name, with or without an ending such as `_mask`."""
     problems = []
     by_key: dict[str, Path] = {}
     for image in images:
         if (first := by_key.setdefault(match_key(stem_of(image)), image)) != image:
             problems.append(FileError(image, f"has the same name as {first}. Rename or remove one."))
-    claims = group_by_owner(
-        partners, {match_key(image.name): key for key, image in by_key.items()} | {key: key for key in by_key}
-    )
+    owners = {match_key(image.name): key for key, image in by_key.items()} | {key: key for key in by_key}
+    claims = group_by_owner(partners, owners)
     for key, claimants in claims.items():
         if key in by_key and len(claimants) > 1:
             problems.append(FileError(by_key[key], f"matches {' and '.join(map(str, claimants))}. Keep one."))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.storage.files import atomic_path, read_text
@@ -114,7 +114,7 @@ def _records(path: Path, header: list[str], rows: list[list[str]], columns: Sequ
 
 @contextmanager
 def table_writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Iterable[Iterable[object]]], None]]:
-    """For more rows than memory holds. Their texts must have been through `as_cell`."""
+    """Yields a function that writes rows, for more than memory holds. Their texts must have been through `as_cell`."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(as_cell, columns))
@@ -122,20 +122,22 @@ def table_writer(path: Path, columns: Sequence[str]) -> Iterator[Callable[[Itera
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Writes a CSV file, whole or not at all. A cell that a row lacks is empty."""
     with table_writer(path, columns) as write:
         write([as_cell(row.get(column)) for column in columns] for row in rows)
 
 
 def read_table(path: Path) -> list[dict[str, str]]:
-    """Reads what `write_table` wrote."""
+    """Reads what `write_table` wrote, with every cell as text."""
     rows = csv.DictReader(io.StringIO(read_text(path)), restval="")
     return [{column: cell.removeprefix("'") for column, cell in row.items()} for row in rows]
 
 
 def read_frame(path: Path, numbers: str) -> "DataFrame":
-    """What `write_table` wrote. The columns that fit the pattern `numbers` become so, with NaN for what is absent.
+    """Reads what `write_table` wrote into a data frame.
 
-    All others stay text, so that a patient 007 is not 7.
+    Columns that fit the pattern `numbers` are numeric, with NaN for what is absent. All others stay text, so that a
+    patient 007 is not 7.
     """
     # Slow to import, and the command line never needs it.
     import pandas as pd
@@ -144,14 +146,21 @@ def read_frame(path: Path, numbers: str) -> "DataFrame":
     columns = pd.read_csv(content, nrows=0).columns
     texts = [column for column in columns if not re.fullmatch(numbers, column)]
     content.seek(0)
-    frame = pd.read_csv(
-        content, dtype=dict.fromkeys(texts, str), keep_default_na=False, float_precision="round_trip", low_memory=False
-    )
+    # Before 3.1, pandas misreads the last digit of a third of all floats unless asked. From then on, asking warns.
+    is_exact = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
+    exactly: dict[str, Any] = {} if is_exact else {"float_precision": "round_trip"}
+    frame = pd.read_csv(content, dtype=dict.fromkeys(texts, str), keep_default_na=False, low_memory=False, **exactly)
     for column in columns:
         cells = frame[column]
-        frame[column] = cells.str.removeprefix("'") if column in texts else pd.to_numeric(cells, errors="coerce")
+        if column in texts:
+            frame[column] = cells.str.removeprefix("'")
+            continue
+        values = pd.to_numeric(cells, errors="coerce")
+        # A column with gaps was read as text, which `to_numeric` misreads in the same way.
+        frame[column] = cells.where(values.notna()).astype(float) if values.hasnans else values
     return frame
 
 
 def as_cell(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_NEEDS_APOSTROPHE) else cell

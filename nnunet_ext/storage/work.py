@@ -1,5 +1,6 @@
 """Long work on disk: one process at a time, resumed only for the same job, and published whole."""
 
+import glob
 import shutil
 import tempfile
 import time
@@ -20,20 +21,18 @@ _KEY_FILE = ".key"
 
 @contextmanager
 def locked(lock_file: Path, busy: UserError | None = None) -> Iterator[None]:
-    """Raises `busy` if another process keeps the lock. Without it, waits for as long as that takes."""
+    """Holds a lock. If another process keeps it, raises `busy`, or without that waits for as long as it takes."""
     lock_file.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(lock_file)
     try:
-        lock.acquire(timeout=LOCK_PATIENCE_SECONDS if busy else -1)
+        held = FileLock(lock_file).acquire(timeout=LOCK_PATIENCE_SECONDS if busy else -1)
     except Timeout as error:
         raise busy or error from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def is_locked(lock_file: Path) -> bool:
+    """Whether some process holds that lock now."""
     if not lock_file.exists():
         return False
     try:
@@ -86,8 +85,14 @@ def dated_folder(parent: Path, name: str) -> Path:
     return archive
 
 
+def dated_folders(parent: Path, name: str) -> list[Path]:
+    """The folders that `dated_folder` made for `name`, and not for a longer name that begins with it."""
+    # The date, and the eight characters that `mkdtemp` adds.
+    return list(parent.glob(f"{glob.escape(name)}_????-??-??_????????"))
+
+
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """A phrase for each of two nested sets of settings' keys that differs, such as "epochs was 2 and is now 3"."""
+    """A phrase for each key on which two sets of nested settings differ, such as "epochs was 2 and is now 3"."""
     old, new = flattened(dict(before)), flattened(dict(now))
     return {
         key: f"{key} was {old.get(key, 'unset')} and is now {new.get(key, 'unset')}"

@@ -3,7 +3,7 @@ import torch
 
 from nnunet_ext.cli.doctor import Severity, check_gpus
 from nnunet_ext.errors import UserError
-from nnunet_ext.runtime.devices import pick_device
+from nnunet_ext.runtime.devices import pick_device, worker_environments
 from nnunet_ext.runtime.workers import usable_cores
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="These need a torch that can use no GPU")
@@ -32,3 +32,9 @@ def test_doctor_runs_a_kernel(monkeypatch):
 def test_a_job_keeps_to_the_cores_it_asked_for(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     assert usable_cores() == 1
+
+
+def test_each_visible_gpu_gets_a_worker(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert worker_environments(torch.device("cuda")) == [{"CUDA_VISIBLE_DEVICES": "5"}, {"CUDA_VISIBLE_DEVICES": "2"}]

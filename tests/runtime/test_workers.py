@@ -1,18 +1,41 @@
 import os
+import signal
+import time
 
-import torch
+import pytest
 
-from nnunet_ext.runtime.devices import worker_environments
+from nnunet_ext.errors import UserError
 from nnunet_ext.runtime.workers import WorkerCrashed, run_each
 
 
-def visible_gpu(job):
-    return os._exit(11) if job == "crash" else os.environ["CUDA_VISIBLE_DEVICES"]
+@pytest.fixture
+def _warm_processes():
+    """Overrides the suite's fixture, so that these tests run on the pool that ships."""
 
 
-def test_jobs_spread_over_the_visible_gpus_and_a_crash_takes_only_its_own(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 2")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    outcomes = dict(run_each(visible_gpu, ["a", "b", "crash", "c"], worker_environments(torch.device("cuda"))))
-    assert isinstance(outcomes.pop("crash"), WorkerCrashed)
-    assert len(outcomes) == 3 and set(outcomes.values()) == {"5", "2"}
+def test_a_worker_that_dies_or_fails_takes_only_its_own_job(tmp_path):
+    # It is nested so that workers get it by value, and need not import this module.
+    def work(job):
+        (tmp_path / job).write_text(os.environ["WORKER"])
+        if job == "killed":
+            wait_for("under way")
+            os.kill(os.getpid(), signal.SIGKILL)
+        if job == "under way":
+            # The last job can start only in the worker that replaces the dead one.
+            wait_for("last")
+        return 1 / 0 if job == "faulty" else os.getpid()
+
+    def wait_for(job):
+        deadline = time.monotonic() + 60
+        while not (tmp_path / job).exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    jobs = ["under way", "killed", "faulty", "last"]
+    outcomes = dict(run_each(work, jobs, [{"WORKER": "1"}, {"WORKER": "2"}]))
+    assert isinstance(outcomes["killed"], WorkerCrashed)
+    assert isinstance(outcomes["faulty"], UserError) and "ZeroDivisionError" in str(outcomes["faulty"])
+    processes = {outcomes["under way"], outcomes["last"], os.getpid()}
+    assert len(processes) == 3 and all(isinstance(process, int) for process in processes)
+    worker_of = {job: (tmp_path / job).read_text() for job in jobs}
+    assert worker_of["killed"] == worker_of["faulty"] == worker_of["last"] != worker_of["under way"]

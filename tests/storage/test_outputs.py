@@ -8,8 +8,6 @@ import pytest
 from dataset_conversion.synthetic import write_synthetic_patches
 from nnunet_ext.cli import demo
 from nnunet_ext.errors import UserError
-from nnunet_ext.runtime.workers import result_or_error
-from nnunet_ext.segmentation import jobs as slide_jobs
 from nnunet_ext.storage.files import reuse_key
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import read_table
@@ -106,18 +104,15 @@ def test_every_field_of_a_setting_changes_a_reuse_key():
     assert reuse_key(Settings()) == reuse_key(Settings()) != reuse_key(Settings(new=(1,)))
 
 
-def test_an_unexpected_error_ends_only_its_slide(workspace, monkeypatch):
+def test_an_unexpected_error_ends_only_its_slide(workspace):
     folder = slide_folder(workspace)
     write_pyramid(folder / "b.tif", painted_slide([LESION], (384, 320), 32, seed=1), mpp=1)
-    work = slide_jobs.segment_slide
-    monkeypatch.setattr(
-        slide_jobs,
-        "segment_slide",
-        lambda task, backend: work(task, backend) if task.file.name == "b" else 1 / 0,
-    )
-    monkeypatch.setattr(slide_jobs, "run_each", lambda run, jobs, _: ((job, result_or_error(run, job)) for job in jobs))
-    assert "a.tif: an unexpected error ended it: ZeroDivisionError" in workspace.refusal(*segmenting(workspace))
-    assert areas(workspace) == {"b": 10_000} and "ZeroDivisionError" in (workspace.root / "out/index.html").read_text()
+    # Nothing expects a file in the place of a slide's work folder, and only its worker comes upon it.
+    (workspace.root / "out" / ".unfinished").mkdir(parents=True)
+    (workspace.root / "out" / ".unfinished" / "a").touch()
+    refusal = workspace.refusal(*segmenting(workspace, "--exact"))
+    assert "a.tif: an unexpected error ended it: NotADirectoryError" in refusal
+    assert areas(workspace) == {"b": 10_000} and "NotADirectoryError" in (workspace.root / "out/index.html").read_text()
 
 
 def test_evaluate_and_overwrite_spare_other_files(workspace):
@@ -132,11 +127,12 @@ def test_evaluate_and_overwrite_spare_other_files(workspace):
 
 
 def test_a_second_demo_leaves_the_first_alone(workspace, monkeypatch):
-    def run(arguments, folder):
+    def run(name, arguments, environment, log, folder):
         (folder / "segmented").mkdir(exist_ok=True)
         (folder / "segmented" / "scores.json").write_text('{"pooled_dice": 1}')
+        return 0
 
-    monkeypatch.setattr(demo, "_run", run)
+    monkeypatch.setattr(demo, "run_program", run)
     workspace.ext("demo", workspace.root)
     (workspace.root / "segmented" / "corrected.geojson").touch()
     before = {path: path.stat().st_mtime_ns for path in workspace.root.rglob("*.*")}

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.storage.tables import read_table, read_user_table, write_table
+from nnunet_ext.storage.tables import read_frame, read_table, read_user_table, write_table
 
 
 @pytest.mark.parametrize(
@@ -53,3 +54,15 @@ def test_formulas_stay_text_and_come_back(tmp_path):
     write_table(tmp_path / "t.csv", ["name", "x"], [{"name": name, "x": -1} for name in names])
     assert (tmp_path / "t.csv").read_text().splitlines()[1] == "'=1+1,-1"
     assert [row["name"] for row in read_table(tmp_path / "t.csv")] == names
+
+
+@pytest.mark.filterwarnings("error")
+def test_numbers_come_back_exactly_and_names_as_text(tmp_path):
+    values = np.random.default_rng(0).random(100).tolist()
+    rows = [{"patient": "007", "id": 1, "area": value, "dice": value} for value in values]
+    rows[0]["dice"], rows[1]["dice"] = "absent", None
+    write_table(tmp_path / "t.csv", list(rows[0]), rows)
+    frame = read_frame(tmp_path / "t.csv", numbers="id|area|dice")
+    assert frame["area"].tolist() == values
+    np.testing.assert_array_equal(frame["dice"], [np.nan, np.nan, *values[2:]])
+    assert set(frame["patient"]) == {"007"} and frame["id"].dtype.kind == "i"
