@@ -30,7 +30,7 @@ def measure_areas(
     names: Mapping[int, str],
     census: ObjectCensus,
 ) -> tuple[RegionMeasures, dict[str, RegionMeasures]]:
-    """Of all that was segmented, and of each region by its name."""
+    """Measures the classes in all that was segmented, and in each region by its name."""
     pixel = frame.resolution(level0).pixel_mm2
     # Pixels by row of the census, by whether they are on the thumbnail's tissue, and by label.
     counts = np.zeros((len(census.counts), 2, _LABELS), np.int64)
@@ -57,8 +57,8 @@ def measure_areas(
         areas = {"area_mm2": counts[row].sum() * pixel, "tissue_area_mm2": tissue_pixels[row] * pixel}
         return RegionMeasures.model_validate({"class": kind, "classes": classes} | areas)
 
-    members = enumerate(regions.members if regions else (), start=1)
-    return measures(0, ""), {region.name: measures(row, region.kind) for row, region in members}
+    members = regions.members if regions else []
+    return measures(0, ""), {region.name: measures(row, region.kind) for row, region in enumerate(members, start=1)}
 
 
 def _tissue_pixels(tissue: Tissue, frame: Frame) -> int:

@@ -1,7 +1,6 @@
 """Writes the files beside a cohort's results: its tables, `scores.json` and `index.html`."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,12 +11,12 @@ from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.pages.charts import FIGURES_FOLDER, agreement_plots, publish, svg_file
 from nnunet_ext.pages.rendering import write_page
-from nnunet_ext.runtime.workers import usable_cores
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.segmentation import result_folders as names
 from nnunet_ext.segmentation.cohort_scores import CohortScores
 from nnunet_ext.segmentation.cohort_tables import CohortTables
 from nnunet_ext.segmentation.page_tables import patient_tables, score_tables, slide_tables
-from nnunet_ext.segmentation.record import Record
+from nnunet_ext.segmentation.record import Entry, Record
 from nnunet_ext.segmentation.scoring import read_detections
 from nnunet_ext.segmentation.tasks import Method
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
@@ -36,18 +35,15 @@ _THUMBNAIL_SIDES = {names.PREVIEW_FILE: 560, names.COMPARISON_FILE: 1120}
 
 
 def claim_files(output: Path, record: Record) -> OutputFolder:
-    """Refuses at once if writing the cohort's files would replace somebody's."""
+    """The folder to write the cohort's files to. It is refused at once if one of them would replace somebody's."""
     tables, written = record.tables, list(_EVERY_RUNS_FILES)
     written += [_challenge_file(entry.name) for entry in record.slides] if tables.camelyon16 else []
     written += _SCORING_FILES if tables.annotations else []
     written += [names.BY_REGION_FILE] if tables.regions else []
     written += _PATIENT_FILES if tables.names_patients else []
-    has_results = any(read_our_json(output / name / names.SUMMARY_FILE, "notice") for name in _result_names(record))
+    result_names = [*record.leaving, *(name for entry in record.slides for name in entry.folder_names)]
+    has_results = any(read_our_json(output / name / names.SUMMARY_FILE, "notice") for name in result_names)
     return OutputFolder(output, written, (*_EVERY_RUNS_FILES, names.SCORES_FILE) if has_results else ())
-
-
-def _result_names(record: Record) -> list[str]:
-    return [*record.leaving, *(name for entry in record.slides for name in (entry.name, *entry.earlier_names))]
 
 
 def write_cohort_files(
@@ -58,8 +54,9 @@ def write_cohort_files(
     notes: Sequence[str],
     with_pictures: bool,
 ) -> Summary:
-    """Returns the content of `scores.json`, or nothing. A file that no longer applies is removed."""
-    tables, compared, entries = cohort.record.tables, CohortScores(cohort), cohort.record.slides
+    """Writes the tables and the page, and removes those that no longer apply. Returns the scores, if any."""
+    tables, entries = cohort.record.tables, cohort.record.slides
+    compared = CohortScores(cohort)
     has_patients = tables.names_patients and any(entry.patient for entry in entries)
     scores = compared.figures() if compared.exist else {}
     if scores:
@@ -74,11 +71,7 @@ def write_cohort_files(
     _write_table(output, names.TABLE_FILE, cohort.by_slide if entries else None)
     _write_challenge_files(output, cohort)
 
-    errors = [
-        f"{entry.name}: {entry.error if entry.state == 'done' else f'{entry.state}. {entry.error}'}"
-        for entry in entries
-        if entry.error
-    ]
+    errors = [_error_line(entry) for entry in entries if entry.error]
     if errors and tables.annotations:
         errors.append("There are no pooled scores, since figures without those slides would mislead.")
     page_tables = [*slide_tables(cohort), *(patient_tables(cohort) if has_patients else [])]
@@ -102,6 +95,10 @@ def write_cohort_files(
             pictures=_pictures(output.path, cohort) if with_pictures else [],
         )
     return scores
+
+
+def _error_line(entry: Entry) -> str:
+    return f"{entry.name}: {entry.error}" if entry.state == "done" else f"{entry.name}: {entry.state}. {entry.error}"
 
 
 def _write_table(output: OutputFolder, name: str, table: pd.DataFrame | None) -> None:
@@ -149,6 +146,5 @@ def _pictures(output: Path, cohort: CohortTables) -> list[dict[str, object]]:
             shown = {"name": name, "link": quote(name), "file": file, "url": data_url(image), "is_wide": is_compared}
         return shown | {"has_objects": (output / name / names.OBJECTS_FILE).is_file()}
 
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        shown = [name for name in sorted(cohort.summaries) if (output / name / names.PREVIEW_FILE).is_file()]
-        return list(pool.map(picture, shown))
+    previewed = [name for name in sorted(cohort.summaries) if (output / name / names.PREVIEW_FILE).is_file()]
+    return list(in_order(picture, previewed))

@@ -11,15 +11,8 @@ from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.agreement import agreement, kappa
 from nnunet_ext.evaluation.ranking import area_under_curve
 from nnunet_ext.evaluation.summary import Summary, number, spread
-from nnunet_ext.segmentation.cohort_tables import (
-    SCORED_LENGTHS,
-    SCORED_SUMS,
-    CohortTables,
-    dice_of,
-    if_all_known,
-    over_classes,
-)
-from nnunet_ext.segmentation.interpretation import NODE_CATEGORIES, STROMA_SHARE, node_category, ratios_of
+from nnunet_ext.segmentation.cohort_tables import SCORED_LENGTHS, SCORED_SUMS, CohortTables, dice_of, if_all_known
+from nnunet_ext.segmentation.interpretation import NODE_CATEGORIES, STROMA_SHARE, node_category
 from nnunet_ext.segmentation.summary import Scores
 
 SIDES = ("predicted", "annotated")
@@ -29,21 +22,17 @@ Pair = tuple[list[float], list[float]]
 
 @dataclass(frozen=True)
 class CohortScores:
-    """Covers the slides whose scores may be pooled."""
+    """A cohort's agreement with its annotations, over the slides whose scores may be pooled."""
 
     cohort: CohortTables
 
     @cached_property
-    def _scores(self) -> dict[str, Scores]:
-        return {name: summary.scores for name, summary in sorted(self.cohort.summaries.items()) if summary.scores}
-
-    @cached_property
     def _pooled(self) -> dict[str, Scores]:
-        return {name: scores for name, scores in self._scores.items() if not scores.left_out}
+        return {name: scores for name, scores in self.cohort.scores.items() if not scores.left_out}
 
     @property
     def exist(self) -> bool:
-        """Not while a slide lacks its result or its scores, since figures without it would mislead."""
+        """Whether there are pooled scores. There are none while a slide lacks its own, since they would mislead."""
         return bool(self._pooled) and not any(entry.error for entry in self.cohort.record.slides)
 
     @cached_property
@@ -63,12 +52,14 @@ class CohortScores:
         table |= {"dice": dice_of(sums), "slides": sums["slides"]}
         table |= {f"{side}_share": sums[f"{side}_area_mm2"] / tissue for side in SIDES}
         table |= {f"{side}_objects": sums[f"{side}_objects"].astype("Int64") for side in SIDES}
-        for side in SIDES if meaning.has_ratios else ():
-            areas = (over_classes(sums, [unit], f"{side}_area_mm2", role, "sum") for role in meaning.roles.values())
-            table[f"{side}_stroma_share"] = ratios_of(*areas)[STROMA_SHARE]
-        for side in SIDES if meaning.lymph_nodes else ():
-            deposit = over_classes(sums, [unit], f"{side}_longest_mm", meaning.tumour, "max").where(tissue.notna())
-            table[f"{side}_node_category"] = deposit.map(node_category)
+        if meaning.has_ratios:
+            for side in SIDES:
+                ratios = meaning.ratios_by(sums, [unit], f"{side}_area_mm2")
+                table[f"{side}_stroma_share"] = ratios[STROMA_SHARE]
+        if meaning.lymph_nodes:
+            for side in SIDES:
+                deposit = meaning.deposit_by(sums, [unit], f"{side}_longest_mm").where(tissue.notna())
+                table[f"{side}_node_category"] = deposit.map(node_category)
         return pd.DataFrame(table)
 
     def areas(self, unit: str) -> dict[str, Pair]:
@@ -84,7 +75,7 @@ class CohortScores:
             "slides": len(counts),
             "dice_by_slide": spread(overlap.dice(counts)[:, 1:]),
             "pooled_dice": number(overlap.foreground_dice(counts.sum(0))),
-            "left_out": {name: scores.left_out for name, scores in self._scores.items() if scores.left_out},
+            "left_out": {name: scores.left_out for name, scores in self.cohort.scores.items() if scores.left_out},
             "agreement": {},
             "stroma_agreement": {},
             "node_agreement": {},
@@ -117,7 +108,7 @@ class CohortScores:
             "slide_auc": area_under_curve(peaks, [scores.has_lesions for scores in self._pooled.values()]),
             "froc": float(np.mean(sensitivities)) if sensitivities else None,
             "sensitivity_at": dict(zip(map(str, challenge.FALSE_POSITIVE_RATES), sensitivities or (), strict=False)),
-            "lesions": sum(len(each.lesions) for each in hits.values()),
+            "lesions": sum(len(slide_hits.lesions) for slide_hits in hits.values()),
             "excluded_from_froc": sorted(self.cohort.summaries.keys() - hits.keys()),
         }
 

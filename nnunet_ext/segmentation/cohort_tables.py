@@ -3,7 +3,7 @@
 Which columns a table has depends on the options alone. A slide that is not done has a row, and no figures.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,13 +39,18 @@ _STUDY_DIGITS = 4
 
 @dataclass(frozen=True)
 class CohortTables:
-    """`summaries` are of those slides of the `record` that are done."""
+    """The tables of a folder of results. `summaries` are of those slides of the `record` that are done."""
 
     record: Record
     summaries: Mapping[str, SlideSummary]
     card: ModelCard
     interpretation: Interpretation
     is_training_known: bool
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        """The scores of the slides that have any, in the order of their names."""
+        return {name: summary.scores for name, summary in sorted(self.summaries.items()) if summary.scores}
 
     @cached_property
     def _long(self) -> pd.DataFrame:
@@ -83,13 +88,11 @@ class CohortTables:
         meaning, tissue = self.interpretation, rows["tissue_area_mm2"].where(rows["tissue_area_mm2"] > 0)
         rows = rows.assign(share_of_tissue=rows["area_mm2"] / tissue)
         if meaning.has_ratios:
-            tumour, stroma = (over_classes(rows, unit, "area_mm2", role, "sum") for role in meaning.roles.values())
             in_bed = ratios_of(rows["bed_tumour_mm2"], rows["bed_stroma_mm2"])
-            rows = rows.assign(**ratios_of(tumour, stroma), **{f"bed_{key}": each for key, each in in_bed.items()})
+            rows = rows.assign(**meaning.ratios_by(rows, unit, "area_mm2"))
+            rows = rows.assign(**{f"bed_{key}": ratio for key, ratio in in_bed.items()})
         if meaning.lymph_nodes:
-            # A class without any area has no deposit. One with an area but no length is from release 0.1.0.
-            lengths = rows.assign(length=rows["longest_axis_mm"].mask(rows["area_mm2"] == 0, 0))
-            deposit = over_classes(lengths, unit, "length", meaning.tumour, "max").where(tissue.notna())
+            deposit = meaning.deposit_by(_with_lengths(rows), unit, "length").where(tissue.notna())
             rows = rows.assign(largest_deposit_mm=deposit, node_category=deposit.map(node_category))
         return rows
 
@@ -124,7 +127,7 @@ class CohortTables:
 
     @cached_property
     def by_slide(self) -> pd.DataFrame:
-        """`summary.csv`."""
+        """`summary.csv`: a row for each slide. A class's objects are counted in `<class>_lesions`."""
         shared = ["tissue_area_mm2", *self._patient_column, *self._ratio_columns, *self._bed_columns]
         endings = {column: column for column in ("area_mm2", "share_of_tissue")} | {"objects": "lesions"}
         endings |= {column: column for column in ("largest_long_axis_mm", "longest_axis_mm")}
@@ -134,7 +137,8 @@ class CohortTables:
         return pd.concat([table, last], axis=1)
 
     def _last_cells(self, entry: Entry) -> dict[str, object]:
-        summary, cells = self.summaries.get(entry.name), dict[str, object]()
+        summary = self.summaries.get(entry.name)
+        cells: dict[str, object] = {}
         if self.record.tables.annotations:
             scores = summary and summary.scores
             cells["dice"] = scores and _or_absent(scores.dice)
@@ -153,7 +157,7 @@ class CohortTables:
 
     @cached_property
     def by_region(self) -> pd.DataFrame:
-        """`by_region.csv`."""
+        """`by_region.csv`: a row for each class in each region."""
         rows = self._long[(self._long["region"] != "") | (self._long["state"] != "done")]
         place = ["slide", "region", *self._patient_column, "region_class", "region_area_mm2", "tissue_area_mm2"]
         columns = [*place, "class", *_MEASURES, *self._ratio_columns, *self._node_columns, "state", "flags"]
@@ -162,8 +166,7 @@ class CohortTables:
     @cached_property
     def by_patient(self) -> pd.DataFrame:
         """`by_patient.csv`, from summed areas. A patient who lacks a slide has no figures."""
-        rows = self.of_slides[self.of_slides["patient"] != ""]
-        rows = rows.assign(length=rows["longest_axis_mm"].mask(rows["area_mm2"] == 0, 0))
+        rows = _with_lengths(self.of_slides[self.of_slides["patient"] != ""])
         groups = rows.groupby(["patient", "class"], sort=False)
         sums = if_all_known(groups, ["tissue_area_mm2", "area_mm2", "objects", *_BED_AREAS], "sum")
         sums["longest_axis_mm"] = if_all_known(groups, ["length"], "max")["length"].replace(0, np.nan)
@@ -191,16 +194,17 @@ class CohortTables:
         return pd.DataFrame(scores | {"dice": dice_of(sums)})
 
     def _count_flagged(self, entries: pd.Series) -> int:
-        return sum(bool(self.summaries[each.name].all_warnings) for each in entries if each.name in self.summaries)
+        summaries = [self.summaries[entry.name] for entry in entries if entry.name in self.summaries]
+        return sum(bool(summary.all_warnings) for summary in summaries)
 
     def _lacking(self, entries: pd.Series) -> str:
-        """A slide that failed before its patient was known may be anybody's."""
+        """Names what a patient lacks. A slide that failed before its patient was known may be anybody's."""
         own = [
-            f"the scores of {each.name}" if each.state == "done" else f"{each.name} ({each.state})"
-            for each in entries
-            if each.error
+            f"the scores of {entry.name}" if entry.state == "done" else f"{entry.name} ({entry.state})"
+            for entry in entries
+            if entry.error
         ]
-        return ", ".join([*own, *(f"perhaps {each.name}" for each in self.record.slides if each.patient is None)])
+        return ", ".join([*own, *(f"perhaps {entry.name}" for entry in self.record.slides if entry.patient is None)])
 
     @cached_property
     def study(self) -> pd.DataFrame:
@@ -213,24 +217,28 @@ class CohortTables:
 
     def about_scores(self) -> list[str]:
         """Warnings of what the pooled scores leave out, or could not check."""
-        scores = {name: summary.scores for name, summary in self.summaries.items() if summary.scores}
         warnings = []
         for kind, reason in _WHY_LEFT_OUT.items():
-            if names := sorted(name for name, own in scores.items() if own.left_out == kind):
+            if names := [name for name, scores in self.scores.items() if scores.left_out == kind]:
                 warnings.append(
                     f"{len(names)} slides are left out of every pooled score ({some_of(names)}), since {reason}"
                 )
-        if unscored := sorted({name for own in scores.values() for name in own.unscored}):
+        if unscored := sorted({name for scores in self.scores.values() for name in scores.unscored}):
             warnings.append(f"No file annotates {some_of(unscored)}, so that is not scored.")
-        if scores and not self.is_training_known:
+        if self.scores and not self.is_training_known:
             warnings.append(
                 "The model does not record what it was trained on, so these scores may include training slides."
             )
         return warnings
 
 
+def _with_lengths(rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `length`, the longest axis. It is 0 for a class without area, and unknown in results of release 0.1.0."""
+    return rows.assign(length=rows["longest_axis_mm"].mask(rows["area_mm2"] == 0, 0))
+
+
 def _class_cells(name: str, measures: ClassMeasures) -> dict[str, object]:
-    return {"class": name, "objects": measures.lesions} | measures.model_dump(exclude={"lesions", "share_of_tissue"})
+    return {"class": name} | measures.model_dump(exclude={"share_of_tissue"})
 
 
 def _scored_cells(name: str, scores: Scores | None) -> dict[str, object]:
@@ -248,21 +256,14 @@ def if_all_known(groups: DataFrameGroupBy, columns: list[str], how: str) -> pd.D
     return groups[columns].agg(how).where(groups[columns].count().eq(groups.size(), axis=0))
 
 
-def over_classes(rows: pd.DataFrame, unit: list[str], column: str, classes: Sequence[str], how: str) -> pd.Series:
-    """For each row, the sum or max of `column` over some classes of its unit. It is unknown if one of theirs is."""
-    values = rows[column].where(rows["class"].isin(classes), 0)
-    keys = [rows[each] for each in unit]
-    has_all = rows["class"].isin(classes).groupby(keys).transform("sum") == len(classes)
-    return values.groupby(keys).transform(how).where(has_all & values.notna().groupby(keys).transform("all"))
-
-
 def dice_of(sums: pd.DataFrame) -> pd.Series:
-    """Of each row of scored areas."""
+    """The Dice of each row of scored areas, or "absent" where neither mask has the class."""
     dice = 2 * sums["both_mm2"] / (sums["predicted_area_mm2"] + sums["annotated_area_mm2"])
     return dice.astype(object).where(dice.notna(), "absent")
 
 
 def class_dice(scores: Scores, name: str) -> float | str:
+    """A slide's Dice for one class, or the words that say why it has none."""
     return NOT_SCORED if name in scores.unscored else _or_absent(scores.dice_by_class[name])
 
 

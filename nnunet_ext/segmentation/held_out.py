@@ -1,7 +1,6 @@
 """Segments slides with the folds of a model that never saw them."""
 
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class HeldOutSlide(NamedTuple):
 
 
 class HeldOutModel:
-    """Results are kept in the model's folder, where mining and reports both find them again."""
+    """A trained model whose folds segment held-out slides into its own folder, for mining and for reports."""
 
     def __init__(self, path: Path) -> None:
         loaded = load_model(path)
@@ -41,41 +40,40 @@ class HeldOutModel:
             raise FileError(path, "is an exported model, which does not record whom it saw. Give its results folder.")
         if self.card.resolution is None:
             raise FileError(path, "does not record its resolution. Convert its dataset with --mpp, and train again.")
-        self._loaded = cache(self._load)
-
-    def _load(self, folds: tuple[str, ...]) -> tuple[ModelCard, str]:
-        model = load_model(self.folder, folds)
-        return model.card, model.digest()
+        self._of_folds: dict[tuple[str, ...], tuple[ModelCard, str]] = {}
 
     def _method(self, slide: HeldOutSlide) -> Method:
         """A single fold gets a clean-up that was chosen without the slide's patient."""
-        (card, digest), folds = self._loaded(slide.folds), slide.folds
+        folds = slide.folds
+        if folds not in self._of_folds:
+            model = load_model(self.folder, folds)
+            self._of_folds[folds] = model.card, model.digest()
+        card, digest = self._of_folds[folds]
         if len(folds) == 1 and folds[0].isdecimal():
             cleanup = held_out_cleanup(self.folder, int(folds[0]), card.class_names, slide.patient)
             card = card.model_copy(update={"cleanup": cleanup})
         assert card.resolution
-        windows = card.prediction
         return Method(
             card=card,
             digest=digest,
             mpp=card.resolution,
             cleanup=card.shipped_cleanup,
-            overlap=windows.overlap,
-            mirror=windows.mirror,
+            overlap=card.prediction.overlap,
+            mirror=card.prediction.mirror,
         )
 
     def jobs(self, slides: Sequence[HeldOutSlide], device: str | None) -> list[SegmentJob]:
-        """Those of one fold come together, to load it once."""
-        names, jobs = safe_names(slide.file.name for slide in slides), []
+        """A job for each slide. Those of one fold come together, to load it once."""
+        names = safe_names(slide.file.name for slide in slides)
+        jobs = []
         for slide in sorted(slides, key=lambda slide: slide.folds):
-            file = slide.file
-            task = SlideTask(
-                file, content_hash(file), slide.level0, self.output / names[file.name], self._method(slide)
-            )
+            folder = self.output / names[slide.file.name]
+            task = SlideTask(slide.file, content_hash(slide.file), slide.level0, folder, self._method(slide))
             jobs.append(SegmentJob(task, self.folder, device))
         return jobs
 
     def results_to_mine(self, slides: Sequence[Candidate], classes: Sequence[str]) -> dict[SlideFile, Path]:
+        """Segments each slide with a fold that never saw its patient, and returns the results' folders."""
         if list(map(class_key, classes)) != list(map(class_key, self.card.class_names)):
             raise FileError(
                 self.folder,

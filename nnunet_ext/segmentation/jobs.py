@@ -45,7 +45,7 @@ def run_jobs(
     workers: int | None,
     announce: Announce,
 ) -> Iterator[tuple[SegmentJob, Result | UserError]]:
-    """Yields each job with its result or its error, as it ends."""
+    """Does `work` on each job, here or on Slurm, and yields the job with its result or its error as it ends."""
     try:
         if slurm and jobs:
             yield from _on_slurm(work, jobs, slurm, announce)
@@ -62,11 +62,9 @@ def _on_slurm(
     work: Callable[[SegmentJob], Result], jobs: Sequence[SegmentJob], slurm: Slurm, announce: Announce
 ) -> Iterator[tuple[SegmentJob, Result | UserError]]:
     """Slides that are segmented already need no GPU, and are dealt with here."""
-    finished: list[SegmentJob] = []
-    waiting: list[SegmentJob] = []
-    for job in jobs:
-        summary = read_summary(job.task.folder)
-        (finished if summary and job.task.is_done_by(summary) else waiting).append(job)
+    finished = [job for job in jobs if (summary := read_summary(job.task.folder)) and job.task.is_done_by(summary)]
+    finished_folders = {job.task.folder for job in finished}
+    waiting = [job for job in jobs if job.task.folder not in finished_folders]
     submitted = submit(work, waiting, slurm, jobs[0].task.folder.parent / UNFINISHED / ".slurm_logs")
     if waiting:
         announce("Submitted to Slurm. If you stop waiting, the jobs go on; run this again for the tables.")
@@ -86,11 +84,11 @@ def _backend(
 
 
 def segment_one(job: SegmentJob) -> SlideSummary:
+    """Segments a job's slide, and loads the model only if the slide must be predicted, since that takes seconds."""
     method = job.task.method
     if os.getpid() != job.caller:
         # This cannot be undone, so it is only for processes of our own.
         reuse_freed_memory(torch.device("cpu"))
-    # Only for a slide that must be predicted, since loading takes seconds.
     folds = tuple(method.card.folds)
     backend = partial(_backend, job.model, folds, method.digest, job.device, job.batch_size, method.exact)
     return segment_slide(job.task, backend)

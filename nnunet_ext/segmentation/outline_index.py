@@ -3,7 +3,6 @@
 Whatever an editor drops from a file, a later command can then compare its shapes with the model's own.
 """
 
-import glob
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,16 +10,17 @@ from pathlib import Path
 from nnunet_ext.datasets import folders
 from nnunet_ext.segmentation.result_folders import OUTLINES_FILE, REPLACED
 from nnunet_ext.storage.files import atomic_path, reuse_key
+from nnunet_ext.storage.work import dated_folders
 
 
 def _entries_of(content: str | None) -> Path | None:
-    return (
-        folders.root(folders.RESULTS) / ".segmented" / content if content and folders.is_set(folders.RESULTS) else None
-    )
+    if not content or not folders.is_set(folders.RESULTS):
+        return None
+    return folders.root(folders.RESULTS) / ".segmented" / content
 
 
 def note_result(content: str, folder: Path) -> None:
-    """`content` is the slide's hash. Where the list cannot be written, later commands distrust more of a file."""
+    """Lists `folder` under the slide's hash `content`. Where that fails, later commands distrust more of a file."""
     if entries := _entries_of(content):
         with suppress(OSError):
             entries.mkdir(parents=True, exist_ok=True)
@@ -29,13 +29,9 @@ def note_result(content: str, folder: Path) -> None:
 
 
 def outline_files(content: str | None, *results: Path) -> tuple[Path, ...]:
-    """Those of the slide's results that still exist, among `results` too, with the ones that later runs replaced."""
+    """The outline files of a slide's listed results and of `results`, with those that later runs replaced."""
     entries = _entries_of(content)
     noted = [Path(os.fsdecode(entry.read_bytes())) for entry in entries.glob("[!.]*")] if entries else []
-    files = set()
-    for folder in (*noted, *map(Path.resolve, results)):
-        files |= {
-            folder / OUTLINES_FILE,
-            *folder.parent.glob(f"{REPLACED}/{glob.escape(folder.name)}_*/{OUTLINES_FILE}"),
-        }
-    return tuple(sorted(filter(os.path.isfile, files)))
+    current = {*noted, *map(Path.resolve, results)}
+    replaced = {old for folder in current for old in dated_folders(folder.parent / REPLACED, folder.name)}
+    return tuple(sorted(filter(os.path.isfile, (folder / OUTLINES_FILE for folder in current | replaced))))

@@ -1,4 +1,4 @@
-"""The tables of a cohort's page. Each is narrow enough for a laptop with five classes."""
+"""The tables of a cohort's page. Each is narrow enough for a laptop with five classes, and shown if it has rows."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,6 +15,7 @@ _ABOUT_THE_CUT = "The usual cut at 50% comes from the one field with most stroma
 
 
 def slide_tables(cohort: CohortTables) -> list[Table]:
+    """The tables with a row for each slide that has such figures."""
     classes = cohort.card.class_names
 
     def table(title: str, note: str, columns: Sequence[str], cells: Callable[[SlideSummary], Sequence[str]]) -> Table:
@@ -25,14 +26,14 @@ def slide_tables(cohort: CohortTables) -> list[Table]:
         ]
         return Table(title, note, ["Slide", *columns], rows)
 
-    tables = [
+    return [
         table(
             "Areas",
             "In mm², with each class's share of the tissue.",
             ["Tissue", *classes],
             lambda summary: [
                 figure(summary.tissue_area_mm2),
-                *(_area(each.area_mm2, each.share_of_tissue) for each in summary.classes.values()),
+                *(_area(measures.area_mm2, measures.share_of_tissue) for measures in summary.classes.values()),
             ],
         ),
         table(
@@ -61,7 +62,6 @@ def slide_tables(cohort: CohortTables) -> list[Table]:
             lambda summary: _dice(summary.scores, classes),
         ),
     ]
-    return [each for each in tables if each.rows]
 
 
 def _area(area: float, share: float | None) -> str:
@@ -69,7 +69,7 @@ def _area(area: float, share: float | None) -> str:
 
 
 def _objects(measures: ClassMeasures) -> str:
-    return f"{measures.lesions:,}" + (f" ({measures.longest_axis_mm:.3g} mm)" if measures.longest_axis_mm else "")
+    return f"{measures.objects:,}" + (f" ({measures.longest_axis_mm:.3g} mm)" if measures.longest_axis_mm else "")
 
 
 def _tumour_and_stroma(summary: SlideSummary) -> list[str]:
@@ -93,8 +93,9 @@ def _cell(value: float | str, style: str = ".3f") -> str:
 
 
 def patient_tables(cohort: CohortTables) -> list[Table]:
-    """From the rows of `by_patient.csv`."""
-    has_bed, areas, dice = cohort.interpretation.has_ratios, [], []
+    """The areas and the Dice of each patient, from the rows of `by_patient.csv`."""
+    has_bed = cohort.interpretation.has_ratios
+    areas, dice = [], []
     for patient, rows in cohort.by_patient.groupby("patient", sort=False):
         first = rows.iloc[0]
         name = f"{patient} ⚠" if first["flagged_slides"] else str(patient)
@@ -103,10 +104,10 @@ def patient_tables(cohort: CohortTables) -> list[Table]:
         cells += [_cell(first[f"bed_{STROMA_SHARE}"], ".1%")] if has_bed else []
         areas.append([name, str(first["slides"]), *([""] * len(cells) if pd.isna(first["area_mm2"]) else cells)])
         if "dice" in rows and rows["dice"].notna().any():
-            by_class = (NOT_SCORED if pd.isna(each) else _cell(each) for each in rows["dice"])
+            by_class = (NOT_SCORED if pd.isna(value) else _cell(value) for value in rows["dice"])
             dice.append([name, str(rows["scored_slides"].max()), *by_class])
     columns = ["Patient", "Slides", *cohort.card.class_names]
-    tables = [
+    return [
         Table(
             "Areas by patient",
             "In mm², summed over the patient's slides.",
@@ -115,10 +116,10 @@ def patient_tables(cohort: CohortTables) -> list[Table]:
         ),
         Table("Dice by patient", "From areas summed over the patient's scored slides.", columns, dice),
     ]
-    return [each for each in tables if each.rows]
 
 
 def score_tables(scores: Summary) -> list[Table]:
+    """The pooled scores and the agreement, from the content of `scores.json`."""
     figures = {"Mean Dice by slide": scores["dice_by_slide"]["mean"], "Pooled Dice": scores["pooled_dice"]}
     note = f"On the {scores['slides']} scored slides that are not left out."
     if challenge := scores.get("camelyon16"):
@@ -145,7 +146,7 @@ def _agreement_tables(scores: Summary, unit: str) -> list[Table]:
     note = "Predicted minus annotated, within what was scored. "
     note += "The ICC is of absolute agreement, and its interval needs five."
     counted = f"{unit.capitalize()}s"
-    tables = [
+    return [
         Table(
             f"Agreement, by {unit}",
             note,
@@ -159,7 +160,6 @@ def _agreement_tables(scores: Summary, unit: str) -> list[Table]:
             categories,
         ),
     ]
-    return [each for each in tables if each.rows]
 
 
 def _agreement_row(title: str, figures: Summary, style: str) -> list[str]:

@@ -11,7 +11,7 @@ from nnunet_ext.storage.names import identifier_key
 
 
 def assign_patients(record: Record, usable: Sequence[Entry], anew: Sequence[Entry]) -> list[str]:
-    """Returns notes. The slides `anew` must be in the latest table or pattern, and others may keep their patient."""
+    """Sets each slide's patient, and returns notes. Those `anew` must be in the latest table or pattern."""
     groups, pattern = record.tables.groups, record.tables.patient_pattern
     if groups is not None and pattern:
         raise UserError("Give either --groups or --patient-pattern, not both.")
@@ -41,10 +41,12 @@ def assign_patients(record: Record, usable: Sequence[Entry], anew: Sequence[Entr
 def _look_up(entries: Sequence[Entry], groups: Path | dict[str, str] | None, pattern: str | None) -> list[Entry]:
     """Sets the patients that the table or pattern names. Returns the entries that it does not."""
     names = {entry.name: [entry.file.name] if pattern else entry.file.names for entry in entries}
-    listed, unlisted = patients_where_named(set().union(*names.values()), groups, pattern), []
+    listed = patients_where_named(set().union(*names.values()), groups, pattern)
+    unlisted = []
     for entry in entries:
         if patient := next((listed[name] for name in names[entry.name] if name in listed), None):
-            entry.patient, entry.groups = patient, groups if isinstance(groups, Path) else None
+            entry.patient = patient
+            entry.groups = groups if isinstance(groups, Path) else None
         else:
             unlisted.append(entry)
     return unlisted

@@ -28,10 +28,10 @@ _NOT_UTF_8 = "has a name or path that is not UTF-8, which tables cannot hold. Re
 
 @dataclass
 class Plan:
-    """The `record` as this run leaves it. All mappings are by the names of its entries, and `named` are this run's.
+    """What a run does for each slide, by the name of its entry, and the `record` as the run leaves it.
 
-    A slide with a problem has no task, and one with a scoring problem cannot be scored. `strays` are inputs that are
-    no slide at all.
+    `named` are this run's slides. One with a problem has no task, and one with a scoring problem cannot be scored.
+    `strays` are inputs that are no slide at all.
     """
 
     record: Record
@@ -46,9 +46,9 @@ class Plan:
 
 
 class Planner:
-    """What is wrong with the options or with what the user gave for this run's slides is refused.
+    """Makes the `Plan` of one run.
 
-    What is wrong for an earlier slide only marks that slide.
+    What is wrong with the options or with this run's slides is refused. An earlier slide is only marked.
     """
 
     def __init__(self, record: Record, output: Path, method: Method, options: SegmentOptions) -> None:
@@ -65,14 +65,12 @@ class Planner:
             raise UserError(
                 f"--camelyon16 is for a model of tumour alone, and {card.name} has {len(card.class_names)} classes."
             )
-        interpretation = Interpretation.as_asked(
-            card.class_names, tables.tumour, tables.stroma, tables.lymph_nodes or tables.camelyon16, card.appearance
-        )
-        self._plan = Plan(record, interpretation)
+        self._plan = Plan(record, Interpretation.as_asked(card, tables))
         if record.slides and not (output / COHORT_FILE).exists():
-            self._plan.notes += _about_unrecorded_options(output, options)
+            self._plan.notes += _about_unrecorded_options(output, self._given, options.forget)
 
     def plan(self, inputs: Sequence[Path]) -> Plan:
+        """Enters the slides among `inputs`, and finds every slide's resolution, patient, regions and reference."""
         plan, found = self._plan, find_slides(inputs)
         if not inputs:
             self._apply_to_all()
@@ -103,8 +101,9 @@ class Planner:
         if self._options.slide_mpp or self._options.override_mpp or self._options.at_model_mpp:
             raise UserError("A resolution applies to the slides that a run names. Name the slides.")
         wanted = self._options.group(OutputOptions).model_dump(exclude_defaults=True)
-        for entry in (entry for entry in self._record.slides if entry.is_at_hand):
-            entry.outputs = entry.outputs.model_copy(update=wanted)
+        for entry in self._record.slides:
+            if entry.is_at_hand:
+                entry.outputs = entry.outputs.model_copy(update=wanted)
 
     def _usable(self) -> list[Entry]:
         return [entry for entry in self._record.slides if entry.name not in self._plan.problems]
@@ -112,20 +111,22 @@ class Planner:
     def _admit(self, found: FoundSlides) -> None:
         """A file that looks like a slide and cannot be read is entered too, so that no table forgets it."""
         plan, record = self._plan, self._record
-        unreadable = {SlideFile.at(Path(each.path)): each for each in found.failures if Path(each.path).is_file()}
-        plan.strays = [each for each in found.failures if each not in unreadable.values()]
+        unreadable = {SlideFile.at(Path(error.path)): error for error in found.failures if Path(error.path).is_file()}
+        plan.strays = [error for error in found.failures if error not in unreadable.values()]
         files = [file for file in (*found.slides, *unreadable) if not matches_any(file.names, self._options.remove)]
         entries, notes = record.admit(files, self._output)
         plan.notes += notes
         for entry in entries:
             if (shown := _as_utf_8(entry.file)) != entry.file:
-                entry.file, unreadable[shown] = shown, shown.failure(_NOT_UTF_8)
+                entry.file = shown
+                unreadable[shown] = shown.failure(_NOT_UTF_8)
         record.give_names(self._output, RESERVED_NAMES)
         plan.named = {entry.name for entry in entries}
         for entry in entries:
             entry.outputs = self._options.group(OutputOptions)
             if entry.file in unreadable:
-                entry.mpp, plan.problems[entry.name] = None, unreadable[entry.file]
+                entry.mpp = None
+                plan.problems[entry.name] = unreadable[entry.file]
         asked = self._options
         stated = StatedResolution(asked.override_mpp, asked.slide_mpp, self._method.mpp if asked.at_model_mpp else None)
         self._decide_resolutions([entry for entry in self._usable() if entry.name in plan.named], stated)
@@ -161,29 +162,25 @@ class Planner:
     def _find_regions(self) -> dict[str, LabelSource]:
         """An earlier slide keeps its folder of regions, unless a new one has a file for it."""
         plan, given, latest = self._plan, self._given.regions, self._record.tables.regions
-        in_given = {} if given is None else self._files_in(given.folder, self._usable())
-        groups, subjects = defaultdict(list), {entry.name for entry in self._subjects()}
+        in_given = {} if given is None else _files_in(given.folder, self._usable())
+        subjects = {entry.name for entry in self._subjects()}
+        required = subjects if given else plan.named
+        groups = defaultdict(list)
         for entry in self._record.slides:
             takes_given = given and (entry.name in plan.named | subjects or entry.file in in_given)
-            is_forgotten = "regions" in self._options.forget
-            entry.regions = latest if takes_given or is_forgotten or entry.regions is None else entry.regions
+            if takes_given or "regions" in self._options.forget or entry.regions is None:
+                entry.regions = latest
             if entry.regions and entry.name not in plan.problems:
                 groups[entry.regions].append(entry)
         sources: dict[str, LabelSource] = {}
         for regions, entries in groups.items():
-            paired = self._files_in(regions.folder, entries) if regions.folder.is_dir() else {}
-            wanted = [
-                entry for entry in entries if entry.file in paired or entry.name in (subjects if given else plan.named)
-            ]
+            paired = _files_in(regions.folder, entries) if regions.folder.is_dir() else {}
+            wanted = [entry for entry in entries if entry.file in paired or entry.name in required]
             lacking = f"has no regions in {regions.folder}. Add a file of its name, or give --forget regions."
             plan.problems |= {entry.name: entry.file.failure(lacking) for entry in entries if entry not in wanted}
             of_file = regions.for_slides([entry.file for entry in wanted]) if wanted else {}
             sources |= {entry.name: of_file[entry.file] for entry in wanted}
         return sources
-
-    @staticmethod
-    def _files_in(folder: Path, entries: Sequence[Entry]) -> dict[SlideFile, Path]:
-        return find_annotations([entry.file for entry in entries], folder).of
 
     def _assign_annotations(self) -> None:
         """An earlier slide keeps its folder of annotations, unless a new one has a file for it."""
@@ -209,13 +206,13 @@ class Planner:
             if entry.annotations:
                 groups[entry.annotations].append(entry)
 
-        card, marked = self._method.card, set[int]()
+        card = self._method.card
+        marked: set[int] = set()
         for options, entries in groups.items():
             required = {entry.file for entry in entries if options == given and entry.name in plan.named}
+            files = [entry.file for entry in entries]
             try:
-                found = find_references(
-                    options, [entry.file for entry in entries], required, card.classes, as_camelyon16
-                )
+                found = find_references(options, files, required, card.classes, as_camelyon16)
             except UserError as error:
                 if options == given:
                     raise
@@ -243,10 +240,13 @@ class Planner:
         plan.scorings = {name: replace(scoring, unscored=unscored) for name, scoring in plan.scorings.items()}
 
 
-def _about_unrecorded_options(output: Path, options: SegmentOptions) -> list[str]:
+def _files_in(folder: Path, entries: Sequence[Entry]) -> dict[SlideFile, Path]:
+    return find_annotations([entry.file for entry in entries], folder).of
+
+
+def _about_unrecorded_options(output: Path, tables: TableOptions, forgotten: Sequence[str]) -> list[str]:
     """A folder of 0.1.0 or 0.2.0 did not record the options of its tables. Regions change its figures."""
-    tables = TableOptions.given_in(options)
-    if (output / BY_REGION_FILE).exists() and not tables.regions and "regions" not in options.forget:
+    if (output / BY_REGION_FILE).exists() and not tables.regions and "regions" not in forgotten:
         raise FileError(
             output,
             "was measured in regions, which it did not record. Give --regions once more, or --forget regions.",

@@ -39,6 +39,7 @@ def write_preview(
     level0: Resolution,
     regions: Regions | None,
 ) -> None:
+    """Writes the slide with its classes over it, and the edges of its regions."""
     level = pyramid[_level_for(pyramid, _SIDE)]
     side = min(max(slide.box.width, slide.box.height, _MIN_SIDE), _SIDE)
     picture = overlay(_view(slide, tissue, level0, side), level.pixels(level.box), colours, side)
@@ -50,9 +51,10 @@ def write_preview(
 
 
 def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredResult) -> None:
-    """The slide, its reference, the prediction and its errors, side by side."""
+    """Writes the slide, its reference, the prediction and its errors, side by side."""
     level = _level_for(result.mask, _PANEL_SIDE)
-    box, ignored = result.mask[level].box, len(result.labels)
+    box = result.mask[level].box
+    ignored = len(result.labels)
     truth, predicted = read_pyramid(result.folder / REFERENCE_FILE)[level].pixels(box), result.classes_in(box, level)
     view = _view(slide, tissue, result.level0, _PANEL_SIDE)
     panels = {
@@ -74,7 +76,7 @@ def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredRes
 
 
 def _level_for(pyramid: Sequence[TiledPlane], side: int) -> int:
-    return next(level for level, each in enumerate(pyramid) if max(each.box.width, each.box.height) <= 2 * side)
+    return next(level for level, plane in enumerate(pyramid) if max(plane.box.width, plane.box.height) <= 2 * side)
 
 
 def _view(slide: Slide, tissue: Tissue, level0: Resolution, side: int) -> NDArray[np.uint8]:
@@ -100,6 +102,6 @@ def _write_sheet(path: Path, picture: Image.Image, micrometres_a_pixel: float, l
         write_png(partial, np.asarray(sheet))
 
 
-def _round_length(most: float) -> float:
-    power = 10.0 ** math.floor(math.log10(most))
-    return max(step * power for step in (1, 2, 5) if step * power <= most)
+def _round_length(limit: float) -> float:
+    power = 10.0 ** math.floor(math.log10(limit))
+    return max(step * power for step in (1, 2, 5) if step * power <= limit)

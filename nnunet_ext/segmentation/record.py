@@ -24,7 +24,7 @@ from nnunet_ext.storage.pairing import stem_of
 
 State = Literal["done", "waiting", "out of date", "failed"]
 # In bytes. File systems allow 255, and a result's name also goes into those of its lock and of its dated copies.
-_LONGEST_NAME = 200
+_MAX_NAME_BYTES = 200
 
 
 class Entry(BaseModel):
@@ -56,11 +56,16 @@ class Entry(BaseModel):
     def is_at_hand(self) -> bool:
         return self.file.path.exists()
 
+    @property
+    def folder_names(self) -> list[str]:
+        return [self.name, *self.earlier_names]
+
 
 class Record(BaseModel):
-    """`leaving` are the folders of slides that were taken out, until they have been set aside.
+    """The slides of a folder of results, and the options of its tables.
 
-    `training_patients` are the patients that its tables have given to slides that a model was trained on.
+    `leaving` are the folders of slides that were taken out, until they have been set aside. `training_patients` are
+    the patients that its tables have given to slides that a model was trained on.
     """
 
     format_version: Literal[1] = 1
@@ -71,7 +76,7 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, output: Path) -> "Record":
-        """A folder of 0.1.0 or 0.2.0 has none, so its slides are those with a result."""
+        """Reads a folder's record. One of 0.1.0 or 0.2.0 has none, so its slides are those with a result."""
         file = output / COHORT_FILE
         if not file.exists():
             return cls(slides=_entries_of_results(output))
@@ -85,9 +90,11 @@ class Record(BaseModel):
             raise FileError(file, f"is damaged, or from a newer nnunet-ext. Move it away. {error}") from error
 
     def save(self, output: Path) -> None:
+        """Writes the record into its folder."""
         write_json(output / COHORT_FILE, self.model_dump(mode="json"))
 
     def remove(self, patterns: Sequence[str]) -> None:
+        """Takes out the slides that `patterns` name. A pattern that names none is refused."""
         for pattern in patterns:
             # Namesakes differ only in the names of their rows.
             gone = [entry for entry in self.slides if entry.name == pattern]
@@ -98,8 +105,8 @@ class Record(BaseModel):
             self._drop(gone)
 
     def _drop(self, gone: Sequence[Entry]) -> None:
-        self.leaving += [name for entry in gone for name in (entry.name, *entry.earlier_names) if name]
-        self.slides = [entry for entry in self.slides if not any(entry is each for each in gone)]
+        self.leaving += [name for entry in gone for name in entry.folder_names if name]
+        self.slides = [entry for entry in self.slides if not any(entry is other for other in gone)]
 
     def admit(self, files: Sequence[SlideFile], output: Path) -> tuple[list[Entry], list[str]]:
         """Enters the slides of a run, and those whose file has changed. Returns the run's entries, and notes.
@@ -126,13 +133,14 @@ class Record(BaseModel):
             for content, copies in by_content.items()
         }
         moved = {id(entry) for entry in owners.values() if entry}
-        seen, entries, notes = named | set(map(_place, changed)), [], []
+        seen = named | set(map(_place, changed))
+        entries, notes = [], []
         for content, copies in by_content.items():
             entry = owners[content]
             if entry and entry.is_at_hand and _place(entry.file) not in seen:
                 copies.append(entry.file)
             # By a rule that does not depend on which came first. Programs add to the name of a copy.
-            file = min(copies, key=lambda each: (len(each.name), each.name))
+            file = min(copies, key=lambda copy: (len(copy.name), copy.name))
             if entry is None:
                 entry = at_path.get(_place(file))
                 if entry is None or id(entry) in moved:
@@ -153,15 +161,15 @@ class Record(BaseModel):
         return of_run, notes + [_displaced(entry) for entry in displaced if entry.state == "done"]
 
     def give_names(self, output: Path, reserved: Collection[str]) -> None:
-        """To entries without one: the slide's own, with a tag if another slide or somebody's file has that."""
+        """Names each entry that has no name after its slide, with a tag if another slide or a user's file has that."""
         ours = {*self.leaving, *(name for entry in self.slides for name in entry.earlier_names)}
         taken = {path.name for path in output.glob("*")} - ours
         taken = {name.casefold() for name in (*taken, REPLACED, *reserved, *(entry.name for entry in self.slides))}
         for entry in (entry for entry in self.slides if not entry.name):
             name = entry.file.name
-            short = name.lstrip(".").encode()[:_LONGEST_NAME].decode(errors="ignore")
+            short = name.lstrip(".").encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
             tag = str(entry.content)
-            while name.casefold() in taken or not name.startswith(short) or len(name.encode()) > _LONGEST_NAME + 9:
+            while name.casefold() in taken or not name.startswith(short) or len(name.encode()) > _MAX_NAME_BYTES + 9:
                 tag = reuse_key(tag)
                 name = f"{short}-{tag[:8]}"
             entry.name = name
@@ -181,7 +189,7 @@ def _place(file: SlideFile) -> tuple[Path, int]:
 
 
 def _stamp(file: SlideFile) -> tuple[int, int] | None:
-    """None if a part of it has gone."""
+    """A slide's size and time, or None if one of its files has gone."""
     with suppress(FileNotFoundError):
         return file.size, max(path.stat().st_mtime_ns for path in file.files)
     return None
@@ -219,11 +227,10 @@ def _entries_of_results(output: Path) -> list[Entry]:
 
 def _entry_of(name: str, summary: SlideSummary) -> Entry:
     path, facts = Path(summary.slide.path), summary.slide
-    file = next((each for each in find_slides([path]).slides if each.scene_number == facts.scene), None)
+    file = next((scan for scan in find_slides([path]).slides if scan.scene_number == facts.scene), None)
     outputs = OutputOptions(**summary.settings.model_dump(include=set(OutputOptions.model_fields)))
-    entry = Entry(
-        name=name, file=file or SlideFile(path, stem_of(path), scene_number=facts.scene), mpp=facts.mpp, outputs=outputs
-    )
+    recorded = SlideFile(path, stem_of(path), scene_number=facts.scene)
+    entry = Entry(name=name, file=file or recorded, mpp=facts.mpp, outputs=outputs)
     if file and facts.is_of(file):
         entry.content, entry.stamp = content_hash(file), _stamp(file)
     return entry

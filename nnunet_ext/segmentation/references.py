@@ -12,7 +12,7 @@ from nnunet_ext.slides.annotations.loading import AnnotatedSlide, LabelSource, c
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.storage.names import matches_any
 
-NOTHING_DONE = "Nothing was segmented:"
+_NOTHING_DONE = "Nothing was segmented:"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def annotated_slides(
 ) -> list[AnnotatedSlide]:
     """Each slide with its file, if the folder has one."""
     found = find_annotations(slides, options.folder)
-    refuse_all(NOTHING_DONE, found.problems)
+    refuse_all(_NOTHING_DONE, found.problems)
     if not as_camelyon16:
         return [AnnotatedSlide(slide, found.of.get(slide)) for slide in slides]
     places = {options.folder, *(slide.path.parent for slide in slides)}
@@ -43,6 +43,7 @@ def annotated_slides(
 
 
 def has_reference(slide: AnnotatedSlide, options: ReferenceOptions) -> bool:
+    """Whether a slide can be scored: it has an annotation, or is known or said to be negative."""
     return bool(slide.annotation or slide.known_negative or matches_any(slide.file.names, options.reading.negative))
 
 
@@ -53,8 +54,9 @@ def find_references(
     labels: Mapping[str, int],
     as_camelyon16: bool,
 ) -> References:
-    """A slide without an annotation is refused if it is `required`, and else passed over. `labels` are the model's."""
-    reading, preset = options.reading, camelyon16.MEANINGS if as_camelyon16 else {}
+    """Finds what slides are scored against, for a model's `labels`. One without it is refused only if `required`."""
+    reading = options.reading
+    preset = camelyon16.MEANINGS if as_camelyon16 else {}
     classes = ClassMap.for_model(labels, reading.labels, preset, reading.mask_labels)
     annotated = [
         slide
@@ -62,7 +64,7 @@ def find_references(
         if slide.file in required or has_reference(slide, options)
     ]
     convention = camelyon16.mask_convention if as_camelyon16 else None
-    sources, warnings = label_sources(annotated, classes, reading, NOTHING_DONE, convention)
+    sources, warnings = label_sources(annotated, classes, reading, _NOTHING_DONE, convention)
     marked = set[int]().union(*(source.marked for source in sources))
     if len(marked) < len(classes.class_names):
         # These slides may lack a class that the folder's other files have.

@@ -2,18 +2,14 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from nnunet_ext.options.shared import AnnotationOptions
 from nnunet_ext.segmentation.options import Forgettable, SegmentOptions
 from nnunet_ext.slides.regions import RegionFiles
 
 
-class _Remembered(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class ReferenceOptions(_Remembered):
+class ReferenceOptions(BaseModel, frozen=True, extra="forbid"):
     """The annotation files in `folder`. The model's own class names need no label in `reading`.
 
     `distinct_patients` says that the slides and patients are others than the model's own, even where names agree.
@@ -24,7 +20,7 @@ class ReferenceOptions(_Remembered):
     distinct_patients: bool = False
 
 
-class TableOptions(_Remembered):
+class TableOptions(BaseModel, frozen=True, extra="forbid"):
     """What a cohort's tables hold. A folder remembers these. `tumour` and `stroma` name classes of the model."""
 
     groups: Path | dict[str, str] | None = None
@@ -38,7 +34,7 @@ class TableOptions(_Remembered):
 
     @classmethod
     def given_in(cls, options: SegmentOptions) -> "TableOptions":
-        """Those of one run, with paths that hold wherever a later run starts."""
+        """The table options of one run, with paths that hold wherever a later run starts."""
         regions = references = None
         if options.regions:
             regions = RegionFiles(options.regions.absolute(), options.region_reading)
@@ -57,11 +53,12 @@ class TableOptions(_Remembered):
         return self.groups is not None or self.patient_pattern is not None
 
     def without(self, forgotten: tuple[Forgettable, ...]) -> "TableOptions":
+        """A copy with the defaults in place of what `--forget` names."""
         fields = {field for name in forgotten for field in _FIELDS_OF[name]}
         return TableOptions(**{field: value for field, value in self if field not in fields})
 
     def updated_by(self, given: "TableOptions") -> "TableOptions":
-        """With each group of which a field is `given` in place of its own."""
+        """A copy in which each group of fields is replaced if one of them is `given`."""
         changes: dict[str, object] = {}
         for fields in _GIVEN_TOGETHER:
             if any(getattr(given, field) != TableOptions.model_fields[field].default for field in fields):

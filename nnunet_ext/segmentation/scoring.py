@@ -13,14 +13,8 @@ from nnunet_ext.evaluation import camelyon16 as challenge
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import number
 from nnunet_ext.objects.measurements import long_axes
+from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.preview import write_comparison
-from nnunet_ext.segmentation.result_folders import (
-    COMPARISON_FILE,
-    DETECTIONS_FILE,
-    OBJECTS_FILE,
-    REFERENCE_FILE,
-    UNFINISHED,
-)
 from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import ClassAreas, ClassObjects, Scores
 from nnunet_ext.slides.annotations.loading import LabelSource
@@ -57,20 +51,20 @@ class Scoring:
         return reuse_key(_SCORING, replace(self, source=rules), slide.annotation and digest_of([slide.annotation]))
 
     def holds(self, scores: Scores | None) -> bool:
-        """Whether those need not be made again. The outlines of a further run may show that some are drafts."""
+        """Whether stored scores are still right. The outlines of a further run may show that some are drafts."""
         if scores is None or scores.key != self.key:
             return False
         return len(self.source.outline_files) <= scores.runs_compared or not self.source.slide.file.path.exists()
 
     def scores(self, result: StoredResult, earlier: Labelling | None = None) -> Scores:
-        """Also writes the reference as it was scored, and a picture. `earlier` is what the annotation builds on."""
+        """Scores a result, and writes its reference and a picture. `earlier` is what the annotation builds on."""
         source = self.source
         with source.slide.file.open() as slide:
             tissue = find_tissue(slide, result.level0)
             loaded = source.load(slide, tissue, earlier)
             labels = loaded.labels
             counts, tissue_pixels = _count_and_keep(result, labels.reference, tissue, list(self.unscored))
-            write_comparison(result.folder / COMPARISON_FILE, slide, tissue, result)
+            write_comparison(result.folder / files.COMPARISON_FILE, slide, tissue, result)
         hits = None
         if labels.labelling.has_drafts:
             loaded.warnings.append(f"{source.slide.file.name} is not scored where a model drafted its outlines.")
@@ -78,7 +72,9 @@ class Scoring:
             hits = challenge.match_detections(read_detections(result.folder), labels, slide.box)
         pixel = result.frame.resolution(result.level0).pixel_mm2
         scored = {name: label for name, label in result.labels.items() if label and label not in self.unscored}
-        has_objects = not labels.is_partial and source.slide.exhaustive and (result.folder / OBJECTS_FILE).is_file()
+        has_objects = (
+            not labels.is_partial and source.slide.exhaustive and (result.folder / files.OBJECTS_FILE).is_file()
+        )
         return Scores(
             dice=number(overlap.foreground_dice(counts)),
             dice_by_class=dict(zip(result.labels, map(number, overlap.dice(counts)), strict=True)),
@@ -103,18 +99,19 @@ class Scoring:
         )
 
     def _objects(self, result: StoredResult, truth: SlideLabels, classes: dict[str, int]) -> dict[str, ClassObjects]:
-        """Those of each class whose centre lies in what is scored."""
-        reference, scale = read_pyramid(result.folder / REFERENCE_FILE)[0], (result.frame.scale_x, result.frame.scale_y)
-        found = read_frame(result.folder / OBJECTS_FILE, numbers="x|y|long_axis_um")
-        found = found[
-            _values_at(reference, (found[["x", "y"]].to_numpy() + result.origin) / scale) != truth.ignore_label
-        ]
+        """Counts and measures the objects of each class whose centre lies in what is scored."""
+        reference = read_pyramid(result.folder / files.REFERENCE_FILE)[0]
+
+        def is_scored(points: NDArray[np.float64]) -> NDArray[np.bool_]:
+            values = _values_at(reference, points / (result.frame.scale_x, result.frame.scale_y))
+            return np.not_equal(values, truth.ignore_label)
+
+        found = read_frame(result.folder / files.OBJECTS_FILE, numbers="x|y|long_axis_um")
+        found = found[is_scored(found[["x", "y"]].to_numpy() + result.origin)]
         objects = {}
         for name, label in classes.items():
             drawn = truth.objects_of(label, self.has_borders)
-            drawn = drawn[
-                _values_at(reference, shapely.get_coordinates(shapely.centroid(drawn)) / scale) != truth.ignore_label
-            ]
+            drawn = drawn[is_scored(shapely.get_coordinates(shapely.centroid(drawn)))]
             if result.regions:
                 drawn = shapely.intersection(drawn, result.regions.union)
             own = found[found["class"] == name]
@@ -128,7 +125,7 @@ class Scoring:
 
 
 def _values_at(plane: TiledPlane, points: NDArray[np.float64]) -> NDArray[np.uint8]:
-    """Under each (x, y), or under the nearest pixel. Each tile is read once."""
+    """The value under each (x, y), or of the nearest pixel. Each tile is read once."""
     pixels = np.clip(points, 0, (plane.box.width - 1, plane.box.height - 1)).astype(np.intp)
     tiles, tile_of, counts = np.unique(pixels // TILE, axis=0, return_inverse=True, return_counts=True)
     values = np.zeros(len(pixels), np.uint8)
@@ -147,8 +144,9 @@ def _count_and_keep(
     They cover all that was to be segmented, so that foreground in tissue that was missed counts as missed.
     """
     frame, ignored = result.frame, truth.ignore_label
+    resolution = frame.resolution(result.level0)
     counts, tissue_pixels = np.zeros((ignored, 3), np.int64), 0
-    with tempfile.TemporaryDirectory(dir=result.folder.parent / UNFINISHED) as work:
+    with tempfile.TemporaryDirectory(dir=result.folder.parent / files.UNFINISHED) as work:
         store = TileStore(Path(work), frame.box)
         for block in frame.box.tiles(2048):
             reference, predicted = truth.rasterize(frame, block), result.classes_in(block)
@@ -160,22 +158,19 @@ def _count_and_keep(
                 reference[(reference == 0) & np.isin(predicted, unscored)] = ignored
             store.write(block, reference)
             counts += overlap.count_pixels(reference, np.where(reference == ignored, reference, predicted), ignored)
-        with atomic_path(result.folder / REFERENCE_FILE) as file:
+        with atomic_path(result.folder / files.REFERENCE_FILE) as file:
             description = f"The labels of the mask, and {ignored} for what was not scored."
-            write_ome_tiff(
-                file, {"label": store.pyramid(are_labels=True)}, frame.resolution(result.level0), description
-            )
+            write_ome_tiff(file, {"label": store.pyramid(are_labels=True)}, resolution, description)
     # Where such a class covers an annotated one, that one has its miss.
     counts[unscored] = 0
     return counts, tissue_pixels
 
 
 def read_detections(result: Path) -> NDArray[np.float64]:
-    """Rows of probability, x and y.
+    """Reads a result's detections, as rows of probability, x and y.
 
     The challenge's script holds hits in 32 bits and false positives in 64, which would split ties unless both agree.
     """
-    rows = [
-        (np.float32(row["probability"]), int(row["x"]), int(row["y"])) for row in read_table(result / DETECTIONS_FILE)
-    ]
+    table = read_table(result / files.DETECTIONS_FILE)
+    rows = [(np.float32(row["probability"]), int(row["x"]), int(row["y"])) for row in table]
     return np.array(rows, np.float64).reshape(-1, 3)

@@ -32,7 +32,7 @@ _UNFINISHED = "Run `segment` on this folder again to finish it."
 
 @dataclass(frozen=True)
 class Segmented:
-    """`summaries` are of this run's slides, by result folder. `scores` and `failures` are of the whole folder."""
+    """What `segment` returns: the `summaries` of this run's slides, and the folder's `scores` and `failures`."""
 
     index: Path
     summaries: dict[str, Summary]
@@ -55,10 +55,7 @@ def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented
     method = _method(loaded, options)
     # A model that cannot be built should stop the run once, and not fail every slide.
     replace(loaded, weights=loaded.weights[:1]).networks()
-    lock, busy = (
-        output / UNFINISHED / ".cohort.lock",
-        FileError(output, "is being written by another command. Wait for it."),
-    )
+    busy = FileError(output, "is being written by another command. Wait for it.")
     try:
         # Planning comes before the lock, so that a refusal leaves nothing behind.
         before = _version_of_record(output)
@@ -68,7 +65,7 @@ def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented
                 raise UserError("Name the slides to segment.")
             return Segmented(output / INDEX_FILE, {}, {}, plan.strays)
         files = claim_files(output, plan.record)
-        with locked(lock, busy):
+        with locked(output / UNFINISHED / ".cohort.lock", busy):
             if _version_of_record(output) != before:
                 raise FileError(output, "was written by another command meanwhile. Run again.")
             return _Run(plan, files, loaded, method, options, announce).finish()
@@ -126,7 +123,7 @@ class _Run:
         self._take_stock()
         # Whatever ends this run, no table then shows a figure that no longer holds.
         self._save(with_tables=(output / TABLE_FILE).exists(), with_pictures=False)
-        for line in (*plan.notes, *(f"Cannot be used: {each}" for each in (*plan.strays, *plan.problems.values()))):
+        for line in (*plan.notes, *(f"Cannot be used: {error}" for error in (*plan.strays, *plan.problems.values()))):
             self._announce(line)
         self._extract()
         for name in track(sorted(self._extracted), "Tabulating"):
@@ -156,7 +153,8 @@ class _Run:
                 spoilt += summary.missing_files(task.folder) if name in plan.named else []
                 if not spoilt:
                     self._extracted[name] = summary
-                    self._done |= {name: summary} if is_tabulated else {}
+                    if is_tabulated:
+                        self._done[name] = summary
                     continue
                 cause = f"its {some_of(sorted(set(spoilt)))} was changed or deleted"
                 plan.notes.append(f"The result of {name} is made again, since {cause}.")
@@ -208,18 +206,20 @@ class _Run:
             plan.problems[name] = about_file(tabulation.task.file.path, outcome)
             return
         self._done[name] = outcome
-        for warning in outcome.all_warnings if name in plan.named else ():
-            self._announce(f"Warning: {name}: {warning}")
-        for warning in outcome.scores.warnings if outcome.scores and name in plan.named else ():
-            self._announce(f"Warning: {warning}")
+        if name in plan.named:
+            for warning in outcome.all_warnings:
+                self._announce(f"Warning: {name}: {warning}")
+            for warning in outcome.scoring_warnings:
+                self._announce(f"Warning: {warning}")
 
     def _clear_away(self) -> None:
         """Sets aside the results of slides that were taken out or have a new folder, and drops their predictions."""
         record, output = self._plan.record, self._files.path
         leaving, record.leaving = record.leaving, []
-        for entry in (entry for entry in record.slides if entry.name in self._done):
-            leaving += entry.earlier_names
-            entry.earlier_names = []
+        for entry in record.slides:
+            if entry.name in self._done:
+                leaving += entry.earlier_names
+                entry.earlier_names = []
         for name in set(leaving) - {entry.name for entry in record.slides}:
             if not is_locked(output / UNFINISHED / f"{name}.lock"):
                 set_aside(output / name)
@@ -236,8 +236,7 @@ class _Run:
             entry.state = "done" if summary else self._state_of(entry)
             error = problem or plan.scoring_problems.get(entry.name)
             entry.error = "" if summary and not error else str(error or _UNFINISHED)
-            entry.warnings = list(summary.all_warnings) if summary else []
-            entry.warnings += summary.scores.warnings if summary and summary.scores else []
+            entry.warnings = [*summary.all_warnings, *summary.scoring_warnings] if summary else []
             if summary and summary != self._done[entry.name]:
                 summary.save(output / entry.name)
         plan.record.save(output)
@@ -245,12 +244,12 @@ class _Run:
         cohort = CohortTables(plan.record, summaries, self._method.card, plan.interpretation, is_training_known)
         if not with_tables:
             return cohort, {}
-        remarks = ([*map(str, plan.strays)], plan.notes)
-        return cohort, write_cohort_files(self._files, cohort, self._method, *remarks, with_pictures)
+        warnings = list(map(str, plan.strays))
+        return cohort, write_cohort_files(self._files, cohort, self._method, warnings, plan.notes, with_pictures)
 
     def _state_of(self, entry: Entry) -> State:
-        """Of a slide that is not done."""
-        has_old_result = any((self._files.path / name).is_dir() for name in (entry.name, *entry.earlier_names))
+        """The state of a slide that is not done."""
+        has_old_result = any((self._files.path / name).is_dir() for name in entry.folder_names)
         if entry.name in self._plan.problems and (entry.is_at_hand or not has_old_result):
             return "failed"
         return "out of date" if has_old_result else "waiting"

@@ -19,6 +19,8 @@ from nnunet_ext.slides.tile_store import StoredPlane, read_pyramid
 
 @dataclass(frozen=True)
 class StoredResult:
+    """Reads the mask and the regions of the result in `folder`, whose `summary` is known."""
+
     folder: Path
     summary: SlideSummary
 
@@ -50,12 +52,12 @@ class StoredResult:
         return read_pyramid(self.folder / MASK_FILE)
 
     def classes_in(self, box: Box, level: int = 0) -> NDArray[np.uint8]:
-        """nnU-Net's own mask can hold borders, which count as their class."""
+        """Each pixel's class, with the border labels of nnU-Net's own mask merged into their class."""
         pixels, highest = self.mask[level].pixels(box), max(self.labels.values())
         return without_borders(pixels, highest) if pixels.max(initial=0) > highest else pixels
 
     def outlines(self, name: str) -> list[Region]:
-        """Of a file that `write_regions` wrote here, in level-0 pixels."""
+        """The regions in one of its files that `write_regions` wrote, in level-0 pixels."""
         if not (self.folder / name).is_file():
             return []
         annotations = read_outlines(self.folder / name)

@@ -3,20 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.evaluation.camelyon16 import LesionHits
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.objects.cleanup import ClassCleanup
-from nnunet_ext.segmentation.result_folders import (
-    DETECTIONS_FILE,
-    MASK_FILE,
-    OBJECTS_FILE,
-    OUTLINES_FILE,
-    REGIONS_FILE,
-    SUMMARY_FILE,
-)
+from nnunet_ext.segmentation import result_folders as names
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.identity import content_hash
@@ -28,11 +21,7 @@ LeftOut = Literal["", "training slide", "training patient", "drafted"]
 _BEFORE_GLASS_WAS_LEFT_OUT = "Made by nnunet-ext 0.1.0, which counted glass and specks in classes. Segment it again."
 
 
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class SlideFacts(Part):
+class SlideFacts(BaseModel, frozen=True):
     """The slide that was segmented. `modified` is in nanoseconds. `content` and `sha256` are hashes of it."""
 
     path: str
@@ -70,7 +59,9 @@ def stamp_of(file: SlideFile) -> dict[str, Any]:
     return {"path": str(file.path.resolve()), "scene": file.scene_number, "bytes": file.size, "modified": modified}
 
 
-class ModelFacts(Part):
+class ModelFacts(BaseModel, frozen=True):
+    """The model that segmented a slide. `digest` is a hash of it."""
+
     name: str
     dataset: str
     folds: list[str]
@@ -79,7 +70,7 @@ class ModelFacts(Part):
     digest: str
 
 
-class Settings(Part):
+class Settings(BaseModel, frozen=True):
     """How the slide was segmented. `cleanup` is in square micrometres, and release 0.1.0 had none."""
 
     cleanup: dict[str, ClassCleanup] | None = None
@@ -94,30 +85,34 @@ class Settings(Part):
     model_mpp: Resolution
 
 
-class MaskFacts(Part):
+class MaskFacts(BaseModel, frozen=True):
+    """The pixel grid of `mask.ome.tif`."""
+
     width: int
     height: int
     mpp: Resolution
 
 
-class ClassMeasures(Part):
-    """One class on a slide or in a region. `lesions` is the number of its objects."""
+class ClassMeasures(BaseModel, frozen=True):
+    """The area and the objects of one class, on a slide or in a region."""
 
     area_mm2: float
-    lesions: int
+    objects: int = Field(alias="lesions")
     longest_axis_mm: float | None = None
     share_of_tissue: float | None
     largest_long_axis_mm: float | None = None
 
 
-class RegionMeasures(Part):
+class RegionMeasures(BaseModel, frozen=True):
+    """The areas and classes of one region. `kind` is the class that it was drawn with."""
+
     kind: str = Field(alias="class")
     area_mm2: float
     tissue_area_mm2: float
     classes: dict[str, ClassMeasures]
 
 
-class Bed(Part):
+class Bed(BaseModel, frozen=True):
     """The tumour bed, for the tumour and stroma `classes`. `file` is the hash of the outline that was written of it."""
 
     source: Literal["drawn", "derived"]
@@ -129,7 +124,7 @@ class Bed(Part):
     file: str | None = None
 
 
-class ClassAreas(Part):
+class ClassAreas(BaseModel, frozen=True):
     """Square millimetres of one class, within what was scored."""
 
     predicted: float
@@ -137,7 +132,7 @@ class ClassAreas(Part):
     both: float
 
 
-class ClassObjects(Part):
+class ClassObjects(BaseModel, frozen=True):
     """The objects of one class within what was scored, and the long axis of the longest."""
 
     predicted: int
@@ -146,7 +141,7 @@ class ClassObjects(Part):
     annotated_longest_mm: float
 
 
-class Scores(Part):
+class Scores(BaseModel, frozen=True):
     """A slide against its annotation. `key` is a hash of all that they depend on, and `pixels` one of its thumbnail.
 
     `objects` is empty on a partly marked slide, whose marks are no objects. `hits` are for Camelyon16's figures.
@@ -168,7 +163,9 @@ class Scores(Part):
     key: str
 
 
-class Timings(Part):
+class Timings(BaseModel, frozen=True):
+    """Where a slide was predicted, and how long each step took."""
+
     device: str
     engine: str = ""
     windows: int
@@ -177,7 +174,7 @@ class Timings(Part):
     tissue_seconds: float = 0
 
 
-class SlideSummary(Part):
+class SlideSummary(BaseModel, frozen=True):
     """All figures of one slide. `key` is a hash of what its extraction depended on, and `tables_key` of what followed.
 
     `made_by` is the release that made a result without such a key. The fields from `ratios` on come from tabulating.
@@ -212,32 +209,39 @@ class SlideSummary(Part):
     def all_warnings(self) -> list[str]:
         return [*self.warnings, *self.flags.values()]
 
+    @property
+    def scoring_warnings(self) -> list[str]:
+        return self.scores.warnings if self.scores else []
+
     def missing_files(self, folder: Path) -> list[str]:
-        return [name for name in (*self.files, OUTLINES_FILE) if not (folder / name).is_file()]
+        """The names of the result's needed files that are no longer in `folder`."""
+        return [name for name in (*self.files, names.OUTLINES_FILE) if not (folder / name).is_file()]
 
     def changed_files(self, folder: Path) -> list[str]:
+        """The names of those of its `files` that were changed or deleted."""
         now = hashes_of_result(folder)
         return [name for name, digest in self.files.items() if now.get(name) != digest]
 
     def as_dict(self) -> dict[str, Any]:
-        """As its file has it, without the parts that do not apply."""
+        """The content of its file, without the sections that do not apply."""
         content = self.model_dump(mode="json", by_alias=True)
         content["tumour_bed"] = content["tumour_bed"] or {}
         return {key: value for key, value in content.items() if value or key not in ("regions", "scores")}
 
     def save(self, folder: Path) -> None:
-        write_json(folder / SUMMARY_FILE, self.as_dict())
+        """Writes `summary.json` into `folder`."""
+        write_json(folder / names.SUMMARY_FILE, self.as_dict())
 
 
 def hashes_of_result(folder: Path) -> dict[str, str]:
-    """For `SlideSummary.files`."""
-    names = (MASK_FILE, OBJECTS_FILE, DETECTIONS_FILE, REGIONS_FILE)
-    return {name: digest_of([folder / name]) for name in names if (folder / name).is_file()}
+    """The hashes of the files that tabulating reads, for `SlideSummary.files`."""
+    needed = (names.MASK_FILE, names.OBJECTS_FILE, names.DETECTIONS_FILE, names.REGIONS_FILE)
+    return {name: digest_of([folder / name]) for name in needed if (folder / name).is_file()}
 
 
 def read_summary(folder: Path) -> SlideSummary | None:
-    """None unless `folder` is a slide's result."""
-    file = folder / SUMMARY_FILE
+    """Reads the summary of a result of any release. It is None unless `folder` is a slide's result."""
+    file = folder / names.SUMMARY_FILE
     if (content := read_our_json(file, "notice", "slide")) is None:
         return None
     try:
@@ -259,8 +263,8 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
 def _with_classes_as_tissue(measures: dict[str, Any]) -> dict[str, Any]:
     """Release 0.2.0 counted what a class covers just beyond the tissue's edge in its area, but not in its share."""
     classes, before = measures["classes"], measures["tissue_area_mm2"]
-    beyond = sum(each["area_mm2"] - (each["share_of_tissue"] or 0) * before for each in classes.values())
+    beyond = sum(old["area_mm2"] - (old["share_of_tissue"] or 0) * before for old in classes.values())
     tissue = before + max(round(beyond, 12), 0)
-    shares = {name: each["area_mm2"] / tissue if tissue else None for name, each in classes.items()}
-    classes = {name: each | {"share_of_tissue": shares[name]} for name, each in classes.items()}
+    shares = {name: old["area_mm2"] / tissue if tissue else None for name, old in classes.items()}
+    classes = {name: old | {"share_of_tissue": shares[name]} for name, old in classes.items()}
     return measures | {"tissue_area_mm2": tissue, "classes": classes}

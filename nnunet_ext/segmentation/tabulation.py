@@ -17,7 +17,7 @@ _TABULATION = 1
 
 @dataclass(frozen=True)
 class Tabulation:
-    """What the tables need of the result of `task`."""
+    """Adds what the tables need to the summary of the result of `task`."""
 
     task: SlideTask
     interpretation: Interpretation
@@ -28,9 +28,10 @@ class Tabulation:
         return reuse_key(_TABULATION, self.interpretation, self.scoring and self.scoring.key)
 
     def is_done_by(self, summary: SlideSummary) -> bool:
+        """Whether that summary is what tabulating would give."""
         return summary.tables_key == self.key and (self.scoring is None or self.scoring.holds(summary.scores))
 
-    def unscored(self, summary: SlideSummary) -> SlideSummary:
+    def _unscored(self, summary: SlideSummary) -> SlideSummary:
         """The summary with all but its scores. A bed that was measured for the same classes is kept."""
         folder, meaning, file = self.task.folder, self.interpretation, self.task.file
         bed = summary.tumour_bed
@@ -54,7 +55,7 @@ class Tabulation:
     def finish(self, summary: SlideSummary) -> SlideSummary:
         """Tabulates the result and saves its summary."""
         with self.task.locked():
-            unscored, scores = self.unscored(summary), summary.scores
+            unscored, scores = self._unscored(summary), summary.scores
             if self.scoring is None:
                 scores = None
             elif not self.scoring.holds(scores):
@@ -69,8 +70,8 @@ class Tabulation:
         return finished
 
     def finish_unscored(self, summary: SlideSummary) -> SlideSummary:
-        """For a slide that cannot be scored now. Its file keeps the earlier scores, in case they come to hold again."""
+        """Tabulates a slide that cannot be scored now. Its file keeps the earlier scores, which may hold again."""
         with self.task.locked():
-            unscored = self.unscored(summary)
+            unscored = self._unscored(summary)
             unscored.model_copy(update={"scores": summary.scores}).save(self.task.folder)
         return unscored

@@ -1,7 +1,6 @@
 """What is to be done for one slide, and the keys by which each stage knows that its work still holds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -68,9 +67,9 @@ class SlideTask:
         return Settings.model_validate(windows | others | self.outputs.model_dump())
 
     def prediction_key(self, where: str | None) -> str:
-        """`where` is the area in which to look, if that is not the whole slide."""
+        """A hash of all that predicting depends on. `where` is the area in which to look, if not the whole slide."""
         method = self.method
-        thresholds = [each.threshold for each in method.cleanup.classes.values()]
+        thresholds = [cleanup.threshold for cleanup in method.cleanup.classes.values()]
         windows = (method.mpp, method.overlap, method.mirror, method.exact, method.as_nnunet)
         return reuse_key(_PREDICTION, self.content, self.level0, method.digest, windows, thresholds, where)
 
@@ -100,9 +99,7 @@ class SlideTask:
             and (not self.file.path.exists() or summary.slide.is_of(self.file))
         )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Keeps other processes from its result, such as a job on Slurm that outlived its command."""
         busy = self.file.failure(f"is being segmented into {self.folder} by another process. Wait for it.")
-        with locked(self.folder.parent / UNFINISHED / f"{self.folder.name}.lock", busy):
-            yield
+        return locked(self.folder.parent / UNFINISHED / f"{self.folder.name}.lock", busy)

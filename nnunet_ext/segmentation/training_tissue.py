@@ -27,7 +27,7 @@ class TrainingTissue:
 
     @classmethod
     def of(cls, model: Model, record: Record) -> "TrainingTissue":
-        """A table of patients may list training slides too, under other patients' names. The record keeps those."""
+        """Gathers what a model has seen. Tables may give its slides other patients, which `record` then keeps."""
         folds = [recorded_seen(model.folder, fold) for fold in model.card.folds]
         seen = Seen()
         for fold in filter(None, folds):

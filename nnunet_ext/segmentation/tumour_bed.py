@@ -28,19 +28,20 @@ _MAX_CELLS = 2048
 
 
 def measure_bed(result: StoredResult, classes: Mapping[str, list[str]]) -> Bed:
-    """`classes` are the names of the tumour's and the stroma's. The outline of a bed that was derived is written."""
+    """Measures the tumour and stroma `classes` in the bed, and writes the outline of a bed that was derived."""
     tumour, stroma = ([result.labels[name] for name in names] for names in classes.values())
     drawn = [region.geometry for region in (result.regions.members if result.regions else ()) if region.is_tumour_bed]
     bed = shapely.union_all(drawn) if drawn else _derived_bed(result, tumour)
-    file, is_written = result.folder / BED_FILE, not drawn and not bed.is_empty
+    file = result.folder / BED_FILE
+    is_written = not drawn and not bed.is_empty
     if is_written:
         write_regions(file, [Region("Derived tumour bed", "Tumour bed", bed)], result.origin)
-    frame, counts = result.frame, np.zeros(256, np.int64)
+    frame = result.frame
+    counts = np.zeros(256, np.int64)
     for block in result.mask[0].blocks():
         counts += np.bincount(result.classes_in(block)[pixels_inside(bed, frame, block)], minlength=len(counts))
-    tumour_area, stroma_area = (
-        counts[labels].sum() * frame.resolution(result.level0).pixel_mm2 for labels in (tumour, stroma)
-    )
+    pixel = frame.resolution(result.level0).pixel_mm2
+    tumour_area, stroma_area = counts[tumour].sum() * pixel, counts[stroma].sum() * pixel
     return Bed(
         source="drawn" if drawn else "derived",
         area_mm2=bed.intersection(shapely.box(*frame.extent(frame.box))).area * result.level0.pixel_mm2,
@@ -53,7 +54,7 @@ def measure_bed(result: StoredResult, classes: Mapping[str, list[str]]) -> Bed:
 
 
 def remove_bed_file(folder: Path, bed: Bed | None) -> None:
-    """One that is not known to be as it was written for `bed` goes to `replaced`, since it may have been edited."""
+    """Deletes the outline that was written of `bed`. One that may have been edited goes to `replaced`."""
     file = folder / BED_FILE
     if file.is_file() and bed and digest_of([file]) == bed.file:
         file.unlink()
@@ -62,7 +63,7 @@ def remove_bed_file(folder: Path, bed: Bed | None) -> None:
 
 
 def _derived_bed(result: StoredResult, tumour: Sequence[int]) -> BaseGeometry:
-    """In level-0 pixels. It is worked out on cells of whole pixels, so that it holds every pixel of tumour."""
+    """The bed in level-0 pixels. It is worked out on cells of whole pixels, so that it holds all tumour."""
     frame, resolution = result.frame, result.frame.resolution(result.level0)
     step = max(round(_CELL / max(resolution)), math.ceil(max(frame.width, frame.height) / _MAX_CELLS))
     cells = Frame(
@@ -81,7 +82,8 @@ def _derived_bed(result: StoredResult, tumour: Sequence[int]) -> BaseGeometry:
 
 
 def _cells_with(result: StoredResult, labels: Sequence[int], step: int, cells: Frame) -> NDArray[np.bool_]:
-    is_wanted, found = np.isin(np.arange(256), labels), np.zeros((cells.height, cells.width), bool)
+    is_wanted = np.isin(np.arange(256), labels)
+    found = np.zeros((cells.height, cells.width), bool)
     for block in result.mask[0].blocks():
         rows, first_rows = np.unique(np.arange(block.top, block.bottom) // step, return_index=True)
         columns, first_columns = np.unique(np.arange(block.left, block.right) // step, return_index=True)

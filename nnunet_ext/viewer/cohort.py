@@ -15,46 +15,45 @@ from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.reader import Slide
-from nnunet_ext.slides.tile_store import StoredPlane, count_channels, read_pyramid
+from nnunet_ext.slides.tile_store import count_channels, read_pyramid
 
 _OPEN_AT_A_TIME = 4
 
 
 class ShownSlide:
-    """`elsewhere` are slides among which to look if this one has moved."""
+    """One slide's result and its scan, which is looked for among `elsewhere` if it has moved."""
 
     def __init__(self, results: Results, name: str, summary: SlideSummary, elsewhere: Sequence[SlideFile]) -> None:
-        self.name, self.result = name, StoredResult(results.folder / name, summary)
+        self.result = StoredResult(results.folder / name, summary)
         self._results, self._elsewhere = results, elsewhere
         self._lock = threading.Lock()
         self._slide: Slide | None = None
-        self.pyramid = cache(self._pyramid)
+        self.pyramid = cache(lambda file, channel: read_pyramid(self.result.folder / file, channel))
 
     def has(self, file: str) -> bool:
+        """Whether the result has a file of that name."""
         return (self.result.folder / file).is_file()
-
-    def _pyramid(self, file: str, channel: int = 0) -> list[StoredPlane]:
-        return read_pyramid(self.result.folder / file, channel)
 
     @cached_property
     def probability_classes(self) -> list[str]:
-        """By channel. A model of nested regions has none for background."""
+        """The class of each channel of its probabilities. A model of nested regions has none for background."""
         if not self.has(PROBABILITIES_FILE):
             return []
         return list(self.result.labels)[-count_channels(self.result.folder / PROBABILITIES_FILE) :]
 
     @cached_property
     def objects(self) -> pd.DataFrame:
-        return self._results.objects_of(self.name)
+        return self._results.objects_of(self.result.folder.name)
 
     def slide(self) -> Slide:
+        """The scan, which is opened on first use."""
         with self._lock:
             if self._slide is None:
                 self._slide = self._located().open()
             return self._slide
 
     def forget_slide(self) -> None:
-        """After a failed read, which leaves a reader broken. It closes once no other thread holds it."""
+        """Drops the reader, which a failed read leaves broken. It closes once no other thread holds it."""
         with self._lock:
             self._slide = None
 
@@ -70,16 +69,19 @@ class ShownSlide:
 
 
 class Cohort:
+    """The slides of a folder of results, of which the last few that were shown stay open."""
+
     def __init__(self, results: Results, slide_folders: Sequence[Path]) -> None:
         self.results = results
         for folder in slide_folders:
             if not folder.exists():
                 raise FileError(folder, "does not exist. Check --slides.")
         self._elsewhere = find_slides(slide_folders, recursive=True).slides
-        self._lock, self._opened = threading.Lock(), lru_cache(_OPEN_AT_A_TIME)(self._open)
+        self._lock = threading.Lock()
+        self._opened = lru_cache(_OPEN_AT_A_TIME)(self._open)
 
     def shown(self, name: str) -> ShownSlide:
-        """Opened anew if it has been segmented or scored again."""
+        """The slide of that name, opened anew if it has been segmented or scored again."""
         folder = self.results.folder / name
         if name.startswith(".") or name != Path(name).name or not (folder / SUMMARY_FILE).is_file():
             raise FileError(self.results.folder, "has no such slide.")

@@ -29,7 +29,7 @@ _DISAGREEMENT_COLOUR = (0, 200, 255)
 
 @dataclass(frozen=True)
 class _Layer:
-    """`draw` takes a tile and the labels to hide."""
+    """An overlay that the page can choose. `draw` takes a tile and the labels to hide."""
 
     title: str
     draw: Callable[[tiles.Tile, set[int]], bytes]
@@ -37,6 +37,8 @@ class _Layer:
 
 
 def routes(cohort: Cohort) -> list[Route]:
+    """The addresses that answer with the cohort's tables, outlines and tiles."""
+
     def about_slide(answer: Callable[[ShownSlide, Request], Response]) -> Callable[[Request], Response]:
         return lambda request: answer(cohort.shown(request.query_params.get("slide", "")), request)
 
@@ -86,7 +88,8 @@ def _layers(shown: ShownSlide) -> dict[str, _Layer]:
 
 
 def _description(shown: ShownSlide, _: Request) -> Response:
-    result, whole, problem = shown.result, _whole(shown), None
+    result, whole, layers = shown.result, _whole(shown), _layers(shown)
+    problem = None
     try:
         shown.slide()
     except FileError as error:
@@ -103,7 +106,7 @@ def _description(shown: ShownSlide, _: Request) -> Response:
         "width": whole.width,
         "height": whole.height,
         "tileSide": tiles.TILE_SIDE,
-        "halvings": tiles.most_halvings(whole),
+        "halvings": tiles.max_halvings(whole),
         "mpp": result.level0.x,
         "origin": result.origin,
         "classes": [
@@ -111,7 +114,7 @@ def _description(shown: ShownSlide, _: Request) -> Response:
             for name, label in result.labels.items()
             if label
         ],
-        "layers": [{"key": key, "title": each.title, "legend": each.legend} for key, each in _layers(shown).items()],
+        "layers": [{"key": key, "title": layer.title, "legend": layer.legend} for key, layer in layers.items()],
         "outlines": outlines,
         "warnings": result.summary.all_warnings,
         "problem": problem,
@@ -120,22 +123,21 @@ def _description(shown: ShownSlide, _: Request) -> Response:
 
 
 def _objects(shown: ShownSlide, request: Request) -> Response:
-    """A page of them, so that the browser never holds all."""
+    """One page of a slide's objects, so that the browser never holds all."""
     objects, asked = shown.objects, request.query_params
     column, page, hidden = asked.get("sort", "id"), asked.get("page", "0"), _hidden(request)
     if column not in objects.columns or not page.isdecimal():
         raise HTTPException(400)
     names = [name for name, label in shown.result.labels.items() if label not in hidden]
-    ranked = objects[column][objects["class"].isin(names)].sort_values(
-        ascending="descending" not in asked, kind="stable"
-    )
+    listed = objects[column][objects["class"].isin(names)]
+    ranked = listed.sort_values(ascending="descending" not in asked, kind="stable")
     start = int(page) * _OBJECTS_A_PAGE
     rows = objects.loc[ranked.index[start : start + _OBJECTS_A_PAGE]]
     return JSONResponse({"start": start, "total": len(ranked), **_as_table(rows)})
 
 
 def _outline(shown: ShownSlide, request: Request) -> Response:
-    """Its rings in QuPath's pixels. We write one object a line, and a file that was saved again gives none."""
+    """An object's rings in QuPath's pixels. We write one object a line, and a file that was saved again gives none."""
     number, rings = request.path_params["number"], []
     with suppress(OSError, ValueError, LookupError), (shown.result.folder / files.OUTLINES_FILE).open("rb") as file:
         feature = json.loads(next(itertools.islice(file, number, None), b"").rstrip(b",\r\n"))
@@ -151,7 +153,7 @@ def _hidden(request: Request) -> set[int]:
 def _tile(shown: ShownSlide, request: Request) -> Response:
     layer, halvings, column, row = (request.path_params[key] for key in ("layer", "halvings", "column", "row"))
     layers = _layers(shown)
-    if layer not in ("slide", *layers) or halvings > tiles.most_halvings(_whole(shown)):
+    if layer not in ("slide", *layers) or halvings > tiles.max_halvings(_whole(shown)):
         raise HTTPException(404)
     tile = tiles.Tile.at(_whole(shown), halvings, column, row)
     if tile.box.is_empty:

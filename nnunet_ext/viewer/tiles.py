@@ -24,22 +24,26 @@ _FILL_OPACITY = 70
 
 @dataclass(frozen=True)
 class Tile:
+    """The pixels that one tile shows: a `box` of the grid `frame`."""
+
     frame: Frame
     box: Box
 
     @classmethod
     def at(cls, slide: Box, halvings: int, column: int, row: int) -> "Tile":
+        """The tile in a column and row, once the slide's sides were halved that often."""
         scale = 2**halvings
         frame = Frame(math.ceil(slide.width / scale), math.ceil(slide.height / scale), scale, scale)
         return cls(frame, Box(column * TILE_SIDE, row * TILE_SIDE, TILE_SIDE, TILE_SIDE).overlap(frame.box))
 
 
-def most_halvings(slide: Box) -> int:
-    """After these, the slide is one tile."""
+def max_halvings(slide: Box) -> int:
+    """How often a slide's sides are halved until it is one tile."""
     return max(0, math.ceil(math.log2(max(slide.width, slide.height) / TILE_SIDE)))
 
 
 def slide_tile(shown: ShownSlide, tile: Tile) -> bytes:
+    """A JPEG of the scan."""
     try:
         pixels = shown.slide().read(tile.frame, tile.box)
     except FileError:
@@ -49,7 +53,7 @@ def slide_tile(shown: ShownSlide, tile: Tile) -> bytes:
 
 
 def class_tile(shown: ShownSlide, tile: Tile, file: str, hidden: set[int]) -> bytes:
-    """Tinted and outlined."""
+    """A PNG of the classes in a mask `file`, tinted and outlined."""
     colours = shown.result.colours | ({len(shown.result.labels): IGNORED_COLOUR} if file == REFERENCE_FILE else {})
     with_rim = _labels(shown, tile.frame, tile.box.grown(2), file)
     labels = with_rim[2:-2, 2:-2]
@@ -66,7 +70,7 @@ def class_tile(shown: ShownSlide, tile: Tile, file: str, hidden: set[int]) -> by
 
 
 def error_tile(shown: ShownSlide, tile: Tile, hidden: set[int]) -> bytes:
-    """Of the errors that concern a class that is not hidden."""
+    """A PNG of the errors that concern a class that is not hidden."""
     truth, predicted = (_labels(shown, tile.frame, tile.box, file) for file in (REFERENCE_FILE, MASK_FILE))
     is_shown = ~np.isin(np.arange(256), [0, *hidden])
     kinds = error_kinds(truth, predicted, len(shown.result.labels)) * (is_shown[truth] | is_shown[predicted])
@@ -74,10 +78,9 @@ def error_tile(shown: ShownSlide, tile: Tile, hidden: set[int]) -> bytes:
 
 
 def shade_tile(shown: ShownSlide, tile: Tile, file: str, channel: int, colour: Colour) -> bytes:
-    """The higher the value, the more opaque."""
-    return _painted(
-        _sampled(shown, tile.frame, tile.box, file, channel), {value: (colour, value) for value in range(256)}
-    )
+    """A PNG of one channel in one colour, which is the more opaque the higher the value."""
+    values = _sampled(shown, tile.frame, tile.box, file, channel)
+    return _painted(values, {value: (colour, value) for value in range(256)})
 
 
 def _labels(shown: ShownSlide, frame: Frame, box: Box, file: str) -> NDArray[np.uint8]:
@@ -89,12 +92,11 @@ def _sampled(shown: ShownSlide, frame: Frame, box: Box, file: str, channel: int)
     """From the coarsest level that is as fine as `frame`."""
     levels, finest = shown.pyramid(file, channel), shown.result.frame
     level = int(np.clip(math.log2(frame.scale_x / max(finest.scale_x, finest.scale_y)), 0, len(levels) - 1))
-    stored = Frame(
-        levels[level].box.width, levels[level].box.height, finest.scale_x * 2**level, finest.scale_y * 2**level
-    )
+    plane = levels[level]
+    stored = Frame(plane.box.width, plane.box.height, finest.scale_x * 2**level, finest.scale_y * 2**level)
     rows, columns = stored.rows_under(frame, box), stored.columns_under(frame, box)
     left, top = int(columns[0]), int(rows[0])
-    pixels = levels[level].pixels(Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
+    pixels = plane.pixels(Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
     return pixels.take(rows - top, axis=0).take(columns - left, axis=1)
 
 

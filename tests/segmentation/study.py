@@ -13,8 +13,8 @@ class Study:
         self.workspace, self.root, self.output = workspace, workspace.root, workspace.root / "out"
         self.model = write_model(self.root / "model", names=names)
 
-    def add(self, name, *lesions, stroma=None):
-        pixels = painted_slide(lesions, (384, 320), 32, seed=list(os.fsencode(name)))
+    def add(self, name, *tumours, stroma=None):
+        pixels = painted_slide(tumours, (384, 320), 32, seed=list(os.fsencode(name)))
         if stroma:
             pixels[40 : 40 + stroma, 250:300] = STROMA
         return write_pyramid(self.root / "slides" / f"{name}.tif", pixels, mpp=1)

@@ -51,8 +51,8 @@ class Lab:
         write_geojson(self.root / folder / f"{name}.geojson", outlines)
 
     def scan(self, path):
-        lesions = [(40, 40, int(self.generator.integers(20, 80))), (130, 100, 12)]
-        pixels = painted_slide(lesions, (192, 160), 16, seed=self.generator.integers(2**30))
+        tumours = [(40, 40, int(self.generator.integers(20, 80))), (130, 100, 12)]
+        pixels = painted_slide(tumours, (192, 160), 16, seed=self.generator.integers(2**30))
         pixels[40:70, 140:170] = STROMA
         return write_pyramid(path, pixels, mpp=1)
 

@@ -47,19 +47,20 @@ def test_the_overlay_lies_on_its_object_at_the_far_corner_of_a_slide_with_bounds
             page.goto(url)
             page.get_by_role("button", name="tumor area (mm²)").click()
             assert page.locator("#slides td:first-child").all_inner_texts() == ["other", name]
+            assert page.get_by_role("button", name="tumor objects").is_visible()
             page.get_by_role("cell", name=name).click()
             page.locator("#objects tbody tr").nth(1).click()
 
             page.locator("#opacity").fill("0")
             plain = settled_picture(page)
             page.locator("#opacity").fill("1")
-            lesion = box_of(np.abs(plain - TUMOUR).max(axis=2) < 50)
+            tumour = box_of(np.abs(plain - TUMOUR).max(axis=2) < 50)
             overlay = box_of(np.abs(settled_picture(page) - plain).max(axis=2) > 40)
-            zoom = (lesion[2] - lesion[0]) / 60
-            assert zoom > 2 and np.abs(overlay - lesion).max() / zoom < 2.6
-            assert (lesion[:2] + lesion[2:]) / 2 == pytest.approx(np.array(plain.shape[1::-1]) / 2, abs=3 * zoom)
+            zoom = (tumour[2] - tumour[0]) / 60
+            assert zoom > 2 and np.abs(overlay - tumour).max() / zoom < 2.6
+            assert (tumour[:2] + tumour[2:]) / 2 == pytest.approx(np.array(plain.shape[1::-1]) / 2, abs=3 * zoom)
             assert page.locator("#marker").bounding_box()["y"] - page.locator("#picture").bounding_box()["y"] == (
-                pytest.approx(lesion[1], abs=4 * zoom)
+                pytest.approx(tumour[1], abs=4 * zoom)
             )
             micrometres = float(page.inner_text("#scale-text").removesuffix(" µm"))
             assert page.locator("#scale-bar").bounding_box()["width"] == pytest.approx(2 * micrometres * zoom, rel=0.02)

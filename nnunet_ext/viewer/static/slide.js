@@ -3,8 +3,8 @@
 import { STOPPED, ask, byId, element, fillTable, showProblem } from "./page.js";
 
 const OBJECT_COLUMNS = ["id", "class", "area_um2", "long_axis_um", "probability", "circularity", "solidity", "perimeter_um", "region"];
-const LONGEST_BAR = 160;
-const SMALLEST_FIELD = 240;
+const MAX_BAR = 160;
+const MIN_FIELD = 240;
 
 const SETTINGS = {
   drawer: "canvas",
@@ -64,7 +64,7 @@ function goTo(left, top, width, height) {
 
 async function goToObject(object) {
   const [x, y] = [object.x + slide.origin[0], object.y + slide.origin[1]];
-  const field = Math.max((2.2 * object.long_axis_um) / slide.mpp, SMALLEST_FIELD);
+  const field = Math.max((2.2 * object.long_axis_um) / slide.mpp, MIN_FIELD);
   goTo(x - field / 2, y - field / 2, field, field);
   const turn = ++turns.marker;
   const rings = await ask(`outline/${object.id}`, { slide: slide.name });
@@ -113,9 +113,9 @@ function followViewport() {
   const [corner, farSide] = [0, 1].map((x) => viewer.viewport.pixelFromPoint(new OpenSeadragon.Point(x, 0), true));
   const zoom = (farSide.x - corner.x) / slide.width;
   byId("on-slide").setAttribute("transform", `translate(${corner.x} ${corner.y}) scale(${zoom})`);
-  const most = (LONGEST_BAR * slide.mpp) / zoom;
-  const power = 10 ** Math.floor(Math.log10(most));
-  const length = [5, 2, 1].find((step) => step * power <= most) * power;
+  const maxLength = (MAX_BAR * slide.mpp) / zoom;
+  const power = 10 ** Math.floor(Math.log10(maxLength));
+  const length = [5, 2, 1].find((step) => step * power <= maxLength) * power;
   byId("scale-bar").style.width = `${(length * zoom) / slide.mpp}px`;
   byId("scale-text").textContent = length >= 1000 ? `${length / 1000} mm` : `${length} µm`;
 }
