@@ -7,7 +7,8 @@ import numpy as np
 from measuring import real_data
 from scipy import ndimage
 
-from dataset_conversion.pipeline.tiling import Tiler, TileRules
+from dataset_conversion.pipeline.tiling import Tiler
+from nnunet_ext.datasets.protocols import TileRules
 from nnunet_ext.evaluation.overlap import count_pixels, foreground_dice, recall
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations

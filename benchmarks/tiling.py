@@ -6,7 +6,8 @@ import time
 import numpy as np
 import shapely
 
-from dataset_conversion.pipeline.tiling import Tiler, TileRules
+from dataset_conversion.pipeline.tiling import Tiler
+from nnunet_ext.datasets.protocols import TileRules
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.slides.annotations.shapes import Annotations
 from nnunet_ext.slides.geometry import Frame, Resolution

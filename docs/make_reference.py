@@ -59,7 +59,8 @@ def stub() -> str:
             continue
         signature = re.sub(r"<function (\w+) at \w+>", "...", str(inspect.signature(offered)))
         signature = re.sub(r"(?<![\w.])(Annotated|Any)\b", r"typing.\1", signature).replace("pathlib._local", "pathlib")
-        imports += [f"from {module} import {kind}" for module, kind in re.findall(r"\b([a-z][\w.]*)\.(\w+)", signature)]
+        kinds = re.findall(r"\b([a-z][\w.]*)\.(\w+)", signature)
+        imports += [f"from {module} import {kind}" for module, kind in kinds if kind not in dir(nnunet_ext)]
         summary = textwrap.indent(offered.__doc__.partition("\n\nArgs:")[0], "    ").strip()
         end = "\n    " if "\n" in summary else ""
         short = re.sub(r"\b[a-z][\w.]*\.(?=\w)", "", signature)

@@ -16,7 +16,7 @@ from nnunet_ext.errors import FileError as FileError
 from nnunet_ext.errors import UserError as UserError
 from nnunet_ext.inference.export import Exported
 from nnunet_ext.inference.predictor import Predictor
-from nnunet_ext.runtime.slurm import Slurm
+from nnunet_ext.runtime.slurm import Slurm as Slurm
 from nnunet_ext.segmentation.results import open_results as open_results
 from nnunet_ext.segmentation.segment import Segmented
 from nnunet_ext.training.distillation.distill import Distilled
@@ -24,7 +24,7 @@ from nnunet_ext.training.measure import Measured
 from nnunet_ext.training.plan import Planned
 from nnunet_ext.training.run import RunOutcome
 from nnunet_ext.training.tuning.tune import Tuned
-from nnunet_ext.viewer.server import Viewer
+from nnunet_ext.viewer.view import Viewer
 
 def classify(
     images: str | PathLike[str] | Iterable[str | PathLike[str]],

@@ -3,14 +3,16 @@ import os
 import sys
 from pathlib import Path
 
-import huggingface_hub.constants
 import pytest
 
 # nnU-Net reads this when it is imported. Each of its worker processes takes seconds to start.
 os.environ["nnUNet_def_n_proc"] = "1"  # noqa: SIM112
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Threads that wait for a core which the other worker holds are far slower than one thread.
     os.environ["OMP_NUM_THREADS"] = "1"
+
+import huggingface_hub.constants
 
 from dataset_conversion.synthetic import write_synthetic_patches
 from tests import warm

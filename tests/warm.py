@@ -76,11 +76,11 @@ def _set_variables(variables):
     os.environ.update(variables)
 
 
-def _new_worker(environment):
+def new_worker(environment):
     return ProcessPoolExecutor(1, WarmContext(), _set_variables, (environment,))
 
 
 def use(monkeypatch):
     monkeypatch.setitem(multiprocessing.context._concrete_contexts, "spawn", WarmContext())
     monkeypatch.setattr(programs, "run_program", run_program)
-    monkeypatch.setattr(workers, "_new_worker", _new_worker)
+    monkeypatch.setattr(workers, "new_worker", new_worker)

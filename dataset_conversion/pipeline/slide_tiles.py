@@ -214,7 +214,7 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
     result.colours = _colours_by_label(loaded.annotations, job.source.classes)
     if not tissue.mask.any():
         result.warnings.append(f"No tissue was found on {slide_name}.")
-    if tiny := sum(polygon.area < frame.scale_x * frame.scale_y for polygon in labels.lesions):
+    if tiny := sum(polygon.area < frame.scale_x * frame.scale_y for polygon in labels.objects):
         result.notes.append(f"{tiny} outlines are smaller than a pixel")
     if job.dataset and job.extendable:
         result.record.labelling = f"{job.safe_name}.json.gz"

@@ -52,7 +52,7 @@ class Tiler:
 
     @cached_property
     def _tiles_of_objects(self) -> list[list[Box]]:
-        return self._tiles_of(self.labels.lesions)
+        return self._tiles_of(self.labels.objects)
 
     def on_boxes(self) -> list[Box]:
         """The tiles of the grid that hold part of a box that was reviewed."""
@@ -106,7 +106,7 @@ class Tiler:
         if not self.rules.sampled_limit:
             return []
         slide = shapely.box(*self.frame.extent(self.frame.box))
-        objects, marks = (_inside_of(slide, areas) for areas in (self.labels.lesions, self.labels.background_marks))
+        objects, marks = (_inside_of(slide, areas) for areas in (self.labels.objects, self.labels.background_marks))
         tiles = self._covering([*objects, *marks], generator)
         for error in errors[: max(self.rules.sampled_limit - len(tiles) + 1, 0) // 2]:
             tiles.append(self._around(self.frame.extent(error), generator))

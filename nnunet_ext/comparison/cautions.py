@@ -121,14 +121,14 @@ def about_external_copies(cases: Sequence[Reference]) -> list[str]:
 
 def about_quality_filter(dataset: RawDataset) -> list[str]:
     """Warns of a dataset whose patches went through HT-Net's quality filter."""
-    if dataset.settings.get("protocol") == "htnet" and dataset.settings["converter"] != "glas":
+    if dataset.is_quality_filtered:
         return ["The paper's quality filter spared tumour patches, which inflates the scores."]
     return []
 
 
 def about_scored_tiles(dataset: RawDataset) -> list[str]:
     """Warns where the scored tiles are no fair sample of their slides."""
-    if dataset.settings.get("guided"):
+    if dataset.has_guided_tiles:
         return [
             f"The tiles of {dataset.folder.name} were chosen with the outlines in view, as in the Dino-NestedUNet "
             "paper. They hold far more tumour than the slides do, so their scores do not estimate the slides'."

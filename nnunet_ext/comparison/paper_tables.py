@@ -18,7 +18,6 @@ from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.stored import read_stored
 from nnunet_ext.runtime.devices import pick_device
 
-_PAPERS = {"htnet": "HT-Net", "dino": "Dino-NestedUNet"}
 _OVER_FOLDS = (
     "Ours are without clean-up, from each fold's pooled counts, as mean ± deviation over the folds. Each fold predicts "
     "the test set by itself."
@@ -41,7 +40,7 @@ def tables_of_own_sets(
     summaries = {each.key: _without_cleanup(each) for each in comparisons}
     validated, tested = summaries["cross_validation"], summaries.get("test", {})
     models = [model for model in models if any(model.recipe_name in table.recipes for table in published)]
-    if dataset.settings.get("protocol") == "dino":
+    if dataset.protocol and dataset.protocol.averages_over_tiles:
         ours = [_ours(model, "test set", tested[model.name]["per_case"]) for model in models if model.name in tested]
         counts, scores = published or (None, None)
         return [_tile_counts(counts, dataset), scores.beside(ours, _OVER_TILES)] if counts and scores else []
@@ -68,15 +67,15 @@ def tables_of_external_set(
             f"{_OVER_TILES} Its mDice and mIoU lie too close for pooled counts, so we read them as such means.",
         )
         for table in _published_for(dataset)
-        if table.external == other.settings.get("converter") and other.settings.get("protocol") == "dino"
+        if table.external == other.settings.get("converter") and other.protocol == dataset.protocol
     ]
 
 
 def _published_for(dataset: RawDataset) -> list[PublishedTable]:
-    paper = _PAPERS.get(dataset.settings.get("protocol", ""))
-    return (
-        [table for table in published_tables(paper) if table.cohort == dataset.settings["converter"]] if paper else []
-    )
+    if dataset.protocol is None:
+        return []
+    tables = published_tables(dataset.protocol.paper)
+    return [table for table in tables if table.cohort == dataset.settings["converter"]]
 
 
 def _without_cleanup(comparison: Comparison) -> dict[str, Summary]:

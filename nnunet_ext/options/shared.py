@@ -37,8 +37,9 @@ PatientPattern = Annotated[str | None, Option(r"Finds the patient in a file's na
 Labels = Annotated[
     Pairs,
     Option(
-        "What an annotation class or a mask value is: a label number, ignore, roi or skip. Repeatable.",
-        "NAME=LABEL",
+        "What an annotation class is, as in Tumor=1, or a mask's value, as in 255=tumour. Also 0, ignore, roi or skip. "
+        "Repeatable.",
+        "NAME=MEANING",
         keyword="label",
     ),
 ]
@@ -52,7 +53,9 @@ class MaskOptions(Options):
     mask_labels: Annotated[
         Pairs,
         Option(
-            "Each class's value in masks, as in tumour=1,stroma=#00ff00,ignore=255.", "CLASS=VALUE", keyword="labels"
+            "Another spelling of --label for masks, class first, as in tumour=1,stroma=#00ff00,ignore=255.",
+            "CLASS=VALUE",
+            keyword="labels",
         ),
     ] = ()
     instances: Annotated[bool, Option("Masks have one value for each object, of one class.")] = False

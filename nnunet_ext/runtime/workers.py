@@ -107,14 +107,14 @@ def run_each(
         return
     idle: queue.SimpleQueue[tuple[dict[str, str], Executor]] = queue.SimpleQueue()
     for environment in environments:
-        idle.put((environment, _new_worker(environment)))
+        idle.put((environment, new_worker(environment)))
 
     def run(job: Job) -> tuple[Job, Result | UserError]:
         environment, worker = idle.get()
         try:
             return job, worker.submit(result_or_error, work, job).result()
         except BrokenProcessPool:
-            worker = _new_worker(environment)
+            worker = new_worker(environment)
             return job, WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.")
         finally:
             idle.put((environment, worker))
@@ -145,7 +145,7 @@ def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserErr
         )
 
 
-def _new_worker(environment: dict[str, str]) -> Executor:
+def new_worker(environment: dict[str, str]) -> Executor:
     return _new_processes(1, environment)
 
 

@@ -90,7 +90,7 @@ class Scoring:
             tissue_area_mm2=tissue_pixels * pixel,
             objects=self._objects(result, labels.reference, scored) if has_objects else {},
             left_out="" if labels.can_be_scored else "drafted",
-            has_lesions=bool(labels.lesions),
+            has_lesions=bool(labels.objects),
             hits=hits,
             warnings=loaded.warnings,
             pixels=tissue.digest() if tissue.mask.any() else "",

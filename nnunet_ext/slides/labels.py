@@ -45,7 +45,7 @@ class SlideLabels:
         if not self.is_partial:
             return True
         has_region = self.region is not None and not self.reviewed.covers(self.region)
-        return has_region or bool(self.reference.lesions or self.reference.drawn_background)
+        return has_region or bool(self.reference.objects or self.reference.drawn_background)
 
     @property
     def drawn_background(self) -> list[BaseGeometry]:
@@ -60,7 +60,7 @@ class SlideLabels:
         return [part for part in shapely.get_parts(marks) if part.area > 0]
 
     @cached_property
-    def lesions(self) -> list[shapely.Polygon]:
+    def objects(self) -> list[shapely.Polygon]:
         """The objects: each connected area of one class in the region of interest, however many shapes it is."""
         areas = []
         for label in range(1, self.ignore_label):

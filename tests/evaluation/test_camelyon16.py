@@ -45,9 +45,9 @@ def test_froc():
 def test_real_outlines_give_the_lesions_of_the_challenges_method(real_data, name):
     polygons = json.loads((real_data / f"camelyon16/polygons/{name}.json").read_text())
     truth = labels_of(*([each["vertices"] for each in polygons[kind]] for kind in ("positive", "negative")))
-    right, bottom = np.max([lesion.bounds[2:] for lesion in truth.lesions], axis=0).astype(int) // 32 + 20
+    right, bottom = np.max([lesion.bounds[2:] for lesion in truth.objects], axis=0).astype(int) // 32 + 20
     level5 = Frame(right, bottom, 32, 32)
     distances = ndimage.distance_transform_edt(truth.rasterize(level5, level5.box) != 1)
     parts = measure.regionprops(measure.label(ndimage.binary_fill_holes(distances < 75 / (0.243 * 64)), connectivity=2))
     expected = sum(part.axis_major_length >= 275 / (0.243 * 32) for part in parts)
-    assert len(match_detections(NOTHING, truth, Box(0, 0, 32 * right, 32 * bottom)).lesions) == expected > 0
+    assert len(match_detections(NOTHING, truth, Box(0, 0, 32 * right, 32 * bottom)).objects) == expected > 0

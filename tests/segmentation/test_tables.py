@@ -84,7 +84,7 @@ def test_many_small_objects_are_detections_and_still_read_back(cohort):
     kinds = {(each["classification"]["name"], each["objectType"]) for each in every}
     assert kinds == {("tumour", "detection"), ("stroma", "annotation")}
     assert (
-        len(SlideLabels(Labelling.drawn(read_outlines(file), ClassMap.parse(["tumour=1", "stroma=2"]))).lesions) == 121
+        len(SlideLabels(Labelling.drawn(read_outlines(file), ClassMap.parse(["tumour=1", "stroma=2"]))).objects) == 121
     )
 
 

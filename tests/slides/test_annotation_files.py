@@ -263,7 +263,7 @@ def test_a_masks_blocks_are_no_lesions(tmp_path):
     annotations = read_mask(tmp_path / "m.png", Box(0, 0, 10_000, 5349), Legend({0: "background", 1: "t"}))
     assert (
         len(annotations.shapes),
-        len(SlideLabels(Labelling.drawn(annotations, ClassMap.parse(["t=1"]))).lesions),
+        len(SlideLabels(Labelling.drawn(annotations, ClassMap.parse(["t=1"]))).objects),
     ) == (7, 2)
 
 

@@ -118,7 +118,7 @@ class LabelSource:
             loaded.notes.append("partly annotated, so unannotated tissue is ignored")
         own = SlideLabels(this_round.drawn, tissue) if this_round.has_drafts or earlier else labels
         self._check_what_is_unused(path, own, loaded, bool(this_round.boxes))
-        if own.lesions:
+        if own.objects:
             loaded.warnings.extend(self.check_placement(path, slide, tissue, own))
         return loaded
 
@@ -166,7 +166,7 @@ class LabelSource:
                 f"has {REVIEWED_NAME} boxes, and {len(objects)} detections or cells that would not count in them. Say "
                 "whether they do, with --objects annotation, and --objects detection or --objects cell.",
             )
-        if own.lesions or own.background_marks or has_boxes:
+        if own.objects or own.background_marks or has_boxes:
             if lines:
                 names = some_of(sorted(set(lines)))
                 loaded.warnings.append(
@@ -191,7 +191,7 @@ class LabelSource:
 
     def check_placement(self, path: Path, slide: Slide, tissue: Tissue, labels: SlideLabels) -> list[str]:
         """Refuses outlines that mostly miss the slide or its tissue. Returns a warning of any that lie outside it."""
-        objects = labels.lesions
+        objects = labels.objects
         inside = shapely.area(shapely.intersection(objects, shapely.box(0, 0, slide.box.width, slide.box.height)))
         outside = int((inside == 0).sum())
         warnings = [f"{outside} outlines of {path.name} lie outside their slide."] if outside else []
@@ -239,7 +239,7 @@ def _share_on_tissue(labels: SlideLabels, tissue: Tissue) -> float:
     numbers = labels.rasterize(frame, frame.box)
     marked = (numbers > 0) & (numbers < labels.ignore_label)
     # An outline that is smaller than the thumbnail's pixels counts as one.
-    points = shapely.get_coordinates(shapely.point_on_surface(labels.lesions)) / (frame.scale_x, frame.scale_y)
+    points = shapely.get_coordinates(shapely.point_on_surface(labels.objects)) / (frame.scale_x, frame.scale_y)
     columns, rows = np.clip(points.astype(int), 0, (frame.width - 1, frame.height - 1)).T
     marked[rows, columns] = True
     return float(tissue.mask[marked].mean())
