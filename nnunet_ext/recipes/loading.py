@@ -65,7 +65,7 @@ def with_settings(keys: Mapping[str, Any], settings: Sequence[str], path: Path, 
     """The recipe of `keys`, which are from `path`."""
     for setting in settings:
         keys = _merged(keys, _parse_setting(setting), Path())
-    return _validated(keys, f"{path} with --set" if settings else path, kind)
+    return validated(keys, f"{path} with --set" if settings else path, kind)
 
 
 def as_recipe_file(recipe: Recipe, parent: str, folder: Path) -> str:
@@ -76,11 +76,7 @@ def as_recipe_file(recipe: Recipe, parent: str, folder: Path) -> str:
     return "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in keys.items())
 
 
-def validate_recipe(keys: Mapping[str, Any], source: Path | str) -> Recipe:
-    return _validated(keys, source, Recipe)
-
-
-def _validated(keys: Mapping[str, Any], source: Path | str, kind: type[Kind]) -> Kind:
+def validated(keys: Mapping[str, Any], source: Path | str, kind: type[Kind]) -> Kind:
     try:
         return kind.model_validate(keys)
     except ValidationError as error:

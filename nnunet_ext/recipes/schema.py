@@ -132,7 +132,7 @@ class Recipe(Training):
     start_from: str = ""
     # Set by `tune`: the dataset and the fold whose training patients chose this recipe's numbers.
     tuned_on: str = ""
-    # Set on a recipe that release 0.1.0 stored, so that its later folds are trained like its first.
+    # Marks a recipe that release 0.1.0 stored, whose defaults no recipe file of today has.
     has_first_defaults: bool = False
 
     @property

@@ -1,4 +1,4 @@
-"""The base of our trainers: batches, optimiser, precision, early stopping and the final weights."""
+"""The base of the trainers that learn in our way: its batches, loss, optimiser and precision."""
 
 import itertools
 import math
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from nnunet_ext.datasets.format import has_borders
 from nnunet_ext.errors import UserError
 from nnunet_ext.losses.targets import IGNORED
-from nnunet_ext.models.checkpoints import BEST_CHECKPOINT, LATEST_CHECKPOINT
 from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.recipes.schema import Recipe
@@ -35,11 +34,9 @@ from nnunet_ext.trainers.plans import Json, Task, is_unit_rgb, network_entry
 from nnunet_ext.trainers.stepping import Stepper, finite_losses
 
 
-class _OutOfPatience(Exception):
-    """Leaves nnU-Net's loop, which has no hook to stop early."""
-
-
 class RecipeTrainer(GuardedTrainer):
+    """Trains `network_class` as a recipe says, with one of `losses`. A resumed run repeats an unbroken one."""
+
     network_class: ClassVar[type[nn.Module]]
     losses: ClassVar[tuple[str, ...]] = ("dice_ce",)
 
@@ -58,10 +55,8 @@ class RecipeTrainer(GuardedTrainer):
         return self.recipe.seed * 1000 + (999 if self.fold == "all" else int(self.fold))
 
     def initialize(self) -> None:
-        self.initial_lr, self.weight_decay = (
-            self.recipe.optimizer.learning_rate,
-            self.recipe.optimizer.weight_decay,
-        )
+        self.initial_lr = self.recipe.optimizer.learning_rate
+        self.weight_decay = self.recipe.optimizer.weight_decay
         torch.manual_seed(self._seed)
         self._steps = itertools.count()
         super().initialize()
@@ -105,10 +100,12 @@ class RecipeTrainer(GuardedTrainer):
         tiles = ValidationBatches(
             validation, shard, None if recipe.chooses_on_validation else recipe.validation_iterations
         )
-        self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = steps, len(tiles)
+        self.num_iterations_per_epoch = steps
+        self.num_val_iterations_per_epoch = len(tiles)
         self.inference_allowed_mirroring_axes = (0, 1) if recipe.augmentation.flip else None
 
-        workers, pin = loader_workers(self.device), self.device.type == "cuda"
+        workers = loader_workers(self.device)
+        pin = self.device.type == "cuda"
         return (
             stream(crops, itertools.count(self.current_epoch * steps), workers, pin),
             stream(tiles, itertools.cycle(range(len(tiles))), workers // 2, pin),
@@ -142,7 +139,8 @@ class RecipeTrainer(GuardedTrainer):
 
     def score(self, batch: Batch) -> Json:
         loss, logits, target = self._forward(batch)
-        classes, truth, predicted = logits.shape[1], target[:, 0].long(), logits.max(1).indices
+        classes = logits.shape[1]
+        truth, predicted = target[:, 0].long(), logits.max(1).indices
         if has_borders(self.dataset_json):
             # A border counts as its class, as it does in reports.
             classes = (classes + 1) // 2
@@ -157,27 +155,15 @@ class RecipeTrainer(GuardedTrainer):
         confusion = confusions.sum(0).cpu().numpy()
         hits = np.diag(confusion)
         totals = {"tp_hard": hits, "fp_hard": confusion.sum(0) - hits, "fn_hard": confusion.sum(1) - hits}
-        super().on_validation_epoch_end([{"loss": losses.mean().item()} | {k: v[1:] for k, v in totals.items()}])
+        foreground = {key: counts[1:] for key, counts in totals.items()}
+        super().on_validation_epoch_end([{"loss": losses.mean().item(), **foreground}])
 
     def on_train_epoch_start(self) -> None:
         # Dropout then draws the same numbers in a resumed run.
-        torch.manual_seed(
-            int(np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank]).generate_state(1)[0])
-        )
+        seeds = np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
         self._steps = itertools.count()
         super().on_train_epoch_start()
-
-    def best_epoch(self) -> int:
-        """Read from the log, which checkpoints hold, so that early stopping needs no state of its own."""
-        dice = np.array(self.logger.get_value("mean_fg_dice", step=None), dtype=float)
-        return len(dice) - 1 if np.isnan(dice).all() else int(np.nanargmax(dice))
-
-    def shipped_epoch(self) -> int:
-        return self.best_epoch() if self.recipe.final_weights == "best" else super().shipped_epoch()
-
-    def _stop_if_out_of_patience(self) -> None:
-        if 0 < self.recipe.early_stopping <= self.current_epoch - 1 - self.best_epoch():
-            raise _OutOfPatience
 
     def on_train_start(self) -> None:
         if self.recipe.chooses_on_validation and (self.fold == "all" or self.disable_checkpointing):
@@ -187,48 +173,14 @@ class RecipeTrainer(GuardedTrainer):
             )
         if not self.was_initialized:
             self.initialize()
-        if isinstance(network := self.bare_network(), SegmentationNetwork):
+        network = self.bare_network()
+        if isinstance(network, SegmentationNetwork):
             network.load_pretrained()
         super().on_train_start()
-        if self.recipe.final_weights == "best":
-            # `on_epoch_end` below takes over both checkpoints from nnU-Net.
-            self._best_ema, self.save_every = math.inf, self.num_epochs + 1
-        self._stop_if_out_of_patience()
 
-    def on_epoch_end(self) -> None:
-        super().on_epoch_end()
-        if self.recipe.final_weights == "best":
-            self.current_epoch -= 1
-            if self.best_epoch() == self.current_epoch:
-                self.save_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
-            self.save_checkpoint(str(self.fold_folder / LATEST_CHECKPOINT))
-            self.current_epoch += 1
-        self._stop_if_out_of_patience()
-
-    def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
-        super().load_checkpoint(filename_or_checkpoint)
-        resumes = self.recipe.final_weights == "best" and self.loaded_checkpoint == LATEST_CHECKPOINT
-        # A kill between the two writes leaves the best checkpoint ahead of the latest.
-        if resumes and self._best_checkpoint()["current_epoch"] > self.current_epoch:
-            super().load_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
-
-    def _best_checkpoint(self) -> Json:
-        return torch.load(self.fold_folder / BEST_CHECKPOINT, map_location="cpu", weights_only=False)
-
-    def train_epochs(self) -> None:
+    def run_training(self) -> None:
         try:
-            super().train_epochs()
-        except _OutOfPatience:
-            self.print_to_log_file(f"Stopping early: no better Dice since epoch {self.best_epoch()}.")
-            self.on_train_end()
+            super().run_training()
         finally:
             for loader in filter(None, (self.dataloader_train, self.dataloader_val)):
                 loader.close()
-
-    def on_train_end(self) -> None:
-        if self.recipe.final_weights == "best":
-            if self.is_ddp:
-                dist.barrier()
-            self.bare_network().load_state_dict(self._best_checkpoint()["network_weights"])
-            self.print_to_log_file(f"The final weights are those of epoch {self.best_epoch()}.")
-        super().on_train_end()

@@ -1,6 +1,5 @@
 """Keeps the folds in one results folder consistent, since they share one `plans.json`."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, VALIDATION
 from nnunet_ext.models.seen import SEEN_FILE
 from nnunet_ext.models.training_images import APPEARANCE_FILE
 from nnunet_ext.recipes.schema import Recipe
-from nnunet_ext.recipes.stored import as_in_first_release, is_about_a_later_default
 from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.work import changed_settings, dated_folder, is_locked, locked
 from nnunet_ext.trainers.plans import Json, plans_section, stored_recipe
@@ -19,14 +17,17 @@ _LOCK_FILE = ".training.lock"
 
 
 def path_of(dataset_name: str, trainer: str, plans_name: str, configuration: str) -> Path:
+    """The results folder in which nnU-Net keeps a model's folds."""
     return folders.root(folders.RESULTS) / dataset_name / f"{trainer}__{plans_name}__{configuration}"
 
 
 def fold_lock(fold: Path) -> AbstractContextManager[None]:
+    """Holds a fold for this process, and refuses if another has it."""
     return locked(fold / _LOCK_FILE, UserError(f"{fold} is being trained by another process. Wait for it, or stop it."))
 
 
 def is_being_trained(fold: Path) -> bool:
+    """Whether any process holds the fold's lock."""
     return is_locked(fold / _LOCK_FILE)
 
 
@@ -36,14 +37,9 @@ def _begun_folds(model: Path) -> list[str]:
     return [fold.name for fold in model.glob("fold_*") if any(fold.glob("checkpoint_*.pth")) or is_being_trained(fold)]
 
 
-def recipe_to_go_on_with(model: Path, recipe: Recipe, settings: Sequence[str] = ()) -> Recipe:
-    """Folds that 0.1.0 began go on with the defaults of that time, unless `settings` ask for something else."""
-    if not _begun_folds(model):
-        return recipe
-    stored = stored_recipe(read_json(model / "plans.json"), recipe.trainer)
-    if stored is None or not stored.has_first_defaults or any(map(is_about_a_later_default, settings)):
-        return recipe
-    return as_in_first_release(recipe, stored)
+def begun_recipe(model: Path, trainer: str) -> Recipe | None:
+    """The stored recipe of a model that has folds, finished or under way."""
+    return stored_recipe(read_json(model / "plans.json"), trainer) if _begun_folds(model) else None
 
 
 def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None = None) -> None:
@@ -67,7 +63,7 @@ def refuse_other_settings(model: Path, recipe: Recipe, trained_on: Json | None =
 
 
 def set_earlier_run_aside(fold: Path) -> Path | None:
-    """Without this, `--c` and reports would take an earlier run's files for the new run's."""
+    """Moves an earlier run's files to a folder, which it returns. `--c` and reports would take them for new ones."""
     names = ("checkpoint_*.pth", VALIDATION_FOLDER, LOGITS_FOLDER, RECORD_FILE, APPEARANCE_FILE, SEEN_FILE)
     earlier = [path for name in names for path in fold.glob(name)]
     if not earlier:

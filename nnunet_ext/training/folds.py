@@ -34,15 +34,6 @@ class FoldJob:
             for name in (FINAL_CHECKPOINT, RECORD_FILE, f"{VALIDATION_FOLDER}/summary.json")
         )
 
-    @property
-    def log_size(self) -> int:
-        file = self.folder / _LOG_FILE
-        return file.stat().st_size if file.exists() else 0
-
-    def log(self) -> str:
-        file = self.folder / _LOG_FILE
-        return file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
-
 
 def train_fold(job: FoldJob) -> None:
     """Starts, resumes or only validates, as the fold needs."""

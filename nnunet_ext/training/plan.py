@@ -13,20 +13,20 @@ from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, SECTION, SPLITS_FILE, data_hash
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.networks.encoders.catalogue import PATHOLOGY_ENCODERS, pathology_encoder
-from nnunet_ext.recipes.loading import load_recipe, recipe_path
+from nnunet_ext.recipes.loading import load_recipe, recipe_path, with_settings
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.programs import run_nnunet
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.storage.files import flattened, read_json, write_json
-from nnunet_ext.storage.work import locked
+from nnunet_ext.storage.work import changed_settings, locked
 from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.configuring import Findings, configured
 from nnunet_ext.trainers.fine_tuning import Start
 from nnunet_ext.trainers.plans import Json, plans_section
 from nnunet_ext.trainers.raw_images import RawImages
-from nnunet_ext.training.options import PlanOptions
+from nnunet_ext.training.options import PlanOptions, RunOptions
 
 CONFIGURATION = "2d"
 STOCK_PLANS = "nnUNetPlans"
@@ -49,48 +49,51 @@ def plan(options: PlanOptions, announce: Announce = silently) -> Planned:
 
     Plans can hold one recipe for each trainer, and those of other trainers are kept.
     """
-    recipe_name, settings, name = options.recipe, options.settings, options.name
-    recipe = load_recipe(recipe_name, settings)
+    recipe, path = load_recipe(options.recipe, options.settings), recipe_path(options.recipe)
     if recipe.trainer not in TRAINERS:
-        raise FileError(recipe_path(recipe_name), f"names no trainer of ours. Choose from: {', '.join(TRAINERS)}.")
-    arguments = ["--recipe", recipe_name, *(f"--set={setting}" for setting in settings)]
-    if name:
-        arguments += ["--name", name]
-    return _plan(options.dataset, recipe, settings, name or recipe_path(recipe_name).stem, arguments, {}, announce)
+        raise FileError(path, f"names no trainer of ours. Choose from: {', '.join(TRAINERS)}.")
+    planned = Planned(folders.dataset_name(options.dataset), options.name or path.stem, recipe)
+    planned = _going_on_from_first_release(planned, options.settings, announce)
+    arguments = ["--recipe", options.recipe, *_shared_arguments(options)]
+    _write_plans(options.dataset, planned, arguments, {}, announce)
+    return planned
 
 
-def plan_fine_tuning(
-    dataset_id: int, start: Start, settings: Sequence[str], name: str | None, announce: Announce
-) -> Planned:
-    arguments = [
-        "--from",
-        str(start.folder),
-        *(f"--set={setting}" for setting in settings),
-        *(["--name", name] if name else []),
-    ]
-    recipe, name = start.recipe(settings), name or start.plans_name
-    return _plan(dataset_id, recipe, settings, name, arguments, start.choices, announce)
+def plan_fine_tuning(options: RunOptions, start: Start, announce: Announce) -> Planned:
+    """Writes plans whose folds start from those of `start`, with the same network."""
+    name = options.name or start.plans_name
+    planned = Planned(folders.dataset_name(options.dataset), name, start.recipe(options.settings))
+    arguments = ["--from", str(start.folder), *_shared_arguments(options)]
+    _write_plans(options.dataset, planned, arguments, start.choices, announce)
+    return planned
 
 
-def _plan(
-    dataset_id: int,
-    recipe: Recipe,
-    settings: Sequence[str],
-    name: str,
-    arguments: list[str],
-    choices: Json,
-    announce: Announce,
-) -> Planned:
+def _shared_arguments(options: PlanOptions | RunOptions) -> list[str]:
+    settings = [f"--set={setting}" for setting in options.settings]
+    return [*settings, "--name", options.name] if options.name else settings
+
+
+def _going_on_from_first_release(planned: Planned, settings: Sequence[str], announce: Announce) -> Planned:
+    """A model that 0.1.0 began goes on with its stored recipe, since the defaults of recipe files have changed."""
+    stored = model_folder.begun_recipe(planned.model_folder, planned.recipe.trainer)
+    if stored is None or not stored.has_first_defaults:
+        return planned
+    recipe = with_settings(stored.model_dump(mode="json"), settings, planned.model_folder / "plans.json", Recipe)
+    passed_over = changed_settings(recipe.model_dump(), planned.recipe.model_dump()).keys()
+    announce(
+        f"nnunet-ext 0.1.0 began {planned.plans_name}, so it goes on with its stored recipe, which has other values "
+        f"for: {', '.join(sorted(passed_over - {'description', 'has_first_defaults'})) or 'nothing'}."
+    )
+    return replace(planned, recipe=recipe)
+
+
+def _write_plans(dataset_id: int, planned: Planned, arguments: list[str], choices: Json, announce: Announce) -> None:
     """`arguments` are those of the command that asks for this, and `choices` replace what the data would decide."""
+    name, recipe = planned.plans_name, planned.recipe
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.][A-Za-z0-9]+)*", name):
         raise UserError(f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between.")
-    planned = Planned(folders.dataset_name(dataset_id), name, recipe)
-    recipe = model_folder.recipe_to_go_on_with(planned.model_folder, recipe, settings)
-    planned = replace(planned, recipe=recipe)
     model_folder.refuse_other_settings(planned.model_folder, recipe)
-    if recipe.has_first_defaults:
-        announce(f"nnunet-ext 0.1.0 began {name}, so it keeps that release's defaults.")
-    else:
+    if not recipe.has_first_defaults:
         _check_encoder(recipe, announce)
     preprocessed = folders.root(folders.PREPROCESSED) / planned.dataset_name
     target = preprocessed / f"{name}.json"
@@ -110,11 +113,11 @@ def _plan(
         write_json(target, plans)
     if not choices:
         _announce_choices(recipe, configured(recipe, Findings(plans, dataset_json)), announce)
-    return planned
 
 
 def _check_encoder(recipe: Recipe, announce: Announce) -> None:
-    name, network = str(recipe.network.get("encoder", ".")), recipe.network
+    network = recipe.network
+    name = str(network.get("encoder", "."))
     if spec := pathology_encoder(name):
         announce(f"The weights of {name} are from {spec.repository}. Their terms: {spec.terms}.")
     elif network.get("encoder_weights") and not {".", ":"} & set(name) and "encoder_mean" not in network:
@@ -127,18 +130,14 @@ def _check_encoder(recipe: Recipe, announce: Announce) -> None:
 
 def _announce_choices(recipe: Recipe, settled: Recipe, announce: Announce) -> None:
     asked, chosen = (flattened(each.model_dump()) for each in (recipe, settled))
-    if choices := [
-        f"{key} = {chosen[key]}"
-        for key, value in asked.items()
-        if value == "auto" or (key == "batch_size" and value != chosen[key])
-    ]:
+    keys = [key for key, value in asked.items() if value == "auto" or (key == "batch_size" and value != chosen[key])]
+    if choices := [f"{key} = {chosen[key]}" for key in keys]:
         announce(f"Chosen from the training labels: {', '.join(choices)}.")
 
 
 def _section_in(target: Path) -> Json:
-    if target.stem == Path(SPLITS_FILE).stem or (
-        target.exists() and "recipes" not in read_json(target).get(SECTION, {})
-    ):
+    is_foreign = target.exists() and "recipes" not in read_json(target).get(SECTION, {})
+    if is_foreign or target.name == SPLITS_FILE:
         raise FileError(target, "is one of nnU-Net's files, not plans of ours. Choose another --name.")
     return plans_section(read_json(target)) if target.exists() else {}
 

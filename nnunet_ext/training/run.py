@@ -20,7 +20,7 @@ from nnunet_ext.trainers.fine_tuning import Start
 from nnunet_ext.training.folds import FoldJob, train_fold
 from nnunet_ext.training.options import PlanOptions, RunOptions
 from nnunet_ext.training.plan import Planned, plan, plan_fine_tuning
-from nnunet_ext.training.progress import following
+from nnunet_ext.training.progress import showing_progress
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,14 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
         start.refuse_if_unfit(dataset, chosen, options.distinct_patients)
         if gains := start.about_new_tiles(dataset, chosen):
             announce(gains)
-        plans = [plan_fine_tuning(options.dataset, start, options.settings, options.name, announce)]
+        plans = [plan_fine_tuning(options, start, announce)]
         recipes = (plans[0].plans_name,)
     else:
         shared = {"dataset": options.dataset, "settings": options.settings, "name": options.name}
         plans = [plan(PlanOptions(recipe=recipe, **shared), announce) for recipe in recipes]
     _refuse_old_folds(plans, dataset)
-    jobs = [FoldJob(planned, fold, device, max(1, slurm.gpus) if slurm else 1) for planned in plans for fold in chosen]
+    gpus = max(1, slurm.gpus) if slurm else 1
+    jobs = [FoldJob(planned, fold, device, gpus) for planned in plans for fold in chosen]
     waiting = [job for job in jobs if not job.is_finished]
     announce(f"{len(waiting)} folds to train, {len(jobs) - len(waiting)} finished already.")
 
@@ -74,13 +75,16 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
     else:
         outcomes = run_each(train_fold, waiting, environments)
     failures = []
-    with following(waiting, announce):
+    with showing_progress(waiting, announce):
         for job, error in outcomes:
             announce(f"{job}: {'failed' if error else 'finished'}")
             if error:
                 failures.append(f"{job}: {error}")
     announce("Choosing the clean-up, predicting the test set and writing the report.")
-    written = next(wait_for(reporting, [request]))[1] if slurm else result_or_error(report, request)
+    if slurm:
+        _, written = next(wait_for(reporting, [request]))
+    else:
+        written = result_or_error(report, request)
     models = {recipe: planned.model_folder for recipe, planned in zip(recipes, plans, strict=True)}
     if isinstance(written, UserError):
         return RunOutcome(None, [*failures, f"the report: {written}"], models)

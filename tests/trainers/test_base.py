@@ -61,24 +61,47 @@ def test_early_stopping_survives_an_interruption_and_ships_the_best_epoch(prepar
     assert (record["validated_epoch"], record["chosen_on_validation"]) == (1, True)
 
 
-def test_a_kill_between_the_best_and_the_latest_checkpoint_loses_nothing(prepared):
+def test_a_kill_between_the_best_and_the_latest_checkpoint_loses_nothing(prepared, monkeypatch):
     prepared.plan("htnet-glas", SMALL, "epochs=3")
     first = prepared.trainer()
-    weights, save = scripted(first, [0.2, 0.7]), first.save_checkpoint
+    weights, save = scripted(first, [0.2, 0.7]), torch.save
 
-    def save_until_killed(name):
-        if first.current_epoch == 1 and "latest" in name:
+    def save_until_killed(state, file):
+        if state["current_epoch"] == 2 and "latest" in file:
             raise Interrupted
-        save(name)
+        save(state, file)
 
-    first.save_checkpoint = save_until_killed
+    with monkeypatch.context() as patches, pytest.raises(Interrupted):
+        patches.setattr(torch, "save", save_until_killed)
+        first.run_training()
+    second = prepared.trainer(resume=True)
+    assert second.current_epoch == 2
+    scripted(second, [None, 0.1, 0.1])
+    second.run_training()
+    assert same_weights(second.network.state_dict(), weights[1])
+
+
+def test_a_last_epoch_that_is_the_best_is_shipped(prepared):
+    prepared.plan("htnet-glas", SMALL, "epochs=3")
+    trainer = prepared.trainer()
+    weights = scripted(trainer, [0.5, 0.2, 0.7])
+    trainer.run_training()
+    for name in ("best", "final"):
+        saved = checkpoint(trainer.fold_folder / f"checkpoint_{name}.pth")
+        assert saved["current_epoch"] == 3 and same_weights(saved["network_weights"], weights[2])
+
+
+def test_a_worse_epoch_after_a_restart_leaves_the_best_checkpoint(prepared):
+    prepared.plan("htnet", SMALL, "epochs=4")
+    first = prepared.trainer()
+    scripted(first, [0.5, 0.9], interrupt_at=2)
     with pytest.raises(Interrupted):
         first.run_training()
     second = prepared.trainer(resume=True)
-    scripted(second, [None, 0.1, 0.1])
+    # The moving average goes 0.5, 0.54, 0.53, 0.49.
+    scripted(second, [None, None, 0.44, 0.1])
     second.run_training()
-    assert second.best_epoch() == 1
-    assert same_weights(second.network.state_dict(), weights[1])
+    assert checkpoint(second.fold_folder / "checkpoint_best.pth")["current_epoch"] == 2
 
 
 def test_the_default_ships_the_last_epoch(prepared):

@@ -11,7 +11,6 @@ import nnunet_ext
 from nnunet_ext.recipes.loading import load_recipe, shipped_recipes
 from nnunet_ext.recipes.schema import Augmentation
 from nnunet_ext.trainers.configuring import LabelSurvey, foreground_weight, patch_side, working_scale
-from nnunet_ext.training.progress import standing_in
 from tests.encoders import tiny_convnext
 from tests.workspace import TINY, checkpoint, load
 
@@ -39,7 +38,7 @@ def test_the_foreground_weight_comes_from_the_labels(prepared):
     share = np.mean([Image.open(file) for file in (prepared.raw() / "labelsTr").iterdir()])
     prepared.plan("htnet", "network.width=4")
     trainer = prepared.trainer()
-    assert trainer._build_loss().foreground_weight == pytest.approx((1 / share - 1) ** 0.5, abs=0.01)
+    assert trainer.configured.loss.foreground_weight == pytest.approx((1 / share - 1) ** 0.5, abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -112,18 +111,6 @@ def test_run_needs_no_recipe_shows_its_progress_and_scores_what_it_ships(prepare
     assert nnunet_ext.export(model, prepared.root / "exported").graph_difference < 1e-3
 
 
-def test_progress_is_read_from_nnunets_log():
-    def epoch(number, seconds):
-        lines = ["", f"Epoch {number}", "Current learning rate: 0.01", "train_loss -0.25", "val_loss 0.5"]
-        lines += [f"Pseudo dice {[np.float64(0.5), np.float64('nan'), np.float64(0.7)]}", f"Epoch time: {seconds} s"]
-        return "".join(f"2027-01-01 10:00:00.1: {line} \n" for line in lines)
-
-    recipe, cut_off = load_recipe("htnet", ["epochs=100"]), epoch(2, 1)[:90]
-    assert standing_in(cut_off, recipe) is None
-    standing = standing_in(epoch(0, 500) + epoch(1, 60) + cut_off + "\n" + epoch(2, 60) + epoch(3, 1)[:90], recipe)
-    assert str(standing) == "epoch 3 of 100, loss -0.250, Dice 0.600, about 1 h 37 min left"
-
-
 def test_a_fold_that_the_first_release_began_on_stock_plans_keeps_its_recipe(prepared):
     model = prepared.model("nnUNetTrainerHTNet", "nnUNetPlans")
     plans = prepared.trainer(plans="nnUNetPlans").plans_manager.plans
@@ -134,4 +121,4 @@ def test_a_fold_that_the_first_release_began_on_stock_plans_keeps_its_recipe(pre
     (model / "plans.json").write_text(json.dumps(plans))
     (model / "fold_0" / "checkpoint_latest.pth").touch()
     trainer = prepared.trainer(plans="nnUNetPlans", fold=1)
-    assert (trainer._build_loss().foreground_weight, trainer.recipe.augmentation.zoom_probability) == (5, 0)
+    assert (trainer.recipe.loss.foreground_weight, trainer.recipe.augmentation.zoom_probability) == (5, 0)

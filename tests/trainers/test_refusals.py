@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
@@ -41,6 +42,18 @@ def test_the_default_recipe_is_laid_over_stock_plans(prepared):
 def test_a_fold_that_the_split_lacks(planned, fold):
     with pytest.raises(UserError, match=f"There is no fold {fold}"):
         planned.trainer(fold=fold)
+    assert not list(planned.root.rglob("fold_*"))
+
+
+def test_a_dataset_without_a_split_gets_the_one_that_nnunet_would_make(planned):
+    splits = planned.preprocessed() / "splits_final.json"
+    (planned.raw() / splits.name).unlink()
+    splits.unlink()
+    planned.trainer(fold="all")
+    ours = load(splits)
+    splits.unlink()
+    planned.trainer("nnUNetTrainer", "nnUNetPlans").do_split()
+    assert ours == load(splits)
 
 
 def test_a_3d_configuration(planned):
@@ -109,8 +122,10 @@ def test_a_replaced_split(trained):
 
 def test_a_fresh_start_sets_the_earlier_run_aside(trained):
     trainer = trained.trainer()
-    trainer.train_epochs = lambda: None
-    trainer.run_training()
+    trainer.on_train_start = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.run_training()
+    assert not (trainer.fold_folder / "progress.json").exists()
     assert [path.parent.name[:9] for path in trainer.fold_folder.rglob("checkpoint_final.pth")] == ["replaced_"]
     assert trained.trainer(resume=True).current_epoch == 0
 

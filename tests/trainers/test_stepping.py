@@ -7,9 +7,8 @@ from torch import nn
 from nnunet_ext.networks.blocks import conv_norm_act, recomputed
 from nnunet_ext.recipes.schema import Optimizer
 from nnunet_ext.trainers.optimization import build_optimizer
-from nnunet_ext.trainers.saving import Interval
 from nnunet_ext.trainers.stepping import Stepper
-from tests.workspace import checkpoint, same_weights
+from tests.workspace import same_weights
 
 IMAGES = torch.rand(3, 2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 both_optimisers = pytest.mark.parametrize("name", ["sgd", "adamw"])
@@ -66,23 +65,3 @@ def test_a_recomputed_block_keeps_less_and_has_the_same_gradient():
         gradients.append(network[0][0].weight.grad)
         kept.append(sum(sizes))
     assert torch.equal(*gradients) and kept[0] < kept[1] / 2
-
-
-def test_short_epochs_are_not_each_saved_and_compiling_is_not_timed(prepared, monkeypatch):
-    prepared.plan("htnet", "network.width=4", "epochs=4")
-    trainer, written, clock = prepared.trainer(), [], [0.0]
-    trainer.initialize()
-    trainer.checkpoint_interval = Interval(3600)
-    save, learn_from = torch.save, trainer.learn_from
-    monkeypatch.setattr(torch, "save", lambda state, file: written.append(state["current_epoch"]) or save(state, file))
-    monkeypatch.setattr(trainer, "_do_i_compile", lambda: True)
-    monkeypatch.setattr("nnunet_ext.trainers.guarded.time", type("Clock", (), {"time": lambda: clock[0]}))
-    monkeypatch.setattr(trainer, "learn_from", lambda batch: clock.__setitem__(0, clock[0] + 1000) or learn_from(batch))
-    trainer.run_training()
-    assert set(written) == {4}
-    log = checkpoint(trainer.fold_folder / "checkpoint_final.pth")["logging"]
-    seconds = [
-        end - start for start, end in zip(log["epoch_start_timestamps"], log["epoch_end_timestamps"], strict=True)
-    ]
-    # Only the stand-in clock advanced, so what was taken off shows as a negative time.
-    assert seconds[0] < -900 and min(seconds[1:]) > 0

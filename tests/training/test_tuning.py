@@ -67,6 +67,16 @@ def test_a_trial_that_diverges_ends_only_itself(prepared):
     assert [row["state"] for row in read_table(root / "best.trials" / "trials.csv")] == ["diverged", "finished"]
 
 
+def test_a_pruned_trial_stops_training_and_gets_no_dice(prepared):
+    root = prepared.root
+    search = Search(root / "best.trials", {}, 2, 0)
+    prepared.ext(*tuning(root, "--trials", 2))
+    for number in (0, 1):
+        search.write(search.read(number).model_copy(update={"state": "finished", "curve": [1.0, 1.0], "dice": 1.0}))
+    assert "pruned after 1 epochs" in prepared.ext(*tuning(root, "--trials", 3))
+    assert ": Epoch 1" not in (search.folder_of(2) / "training.log").read_text() and search.read(2).dice is None
+
+
 @pytest.mark.parametrize(
     ("curve", "is_pruned"), [([0.1], False), ([0.1, 0.1, 0.1], True), ([0.1, 0.1, 0.7], False), ([0.1] * 8, False)]
 )

@@ -4,8 +4,8 @@ import os
 import shutil
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -20,15 +20,13 @@ from nnunet_ext.recipes.loading import with_settings
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import pick_device
 from nnunet_ext.trainers.catalogue import TRAINERS
+from nnunet_ext.trainers.epoch_log import EpochLog
+from nnunet_ext.trainers.guarded import TrainingRefused
 from nnunet_ext.trainers.plans import Json
 from nnunet_ext.trainers.stepping import Diverged
 from nnunet_ext.training.distillation.scores import counts_of
 from nnunet_ext.training.plan import CONFIGURATION
 from nnunet_ext.training.tuning.search import Search, Trial
-
-
-class _Ended(Exception):
-    """Leaves nnU-Net's loop, which has no hook to stop early."""
 
 
 @dataclass(frozen=True)
@@ -67,44 +65,36 @@ def run_trials(job: TuningJob) -> None:
 
 def _train(job: TuningJob, trial: Trial, results: Path) -> None:
     """Leaves the outcome in `trial`."""
-    recipe, device, description = job.recipe_of(trial), pick_device(job.device), job.dataset.description
-    kind = _trainer_of(job, trial)
-    plans = kind.apply_recipe(recipe, job.plans, CONFIGURATION, description) | {"continue_training": True}
+    device, description = pick_device(job.device), job.dataset.description
+    kind = TRAINERS[job.recipe.trainer]
+    plans = kind.apply_recipe(job.recipe_of(trial), job.plans, CONFIGURATION, description) | {"continue_training": True}
     # In this worker alone, so that the user's results gain no model.
     os.environ[folders.RESULTS] = str(results)
     trainer = kind(plans, CONFIGURATION, job.fold, description, device)
+    trainer.split = job.split
+    trainer.stop_rules.append(partial(_reason_to_prune, job.search, trial))
     maybe_load_checkpoint(trainer, True, False, None)
-    with suppress(_Ended):
+    try:
         trainer.run_training()
+    except TrainingRefused as error:
+        if not isinstance(error.__cause__, Diverged):
+            raise
+        trial.state = "diverged"
+    if trial.state == "running":
         held_out = set(job.split["val"])
         cases = [case for case in job.dataset.in_split("train") if case.name in held_out]
         # In torch, since these weights are used too little to earn their conversion for OpenVINO.
-        counts = counts_of(load_model(Path(trainer.output_folder)), job.dataset, cases, device, device.type == "cpu")
-        trial.state, trial.dice = "finished", float(np.nan_to_num(foreground_dice(counts)))
+        exact = device.type == "cpu"
+        counts = counts_of(load_model(trainer.fold_folder), job.dataset, cases, device, exact)
+        trial.curve = np.nan_to_num(trainer.epoch_log.dice()).tolist()
+        trial.dice = float(np.nan_to_num(foreground_dice(counts)))
+        trial.state = "finished"
 
 
-def _trainer_of(job: TuningJob, trial: Trial) -> Any:
-    base: Any = TRAINERS[job.recipe.trainer]
-
-    class TrialTrainer(base):
-        def do_split(self) -> tuple[list[str], list[str]]:
-            return job.split["train"], job.split["val"]
-
-        def on_train_epoch_end(self, train_outputs: list[Json]) -> None:
-            try:
-                super().on_train_epoch_end(train_outputs)
-            except Diverged:
-                trial.state = "diverged"
-                raise _Ended from None
-
-        def on_epoch_end(self) -> None:
-            trial.curve = np.nan_to_num(self.logger.get_value("mean_fg_dice", step=None)).tolist()
-            job.search.write(trial)
-            if job.search.should_prune(trial):
-                trial.state = "pruned"
-                raise _Ended
-            super().on_epoch_end()
-
-    # nnU-Net finds a trainer's recipe and folder by this name.
-    TrialTrainer.__name__ = base.__name__
-    return TrialTrainer
+def _reason_to_prune(search: Search, trial: Trial, log: EpochLog) -> str | None:
+    """Also records the trial so far. A pruned one is recorded before its final checkpoint makes it look finished."""
+    trial.curve = np.nan_to_num(log.dice()).tolist()
+    if trial.curve and search.should_prune(trial):
+        trial.state = "pruned"
+    search.write(trial)
+    return "the trial is under the median of the others" if trial.state == "pruned" else None
