@@ -28,29 +28,32 @@ def shipped_recipes() -> list[str]:
 
 
 def shipped_classifier_recipes() -> list[str]:
+    """The names of the recipes that come with the package and train a classifier."""
     return sorted(path.stem for path in _SHIPPED.glob(f"{_CLASSIFIER}*.toml"))
 
 
 def recipe_path(name: str, folder: Path = Path()) -> Path:
-    """`name` is a shipped recipe or, if it ends in `.toml`, a file relative to `folder`."""
+    """The file of a shipped recipe or, if `name` ends in `.toml`, that file relative to `folder`."""
     if name.lower().endswith(".toml"):
         path = folder / Path(name).expanduser()
         if not path.is_file():
             raise FileError(path, "there is no such recipe file. Check the path.")
         return path
-    if name.lower() not in (shipped := shipped_recipes() + shipped_classifier_recipes()):
+    shipped = shipped_recipes() + shipped_classifier_recipes()
+    if name.lower() not in shipped:
         raise UserError(f"There is no recipe '{name}'. Give a .toml file or one of: {', '.join(shipped)}.")
     return _SHIPPED / f"{name.lower()}.toml"
 
 
 def load_recipe(name: str, settings: Sequence[str] = ()) -> Recipe:
-    """`settings` are `KEY=VALUE` texts, with dots in the keys of sections."""
+    """Loads a segmentation recipe. `settings` are `KEY=VALUE` texts, with dots in the keys of sections."""
     if name.lower() in shipped_classifier_recipes():
         raise UserError(f"The recipe {name} classifies images. Use it with `nnunet-ext classify train`.")
     return _load(name, settings, Recipe)
 
 
 def load_classifier_recipe(name: str, settings: Sequence[str] = ()) -> ClassifierRecipe:
+    """Loads a classifier's recipe, with `settings` as for `load_recipe`."""
     if name.lower() in shipped_recipes():
         raise UserError(f"The recipe {name} segments. Choose from: {', '.join(shipped_classifier_recipes())}.")
     return _load(name, settings, ClassifierRecipe)
@@ -62,7 +65,7 @@ def _load(name: str, settings: Sequence[str], kind: type[Kind]) -> Kind:
 
 
 def with_settings(keys: Mapping[str, Any], settings: Sequence[str], path: Path, kind: type[Kind]) -> Kind:
-    """The recipe of `keys`, which are from `path`."""
+    """The recipe of `keys`, with `settings` applied. Errors name `path`."""
     for setting in settings:
         keys = _merged(keys, _parse_setting(setting), Path())
     return validated(keys, f"{path} with --set" if settings else path, kind)
@@ -77,6 +80,7 @@ def as_recipe_file(recipe: Recipe, parent: str, folder: Path) -> str:
 
 
 def validated(keys: Mapping[str, Any], source: Path | str, kind: type[Kind]) -> Kind:
+    """The recipe of `keys`, or an error that names `source` and each wrong key."""
     try:
         return kind.model_validate(keys)
     except ValidationError as error:

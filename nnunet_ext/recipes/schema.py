@@ -26,6 +26,8 @@ class _Section(BaseModel):
 
 
 class Loss(_Section):
+    """A recipe's `[loss]`."""
+
     name: Annotated[Literal["htnet", "dice_ce", "dice_bce", "weighted_ce"], _Word] = "dice_ce"
     foreground_weight: Annotated[Positive | Literal["auto"], _Word] = 5.0
     head_weight: Amount = 0.3
@@ -47,6 +49,8 @@ class Loss(_Section):
 
 
 class Optimizer(_Section):
+    """A recipe's `[optimizer]`."""
+
     name: Annotated[Literal["adamw", "adam", "sgd"], _Word] = "sgd"
     learning_rate: Positive = 1e-2
     weight_decay: Amount = 3e-5
@@ -55,19 +59,27 @@ class Optimizer(_Section):
 
 
 class SegmentationOptimizer(Optimizer):
+    """An `[optimizer]` that can slow a pretrained encoder down."""
+
     encoder_rate: Annotated[float, Field(gt=0, le=1, strict=True)] = 0.1
 
 
 class Schedule(_Section):
+    """A recipe's `[schedule]`: how the learning rate falls."""
+
     name: Annotated[Literal["cosine", "polynomial", "constant"], _Word] = "polynomial"
     minimum_learning_rate: Amount = 0.0
 
 
 class SegmentationSchedule(Schedule):
+    """A `[schedule]` that can begin with a warm-up."""
+
     warm_up: Annotated[float, Field(ge=0, lt=1, strict=True)] = 0.0
 
 
 class Augmentation(_Section):
+    """A recipe's `[augmentation]`."""
+
     rotate: bool = True
     flip: bool = True
     brightness: Fraction = 0.2
@@ -80,6 +92,8 @@ class Augmentation(_Section):
 
 
 class SegmentationAugmentation(Augmentation):
+    """An `[augmentation]` that can also warp and degrade patches."""
+
     zoom: Annotated[float, Field(ge=1, le=2, strict=True)] = 1.3
     zoom_probability: Fraction = 0.5
     free_rotation_probability: Fraction = 0.2
@@ -89,6 +103,8 @@ class SegmentationAugmentation(Augmentation):
 
 
 class PredictionSettings(_Section):
+    """A recipe's `[prediction]`: how far windows overlap, and whether they are mirrored."""
+
     overlap: Annotated[float, Field(ge=0, le=MAX_OVERLAP)] = 0.25
     mirror: bool = False
 
@@ -112,6 +128,8 @@ class Training(_Section):
 
 
 class Recipe(Training):
+    """How to train a segmentation model."""
+
     trainer: str
     iterations_per_epoch: Annotated[Count | Literal["pass"], _Word] = 250
     minutes: Positive | None = None
@@ -142,6 +160,8 @@ class Recipe(Training):
 
 
 class ClassifierNetwork(_Section):
+    """A classifier's `[network]`."""
+
     backbone: str = "legacy_xception"
     pretrained: bool = True
     backbone_weights: str = ""
@@ -165,11 +185,15 @@ class ClassifierNetwork(_Section):
 
 
 class ClassifierLoss(_Section):
+    """A classifier's `[loss]`."""
+
     dcca_weight: Amount = 0.5
     dcca_dimensions: Count = 4
 
 
 class ClassifierRecipe(Training):
+    """How to train a classifier."""
+
     iterations_per_epoch: Annotated[Count | Literal["pass"], _Word] = "pass"
     # BatchNorm and the covariances of DCCA both need two patches.
     batch_size: Annotated[int, Field(ge=2, strict=True)]

@@ -63,7 +63,7 @@ class ColourJitter(ImageOnlyTransform):
 
 
 def turn_hue(image: Tensor, turns: float) -> Tensor:
-    """As torchvision's `adjust_hue`, without its detour through HSV, which took a third of the loader's time."""
+    """Turns the hue as torchvision's `adjust_hue` does, without its slow detour through HSV."""
     red, green, blue = image
     brightest, darkest = image.amax(0), image.amin(0)
     chroma = brightest - darkest
@@ -93,7 +93,7 @@ class StainJitter(ImageOnlyTransform):
 
 
 class JpegArtefacts(ImageOnlyTransform):
-    """For RGB in 0 to 1."""
+    """Compresses as JPEG at a random quality, for RGB in 0 to 1."""
 
     def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
         pixels = img.mul(255).round_().clamp_(0, 255).to(torch.uint8)
@@ -127,7 +127,7 @@ def _z_scores(image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def histology_transforms(settings: Augmentation, channels: int, unit_rgb: bool, square: bool) -> BasicTransform:
-    """Colours change only on three channels. A patch that is not `square` turns only by 180 degrees."""
+    """A recipe's augmentations. Colours change only on three channels, and only `square` patches turn by 90 degrees."""
     transforms: list[BasicTransform] = []
     if channels == 3:
         jitter = ColourJitter(settings.brightness, settings.contrast, settings.saturation, settings.hue)
@@ -158,7 +158,7 @@ def _blur_and_noise(settings: SegmentationAugmentation, deviation: float) -> lis
 def transformed(
     transform: BasicTransform, image: Tensor, target: Tensor, generator: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """The transforms draw from the global generators, which are seeded here from `generator`."""
+    """Applies `transform`. It draws from the global generators, which are seeded here from `generator`."""
     seed = int(generator.integers(2**32))
     np.random.seed(seed)
     with torch.random.fork_rng(devices=[]):

@@ -51,16 +51,20 @@ class Shard:
     world_size: int = 1
 
     def of(self, step: int) -> range:
+        """The positions in the epoch of this process's samples of batch `step`."""
         return range(step * self.batch_size + self.rank, (step + 1) * self.batch_size, self.world_size)
 
 
 @dataclass(frozen=True)
 class Patches:
+    """Cuts patches of one size from preprocessed cases, and stacks them into batches."""
+
     cases: nnUNetBaseDataset
     size: tuple[int, int]
     ignore_label: int | None
 
     def cut(self, data: Any, labels: Any, window: Window, warp: Warp | None = None) -> tuple[Tensor, Tensor]:
+        """The image and the target in `window`. Pixels that do not count are `IGNORED`."""
         case = Box(0, 0, data.shape[3], data.shape[2])
         patch = Box(window.left, window.top, self.size[1], self.size[0]).overlap(case)
         rows, columns = (warp.source(patch, case) if warp else patch).within(case)
@@ -74,7 +78,7 @@ class Patches:
         return warp.applied(image, target, patch) if warp else (image, target)
 
     def collate(self, samples: Iterable[tuple[Tensor, Tensor]]) -> Batch:
-        """Pads small cases as nnU-Net does when it predicts: with zeros, on both sides."""
+        """Stacks a batch. Small cases are padded as nnU-Net does when it predicts: with zeros, on both sides."""
         images, targets = [], []
         for image, target in samples:
             rows, columns = self.size[0] - image.shape[1], self.size[1] - image.shape[2]
@@ -86,7 +90,7 @@ class Patches:
 
 @dataclass(frozen=True)
 class TrainingBatches(Dataset[Batch]):
-    """Batch number `step` depends only on `seed` and `step`, so a resumed run sees the same data.
+    """Random, augmented batches. Each depends only on `seed` and its step, so a resumed run sees the same data.
 
     Cases come in shuffled passes, and each epoch starts a new pass.
     """
@@ -138,7 +142,7 @@ class TrainingBatches(Dataset[Batch]):
 
 
 class ValidationBatches(Dataset[Batch]):
-    """The same windows every epoch. They count each pixel of the fold once, or a fixed sample of `limit` batches."""
+    """Batches of the same windows every epoch: each pixel of the fold once, or a fixed sample of `limit` batches."""
 
     def __init__(self, patches: Patches, shard: Shard, limit: int | None) -> None:
         self.patches = patches
@@ -178,13 +182,13 @@ def _starts(length: int, size: int) -> list[tuple[int, int]]:
 
 
 def loader_workers(device: torch.device) -> int:
-    """On a CPU, the network needs the cores far more than the augmentation does."""
+    """How many processes make batches. On a CPU, the network needs the cores far more than they do."""
     allowed: int = get_allowed_n_proc_DA()
     return min(allowed, usable_cores() // 8) if device.type == "cpu" else allowed
 
 
 def stream(batches: Dataset[Batch], steps: Iterable[int], workers: int, pin: bool) -> Generator[Batch, None, None]:
-    """Closing the generator ends the workers."""
+    """Yields the batches of `steps`, made by `workers` processes. Closing the generator ends them."""
     yield from DataLoader(
         batches,
         batch_size=None,

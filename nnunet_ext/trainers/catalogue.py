@@ -8,11 +8,12 @@ from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.base import RecipeTrainer
 from nnunet_ext.trainers.guarded import GuardedTrainer
 from nnunet_ext.trainers.loss_choice import OnLastOutput
-from nnunet_ext.trainers.planned_unet import planned_unet
-from nnunet_ext.trainers.plans import Json, Task
+from nnunet_ext.trainers.plans import Json, Task, planned_unet
 
 
 class nnUNetTrainerPretrained(RecipeTrainer):
+    """The recommended model: a pretrained encoder with a light decoder."""
+
     network_class = networks.PretrainedNet
     default_recipe = "pretrained"
 
@@ -21,17 +22,23 @@ class nnUNetTrainerPretrained(RecipeTrainer):
 
 
 class nnUNetTrainerHTNet(RecipeTrainer):
+    """HT-Net, with its own loss."""
+
     network_class = networks.HTNet
     default_recipe = "htnet"
     losses = ("htnet",)
 
 
 class nnUNetTrainerDinoUNet(RecipeTrainer):
+    """Dino U-Net, with Dice and cross-entropy."""
+
     network_class = networks.DinoUNet
     default_recipe = "dino-unet"
 
 
 class nnUNetTrainerDinoUNetBCE(RecipeTrainer):
+    """Dino U-Net with one logit, for two classes."""
+
     network_class = networks.DinoUNet
     default_recipe = "dino-unet-bce"
     losses = ("dice_bce",)
@@ -46,36 +53,48 @@ class nnUNetTrainerDinoUNetBCE(RecipeTrainer):
 
 
 class nnUNetTrainerDinoNestedUNet(RecipeTrainer):
+    """Dino-NestedUNet."""
+
     network_class = networks.DinoNestedUNet
     default_recipe = "dino-nestedunet"
     losses = ("dice_bce", "dice_ce")
 
 
 class nnUNetTrainerWNet(RecipeTrainer):
+    """WNet."""
+
     network_class = networks.WNet
     default_recipe = "wnet"
     losses = ("dice_ce", "weighted_ce")
 
 
 class nnUNetTrainerUNetPlusPlus(RecipeTrainer):
+    """UNet++."""
+
     network_class = networks.UNetPlusPlus
     default_recipe = "unetplusplus"
     losses = ("dice_bce", "dice_ce", "weighted_ce")
 
 
 class nnUNetTrainerNestedUNet(RecipeTrainer):
+    """The nested U-Net that HT-Net is compared with."""
+
     network_class = networks.NestedUNet
     default_recipe = "nestedunet"
     losses = ("dice_bce", "dice_ce", "weighted_ce")
 
 
 class nnUNetTrainerUCTransNet(RecipeTrainer):
+    """UCTransNet."""
+
     network_class = networks.UCTransNet
     default_recipe = "uctransnet"
     losses = ("dice_bce", "dice_ce", "weighted_ce")
 
 
 class nnUNetTrainerVMUNet(RecipeTrainer):
+    """VM-UNet."""
+
     network_class = networks.VMUNet
     default_recipe = "vmunet"
     losses = ("dice_bce", "dice_ce", "weighted_ce")
@@ -86,6 +105,8 @@ class nnUNetTrainerVMUNet(RecipeTrainer):
 
 
 class nnUNetTrainerDeepLabV3Plus(RecipeTrainer):
+    """DeepLabV3+."""
+
     network_class = networks.DeepLabV3Plus
     default_recipe = "deeplabv3plus"
     losses = ("dice_ce", "dice_bce")
@@ -122,9 +143,8 @@ class nnUNetTrainerStock(GuardedTrainer):
 
     @classmethod
     def architecture(cls, recipe: Recipe, task: Task) -> Json:
-        changed = (
-            recipe.model_dump(exclude_defaults=True).keys() - cls._BUDGET - {"description", "trainer", "prediction"}
-        )
+        allowed = cls._BUDGET | {"description", "trainer", "prediction"}
+        changed = recipe.model_dump(exclude_defaults=True).keys() - allowed
         if recipe.has_first_defaults:
             changed -= {"has_first_defaults", "augmentation"}
         if changed or recipe.iterations_per_epoch == "pass":

@@ -66,6 +66,7 @@ class Request:
         self._refuse_stale_data()
         applied = apply_recipe(recipe, self.plans, self.configuration, self.dataset_json)
         self._refuse_edited_plans(applied)
+        self._write_missing_split()
         self._refuse_missing_fold()
         if recipe.minutes and dist.is_available() and dist.is_initialized():
             raise UserError("A budget in minutes is for one GPU. Train with -num_gpus 1, or remove `minutes`.")
@@ -108,14 +109,17 @@ class Request:
                     f"{wanted[key]}. Change it with `nnunet-ext plan --set {key}=...`, not in the plans file."
                 )
 
+    def _write_missing_split(self) -> None:
+        """nnU-Net would make this split only once training starts, which is too late to record it."""
+        if not (self._preprocessed / SPLITS_FILE).is_file():
+            configuration = PlansManager(self.plans).get_configuration(self.configuration)
+            folder = str(self._preprocessed / configuration.data_identifier)
+            cases = sorted(infer_dataset_class(folder).get_identifiers(folder))
+            write_json(self._preprocessed / SPLITS_FILE, generate_crossval_split(cases))
+
     def _refuse_missing_fold(self) -> None:
         """nnU-Net would train such a fold on a random split."""
         splits = self._preprocessed / SPLITS_FILE
-        if not splits.is_file():
-            # nnU-Net would make this split only once training starts, which is too late to record it.
-            configuration = PlansManager(self.plans).get_configuration(self.configuration)
-            cases = str(self._preprocessed / configuration.data_identifier)
-            write_json(splits, generate_crossval_split(sorted(infer_dataset_class(cases).get_identifiers(cases))))
         count = len(read_json(splits))
         if self.fold != "all" and not 0 <= int(self.fold) < count:
             raise UserError(f"There is no fold {self.fold}: {splits} has folds 0 to {count - 1}. Choose one of those.")

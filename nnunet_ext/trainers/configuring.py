@@ -27,7 +27,7 @@ _PAPERS_WEIGHT = 5.0
 
 @dataclass(frozen=True)
 class LabelSurvey:
-    """Of the training labels, in pixels. `case_side` is the median of the cases' shorter sides."""
+    """What the training labels look like, in pixels. `case_side` is the median of the cases' shorter sides."""
 
     object_diameter: float
     case_side: int
@@ -35,7 +35,7 @@ class LabelSurvey:
 
 
 class Findings:
-    """`found` is what the plans are to keep."""
+    """Looks things up in the labels or on the hub, once each. `found` is what the plans are to keep."""
 
     def __init__(self, plans: Json, dataset_json: Json) -> None:
         self._plans, self._dataset_json = plans, dataset_json
@@ -48,7 +48,9 @@ class Findings:
         return LabelSurvey(**self.found["labels"])
 
     def hub_arguments(self, repository: str) -> Json:
-        if (key := f"hf-hub:{repository}") not in self.found:
+        """The network's keys that a model on the hub publishes."""
+        key = f"hf-hub:{repository}"
+        if key not in self.found:
             self.found[key] = hub.arguments_of(repository)
         return dict(self.found[key])
 
@@ -60,7 +62,8 @@ def _survey(plans: Json, dataset_json: Json) -> LabelSurvey:
     classes, with_borders = len(class_names(labels, has_borders(dataset_json))), len(class_names(labels, False))
     settings = our_section(dataset_json, DESCRIPTION_FILE).get("settings", {})
     has_strokes = settings.get("reading", {}).get("unlabelled") == "ignore"
-    areas, sides, foreground, counted = [], [], 0, 0
+    areas, sides = [], []
+    foreground = counted = 0
     for file in sizes.surveyed(sorted(folder.glob(f"[!.]*{dataset_json['file_ending']}"))):
         for mask in reader.read_seg(str(file))[0][0].astype(np.uint8):
             # Cores stand for their objects, since borders would join those that touch.
@@ -74,15 +77,17 @@ def _survey(plans: Json, dataset_json: Json) -> LabelSurvey:
 
 
 def configured(recipe: Recipe, findings: Findings) -> Recipe:
-    """With no "auto" and no `hf-hub:` name left."""
-    network, changes = _with_hub_arguments(recipe.network, findings), {}
+    """`recipe` with values in place of every "auto" and `hf-hub:` name."""
+    network = _with_hub_arguments(recipe.network, findings)
+    changes = {}
     if str(network.get("scale")).lower() == "auto":
         network["scale"] = working_scale(findings.labels)
     if recipe.patch_size == "auto":
         scale = network.get("scale")
         # Any other value is refused when the network's keys are checked.
         scale = scale if type(scale) is int and scale > 0 else 1
-        side = changes["patch_size"] = patch_side(findings.labels, recipe.working_patch_size, scale)
+        side = patch_side(findings.labels, recipe.working_patch_size, scale)
+        changes["patch_size"] = side
         if recipe.batch_size != "planned":
             # Small cases get smaller patches, and more of them for the same work.
             more = min((recipe.working_patch_size * scale / side) ** 2, _MAX_BATCH_GROWTH)
@@ -105,16 +110,17 @@ def _with_hub_arguments(network: Json, findings: Findings) -> Json:
 
 
 def working_scale(labels: LabelSurvey) -> int:
-    """Large objects are shrunk, but not so far that too little of a case is left to learn from."""
+    """By how much images are shrunk: more for large objects, as long as enough of a case is left."""
     wanted = round(labels.object_diameter / _WORKING_DIAMETER)
     return max(1, min(wanted, labels.case_side // _SMALLEST_WORKING_SIDE, _LARGEST_SCALE))
 
 
 def patch_side(labels: LabelSurvey, working_patch: int, scale: int) -> int:
+    """The side of an automatic patch, which fits inside a typical case."""
     step = _PATCH_STEP * scale
     return max(2 * step, min(working_patch * scale, labels.case_side // step * step))
 
 
 def foreground_weight(share: float) -> float:
-    """From 1, where foreground is as common as background, to the HT-Net paper's 5 for rare tumour."""
+    """The foreground's weight in the loss: from 1, where it is common, to HT-Net's 5 for rare tumour."""
     return round(min(max(math.sqrt((1 - share) / max(share, 1e-9)), 1.0), _PAPERS_WEIGHT), 2)

@@ -28,20 +28,21 @@ _SHARE_OF_RATE = 1 / 2
 
 
 class Start:
-    """The results folder of a model that one of our trainers trained."""
+    """The model that fine-tuning starts from: a results folder of one of our trainers."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
-        is_results = (self.folder / "plans.json").is_file()
-        self.plans: Json = read_json(self.folder / "plans.json") if is_results else {}
-        recipe = stored_recipe(self.plans, self.folder.name.split("__")[0]) if is_results else None
+        file = self.folder / "plans.json"
+        self.plans: Json = read_json(file) if file.is_file() else {}
+        recipe = stored_recipe(self.plans, self.folder.name.split("__")[0]) if self.plans else None
         if recipe is None:
             raise FileError(
                 folder,
                 "is not the results folder of a model that was trained from a recipe. Give the folder that holds its "
                 "plans.json and folds, under the name that nnU-Net gave it.",
             )
-        self._recipe, self.checkpoints = recipe, final_checkpoints(self.folder)
+        self._recipe = recipe
+        self.checkpoints = final_checkpoints(self.folder)
 
     @property
     def plans_name(self) -> str:
@@ -53,6 +54,7 @@ class Start:
         return {key: value for key, value in plans_section(self.plans).items() if key in ("planned", "found")}
 
     def recipe(self, settings: Sequence[str]) -> Recipe:
+        """Its recipe, made shorter and gentler unless it was fine-tuned itself, with `settings` applied."""
         keys = self._recipe.model_dump(mode="json")
         if not self._recipe.start_from:
             keys["epochs"] = math.ceil(keys["epochs"] * _SHARE_OF_SCHEDULE)
@@ -63,7 +65,10 @@ class Start:
         return with_settings(keys, settings, self.folder / "plans.json", Recipe)
 
     def refuse_if_unfit(self, dataset: RawDataset, folds: Sequence[int], distinct_patients: bool) -> None:
-        """With `distinct_patients`, only the same pixels are a leak, and not the same name."""
+        """Refuses folds that it lacks, and a dataset that would score it on patients that it was trained on.
+
+        With `distinct_patients`, only the same pixels are a leak, and not the same name.
+        """
         if missing := [fold for fold in folds if str(fold) not in self.checkpoints]:
             raise FileError(
                 self.folder, f"has no finished fold {some_of(missing)} to start from. Train it, or choose with --folds."
@@ -119,21 +124,20 @@ def _count_new(dataset: RawDataset, earlier: RawDataset, fold: int) -> int:
 
 
 def has_same_outputs(first: Json, second: Json) -> bool:
-    """Of two datasets' descriptions."""
-    outputs = [
-        ({class_key(name): label for name, label in each["labels"].items() if name != IGNORE_NAME}, has_borders(each))
-        for each in (first, second)
-    ]
-    return outputs[0] == outputs[1]
+    """Whether two datasets' descriptions give a network the same outputs."""
+    return _classes(first) == _classes(second) and has_borders(first) == has_borders(second)
 
 
-def starting_checkpoint(recipe: Recipe, fold: int | str) -> Path:
-    return Path(recipe.start_from) / f"fold_{fold}" / FINAL_CHECKPOINT
+def _classes(dataset_json: Json) -> dict[str, int]:
+    return {class_key(name): label for name, label in dataset_json["labels"].items() if name != IGNORE_NAME}
 
 
 def load_start(network: nn.Module, recipe: Recipe, fold: int | str, dataset_json: Json) -> str:
-    """The output layers are left as they are unless the classes are the same. Returns the hash of the checkpoint."""
-    file = starting_checkpoint(recipe, fold)
+    """Loads the weights that a fold starts from, and returns the hash of their checkpoint.
+
+    The output layers are left as they are unless the classes are the same.
+    """
+    file = Path(recipe.start_from) / f"fold_{fold}" / FINAL_CHECKPOINT
     if not file.is_file():
         raise FileError(file, "is missing, and this fold was to start from it. Put it back, or plan again.")
     weights = read_checkpoint(file)["network_weights"]

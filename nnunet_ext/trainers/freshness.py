@@ -17,7 +17,7 @@ REFERENCE_FOLDER = "gt_segmentations"
 
 
 def raw_folder(dataset_name: str) -> Path | None:
-    """None on machines that were given only the preprocessed data."""
+    """The raw dataset's folder, or None on a machine that was given only the preprocessed data."""
     folder = folders.root(folders.RAW) / dataset_name if folders.is_set(folders.RAW) else None
     return folder if folder is not None and (folder / DESCRIPTION_FILE).is_file() else None
 
@@ -46,6 +46,7 @@ def why_stale(preprocessed: Path, plans: dict[str, Any], configuration: str) -> 
 
 
 def refuse_diverged_splits(preprocessed: Path) -> None:
+    """Refuses if the preprocessed folder's split is not that of the raw dataset. nnU-Net copies it only once."""
     raw = raw_folder(preprocessed.name)
     if raw is None or not (raw / SPLITS_FILE).is_file():
         return

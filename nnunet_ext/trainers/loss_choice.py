@@ -39,7 +39,7 @@ class DeeplySupervised(nn.Module):
 
 
 class OnLastOutput(nn.Module):
-    """For a network whose first output only enlarges its last, on which the loss costs far less."""
+    """Applies a loss to the last output alone, which costs far less where the first only enlarges it."""
 
     def __init__(self, loss: nn.Module) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class OnLastOutput(nn.Module):
 
 
 class DiceAndEntropy(nn.Module):
-    """Equal to nnU-Net's loss, which would wait for a GPU to learn whether all pixels are ignored.
+    """nnU-Net's Dice plus cross-entropy, without its wait for a GPU to learn whether all pixels are ignored.
 
     On the [0, z] of a one-logit network, it is Dice plus binary cross-entropy of z.
     """
@@ -66,6 +66,7 @@ class DiceAndEntropy(nn.Module):
 
 
 def build_loss(settings: Loss, batch_dice: bool, ddp: bool) -> nn.Module:
+    """The loss of a configured recipe's `[loss]`."""
     assert settings.foreground_weight != "auto"
     if settings.name == "htnet":
         return HTNetLoss(settings.foreground_weight, settings.head_weight, settings.tail_weight)

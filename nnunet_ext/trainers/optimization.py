@@ -20,8 +20,9 @@ def build_optimizer(
     encoder: Iterable[nn.Parameter] = (),
     encoder_rate: float = 1,
 ) -> torch.optim.Optimizer:
-    """Those of the `parameters` that are in `encoder` learn at that share of the rate."""
-    trainable, slower = [each for each in parameters if each.requires_grad], set(map(id, encoder))
+    """The optimiser of a recipe. Parameters that are in `encoder` learn at `encoder_rate` of the learning rate."""
+    trainable = [each for each in parameters if each.requires_grad]
+    slower = set(map(id, encoder))
     groups: list[dict[str, Any]] = [{"params": [each for each in trainable if id(each) not in slower]}]
     if fine_tuned := [each for each in trainable if id(each) in slower]:
         groups.append({"params": fine_tuned, _SHARE: encoder_rate})
@@ -36,9 +37,9 @@ def build_optimizer(
 
 @dataclass(frozen=True)
 class EpochSchedule:
-    """A function of the epoch alone, because nnU-Net does not save a scheduler's state.
+    """Sets the learning rate from the epoch alone, because nnU-Net does not save a scheduler's state.
 
-    The rate rises from 0 over the first `warm_up` share of the training, which takes epochs with a fraction.
+    The rate rises from 0 over the first `warm_up` share of the training.
     """
 
     optimizer: torch.optim.Optimizer
@@ -46,6 +47,7 @@ class EpochSchedule:
     warm_up: float = 0
 
     def step(self, epoch: float) -> None:
+        """Sets the rate for `epoch`, which may have a fraction."""
         elapsed = epoch / self.recipe.epochs
         if self.recipe.schedule.name == "cosine":
             left = (1 + math.cos(math.pi * elapsed)) / 2

@@ -5,6 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pydantic import ConfigDict, ValidationError, create_model
 from torch import nn
 
@@ -18,6 +19,9 @@ Json = dict[str, Any]
 FORMAT_VERSION = 1
 _SET_BY_RECIPES = ("patch_size", "batch_size", "architecture")
 _SET_BY_THE_DATASET = ("input_channels", "num_classes", "deep_supervision", "unit_rgb_input", "single_logit")
+_SET_FOR_EACH_STAGE = {"features_per_stage", "kernel_sizes", "strides", "n_conv_per_stage", "n_blocks_per_stage"}
+# As in nnU-Net's planner.
+_SMALLEST_MAP = 4
 
 
 @dataclass(frozen=True)
@@ -32,15 +36,18 @@ class Task:
 
 
 def plans_section(plans: Json) -> Json:
+    """Our part of the plans. It is empty in those that nnU-Net wrote."""
     return our_section(plans, f"The plans {plans['plans_name']}", FORMAT_VERSION)
 
 
 def stored_recipe(plans: Json, trainer: str) -> Recipe | None:
+    """The recipe that the plans hold for `trainer`, if any."""
     keys = plans_section(plans).get("recipes", {}).get(trainer)
     return None if keys is None else read_stored(keys, f"The plans {plans['plans_name']}")
 
 
 def is_unit_rgb(configuration: Json) -> bool:
+    """Whether the network gets RGB in 0 to 1, and not z-scores."""
     return bool(configuration["normalization_schemes"] == ["RGBTo01Normalization"] * 3)
 
 
@@ -50,6 +57,7 @@ def planned_settings(plans: Json, configuration: Json) -> Json:
 
 
 def patch_size_of(recipe: Recipe, planned: Json) -> tuple[int, int]:
+    """The height and width of the patch of a configured recipe."""
     if recipe.patch_size == "planned":
         height, width = planned["patch_size"]
         return height, width
@@ -99,3 +107,20 @@ def network_entry(network: type[nn.Module], recipe: Recipe, task: Task) -> Json:
         | {name: value for name, value in from_dataset.items() if name in parameters},
         "_kw_requires_import": [],
     }
+
+
+def planned_unet(task: Task) -> Json:
+    """nnU-Net's planned U-Net, without the stages that a smaller patch has no room for."""
+    architecture = deepcopy(task.planned_architecture)
+    arguments = architecture["arch_kwargs"]
+    steps = np.cumprod(arguments["strides"], axis=0)
+    stages = max(2, int((steps * _SMALLEST_MAP <= task.patch_size).all(axis=1).sum()))
+    step = steps[stages - 1]
+    if (task.patch_size % step).any():
+        fitting = (np.ceil(task.patch_size / step) * step).astype(int).tolist()
+        raise UserError(f"nnU-Net's U-Net cannot take a patch of {list(task.patch_size)}. Set patch_size={fitting}.")
+    for key in arguments.keys() & _SET_FOR_EACH_STAGE:
+        arguments[key] = arguments[key][:stages]
+    arguments["n_conv_per_stage_decoder"] = arguments["n_conv_per_stage_decoder"][: stages - 1]
+    arguments["n_stages"] = stages
+    return architecture

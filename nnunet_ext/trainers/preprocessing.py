@@ -13,7 +13,7 @@ from nnunet_ext.runtime.programs import nnunet_processes
 
 
 class HistologyFingerprintExtractor(DatasetFingerprintExtractor):
-    """nnU-Net draws 100 million intensities however small the dataset, and only its CT normalisation uses them."""
+    """nnU-Net's fingerprint from 1 million intensities, not 100 million. Only its CT normalisation uses them."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -21,6 +21,7 @@ class HistologyFingerprintExtractor(DatasetFingerprintExtractor):
 
 
 def preprocess(dataset_id: int, configuration: str) -> None:
+    """Runs nnU-Net's three steps for one configuration."""
     processes = nnunet_processes()
     steps.extract_fingerprint_dataset(
         dataset_id, HistologyFingerprintExtractor, processes, verbose=False, show_progress_bar=False

@@ -33,6 +33,8 @@ def _read_record(preprocessed: Path) -> dict[str, dict[str, Any]]:
 
 
 class RawImages:
+    """Compares a dataset's raw images with its preprocessed cases."""
+
     def __init__(self, raw: Path, preprocessed: Path, plans: dict[str, Any], configuration: str) -> None:
         self._raw, self._preprocessed = raw, preprocessed
         self._description = read_json(raw / DESCRIPTION_FILE)
@@ -41,14 +43,16 @@ class RawImages:
         self._folder = preprocessed / self._configuration.data_identifier
 
     def first_changed(self) -> Path | None:
+        """The first image that no longer gives its preprocessed case, if any."""
         return self._survey(compare=True)
 
     def record_as_fresh(self) -> None:
-        """For cases that have just been preprocessed, which need no comparing."""
+        """Records the cases as matching their images, when they have just been preprocessed."""
         self._survey(compare=False)
 
     def _survey(self, compare: bool) -> Path | None:
-        earlier, record = _read_record(self._preprocessed), {}
+        earlier = _read_record(self._preprocessed)
+        record = {}
         cases = infer_dataset_class(str(self._folder))(str(self._folder))
         images = self._images_by_case()
         for name in track([name for name in cases.identifiers if name in images], "Checking images"):

@@ -15,7 +15,7 @@ class Diverged(UserError):
 
 
 class Stepper:
-    """Made once the optimiser's state is loaded. `scaler` is used in fp16, the only precision that needs one."""
+    """Takes an optimiser's steps. Make it once the optimiser's state is loaded. Only fp16 uses `scaler`."""
 
     def __init__(
         self, network: nn.Module, optimizer: torch.optim.Optimizer, clip: float, scaler: torch.GradScaler | None = None
@@ -33,7 +33,7 @@ class Stepper:
         _prepare_state(optimizer)
 
     def step(self, forward: Callable[[], Tensor]) -> Tensor:
-        """`forward` gives the loss, which is returned. No gradients are left behind."""
+        """Takes one step on the loss that `forward` gives, and returns that loss. No gradients are left behind."""
         before = torch.cat(self._statistics) if self._statistics else None
         loss = forward()
         self._scaler.scale(loss).backward()
@@ -69,7 +69,7 @@ def _prepare_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def finite_losses(losses: Sequence[Tensor], epoch: int) -> list[float]:
-    """Those of an epoch's steps that counted."""
+    """The losses of an epoch's steps that counted. It raises `Diverged` unless they are the most."""
     values = torch.stack(list(losses)).tolist()
     finite = list(filter(math.isfinite, values))
     if 2 * len(finite) <= len(values):

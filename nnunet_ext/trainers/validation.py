@@ -24,19 +24,22 @@ from nnunet_ext.runtime.programs import nnunet_processes
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 
-_SURELY = 30.0
+_CERTAIN_LOGIT = 30.0
 # In pixels. Less is done in torch before a network has been converted for OpenVINO.
 _WORTH_CONVERTING = 2**25
 
 
 def has_rgb_images(trainer: nnUNetTrainer) -> bool:
-    """Nothing else can be given to `segment`, so other data is left to nnU-Net's own validation."""
+    """Whether `segment` could read the dataset's images. Other data is left to nnU-Net's own validation."""
     is_flat = trainer.plans_manager.plans["image_reader_writer"] == "NaturalImage2DIO"
     return is_flat and len(trainer.configuration_manager.normalization_schemes) == 3
 
 
 def validate(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None, save_probabilities: bool) -> None:
-    """`checkpoint` holds the weights of `network`, if a file does. Under DDP the processes share the cases."""
+    """Predicts and scores the fold's validation cases. Under DDP the processes share them.
+
+    `checkpoint` holds the weights of `network`, if a file does.
+    """
     for name in (VALIDATION_FOLDER, LOGITS_FOLDER):
         (Path(trainer.output_folder) / name).mkdir(exist_ok=True)
     trainer.set_deep_supervision_enabled(False)
@@ -56,7 +59,8 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
         trainer.inference_allowed_mirroring_axes,
         type(trainer).__name__,
     )
-    names = trainer.do_split()[1][trainer.local_rank :: dist.get_world_size() if trainer.is_ddp else 1]
+    processes = dist.get_world_size() if trainer.is_ddp else 1
+    names = trainer.do_split()[1][trainer.local_rank :: processes]
     cases = trainer.dataset_class(trainer.preprocessed_dataset_folder, names)
     if checkpoint and trainer.device.type == "cpu" and _pixels_to_predict(cases, card) > _WORTH_CONVERTING:
         backend = Backend.for_model(Model(checkpoint.parent, card, [checkpoint]), trainer.device)
@@ -76,15 +80,16 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
 
 def _pixels_to_predict(cases: Any, card: ModelCard) -> float:
     """Roughly, from the first case."""
-    each = math.prod(cases.load_case(cases.identifiers[0])[0].shape[1:]) if cases.identifiers else 0
+    pixels = math.prod(cases.load_case(cases.identifiers[0])[0].shape[1:]) if cases.identifiers else 0
     passes = 2 ** len(card.mirror_axes) if card.prediction.mirror else 1
-    return len(cases.identifiers) * each * passes / (1 - card.prediction.overlap) ** 2
+    return len(cases.identifiers) * pixels * passes / (1 - card.prediction.overlap) ** 2
 
 
 def _prepared(blender: Blender, cases: Any, name: str) -> tuple[tuple[str, Any], Canvas]:
     data, _, _, properties = cases.load_case(name)
     channels = data[:][:, 0]
-    whole, overlap = Box(0, 0, channels.shape[2], channels.shape[1]), blender.card.prediction.overlap
+    whole = Box(0, 0, channels.shape[2], channels.shape[1])
+    overlap = blender.card.prediction.overlap
     return (name, properties), blender.canvas(whole, whole, lambda box: channels[:, *box.within(whole)], overlap)
 
 
@@ -102,7 +107,7 @@ def _write(trainer: nnUNetTrainer, case: str, logits: Tensor, properties: Any, s
     )
     # Preprocessing cuts off black margins, which are background.
     whole = np.zeros((len(logits), *properties["shape_before_cropping"][1:]), np.float32)
-    whole[0] = _SURELY
+    whole[0] = _CERTAIN_LOGIT
     _, rows, columns = properties["bbox_used_for_cropping"]
     whole[:, slice(*rows), slice(*columns)] = logits.numpy()
     write_logits(fold / LOGITS_FOLDER / f"{case}.png", whole)

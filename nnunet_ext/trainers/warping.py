@@ -14,13 +14,14 @@ from nnunet_ext.slides.geometry import Box
 
 @dataclass(frozen=True)
 class Warp:
-    """A patch's pixel covers `step` of the case's, and the patch is turned by `angle` radians."""
+    """A zoom and a turn: a patch's pixel covers `step` of the case's, and the patch is turned by `angle` radians."""
 
     step: float
     angle: float
 
     @classmethod
     def drawn(cls, settings: SegmentationAugmentation, generator: np.random.Generator) -> "Warp | None":
+        """A random warp, or None if this patch gets none."""
         step, angle = 1.0, 0.0
         if settings.zoom_probability and generator.random() < settings.zoom_probability:
             step = settings.zoom ** generator.uniform(-1, 1)
@@ -39,7 +40,7 @@ class Warp:
         return Box(left, top, width, height)
 
     def applied(self, image: Tensor, target: Tensor, patch: Box) -> tuple[Tensor, Tensor]:
-        """Both hold the `source`. Where a case is too small to fill the patch, it is mirrored with its labels."""
+        """Warps the image and target of the `source`. A case that is too small is mirrored, with its labels."""
         x, y = ((torch.arange(side) + (1 - side) / 2) * self.step for side in (patch.width, patch.height))
         cosine, sine, (height, width) = math.cos(self.angle), math.sin(self.angle), image.shape[1:]
         across = x * (2 * cosine / width) - y[:, None] * (2 * sine / width)

@@ -15,6 +15,8 @@ _LOG_FILE = "run.log"
 
 @dataclass(frozen=True)
 class FoldJob:
+    """One fold of one model to train."""
+
     planned: Planned
     fold: int
     device: str | None

@@ -29,7 +29,10 @@ _ON_A_GPU, _ELSEWHERE = (32, 100), (2, 4)
 
 @dataclass(frozen=True)
 class Cost:
-    """`multiply_adds` and `seconds` are of one image. `memory` is the bytes of the weights and of a batch's pass."""
+    """What a network costs to run.
+
+    `multiply_adds` and `seconds` are of one image. `memory` is the bytes of the weights and of a batch's pass.
+    """
 
     parameters: int
     trainable: int
@@ -40,6 +43,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class Measured:
+    """The result of `measure`: the cost of each recipe, and a table of them beside the published figures."""
+
     costs: dict[str, Cost]
     table: Table
 
@@ -54,18 +59,19 @@ def measure(options: MeasureOptions) -> Measured:
 
     It needs no dataset. The weights are random, so nothing is downloaded.
     """
-    published, chosen = published_table("HT-Net", 8), pick_device(options.device)
-    usual_batch, usual_passes = _ON_A_GPU if chosen.type == "cuda" else _ELSEWHERE
+    published = published_table("HT-Net", 8)
+    device = pick_device(options.device)
+    usual_batch, usual_passes = _ON_A_GPU if device.type == "cuda" else _ELSEWHERE
     batch_size, passes = options.batch_size or usual_batch, options.passes or usual_passes
     recipes = {name: load_recipe(name, options.settings) for name in options.recipes or published.recipes}
-    reuse_freed_memory(chosen)
+    reuse_freed_memory(device)
     costs, ours = {}, []
     for name, recipe in track(recipes.items(), "Measuring"):
-        images = torch.rand(batch_size, 3, _SIDE, _SIDE, device=chosen)
-        costs[name] = _cost_of(_network_of(name, recipe).to(chosen), images, passes)
+        images = torch.rand(batch_size, 3, _SIDE, _SIDE, device=device)
+        costs[name] = _cost_of(_network_of(name, recipe).to(device), images, passes)
         figures = {key: {"mean": value, "sd": None} for key, value in asdict(costs[name]).items()}
         ours.append(Ours(name, "Measured", figures, changed_keys(load_recipe(name), recipe)))
-    hardware = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"this machine's {chosen.type.upper()}"
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"this machine's {device.type.upper()}"
     note = (
         f"For {_SIDE} x {_SIDE} RGB pixels and two classes, in fp32 with torch's defaults. Ours ran on {hardware} in "
         f"batches of {batch_size}, and latency is the mean for one image over {passes} passes. Multiply-adds are "

@@ -35,6 +35,8 @@ _LOG_FILE = "preprocessing.log"
 
 @dataclass(frozen=True)
 class Planned:
+    """Plans that hold a recipe, ready to be trained."""
+
     dataset_name: str
     plans_name: str
     recipe: Recipe

@@ -25,7 +25,10 @@ from nnunet_ext.training.progress import showing_progress
 
 @dataclass(frozen=True)
 class RunOutcome:
-    """`report` is None if it could not be written, and `failures` then says why. `models` are by recipe."""
+    """The result of `run`, with the folder of each model by its recipe.
+
+    `report` is None if it could not be written, and `failures` then says why.
+    """
 
     report: Report | None
     failures: list[str]
@@ -93,8 +96,10 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
 
 def _recommended_recipe(device: str | None, slurm: Slurm | None) -> str:
     """On a cluster, this machine says nothing of those that will train."""
-    has_gpu = slurm.gpus > 0 and (device or "cuda").lower() == "cuda" if slurm else pick_device(device).type == "cuda"
-    return "pretrained" if has_gpu else "pretrained-cpu"
+    if slurm and not slurm.gpus:
+        return "pretrained-cpu"
+    kind = (device or "cuda").lower() if slurm else pick_device(device).type
+    return "pretrained" if kind == "cuda" else "pretrained-cpu"
 
 
 def _refuse_unclear_request(recipes: Sequence[str], settings: Sequence[str], name: str | None) -> None:

@@ -34,7 +34,7 @@ from nnunet_ext.storage.names import identifier_key
 from nnunet_ext.storage.work import atomic_folder, locked, work_folder
 from nnunet_ext.trainers.plans import plans_section
 from nnunet_ext.training.distillation import scores
-from nnunet_ext.training.distillation.teacher_labels import UnlabelledSlide, unlabelled_slides, write_lessons
+from nnunet_ext.training.distillation.teacher_labels import UnlabelledSlide, unlabelled_slides, write_teacher_labels
 from nnunet_ext.training.options import DistillOptions
 
 _DATASET, _PLANS = "Dataset001_Lessons", "student"
@@ -43,7 +43,7 @@ _MAX_TRAINING_IMAGES, _MAX_SCORED = 5000, 2000
 
 @dataclass(frozen=True)
 class Figures:
-    """`dice` is pooled, and None without cases to score. `speed` is in megapixels a second."""
+    """A model's pooled Dice, which is None without cases to score, and its speed in megapixels a second."""
 
     dice: float | None
     speed: float
@@ -51,7 +51,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class Distilled:
-    """`cases` is the number that both models were scored on."""
+    """The result of `distill`. `cases` is the number that both models were scored on."""
 
     folder: Path
     teacher: Figures
@@ -72,7 +72,8 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
         raise FileError(teacher.folder, "has region labels, which a student cannot learn. Train it with plain labels.")
     chosen = pick_device(options.device)
     recipe = options.recipe or ("student" if chosen.type == "cuda" else "student-cpu")
-    student_recipe, dataset = load_recipe(recipe, settings), scores.dataset_of(teacher)
+    student_recipe = load_recipe(recipe, settings)
+    dataset = scores.dataset_of(teacher)
     if dataset and any(len(case.images) > 1 for case in dataset.references):
         raise FileError(dataset.folder, "has a file for each channel. Convert it to RGB with `convert patches`.")
     seen = scores.seen_by(teacher) if dataset else Seen()
@@ -88,14 +89,15 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
     work = output.absolute().with_name(f".distilling-{output.absolute().name}")
     inputs = file_stamps([*images, *(slide.file.path for slide in unlabelled)])
     key = reuse_key(teacher.digest(), teacher.card.shipped_cleanup, inputs, options.slide_mpp, student_recipe)
-    lock, busy = Path(f"{work}.lock"), FileError(output, "is being distilled by another process. Wait for it.")
+    lock = Path(f"{work}.lock")
+    busy = FileError(output, "is being distilled by another process. Wait for it.")
     with locked(lock, busy), work_folder(work, key):
-        lessons = work / folders.RAW / _DATASET
-        if not (lessons / DESCRIPTION_FILE).exists():
+        labelled = work / folders.RAW / _DATASET
+        if not (labelled / DESCRIPTION_FILE).exists():
             announce(f"The teacher labels {len(images)} training images and {count - len(images)} tiles of slides.")
             pixels = itertools.chain(map(read_rgb, images), *(slide.images() for slide in unlabelled))
             blender = Blender(teacher.card, Backend.for_model(teacher, chosen), teacher.card.prediction.mirror)
-            write_lessons(lessons, track(pixels, "Labelling", count), blender)
+            write_teacher_labels(labelled, track(pixels, "Labelling", count), blender)
         announce(f"Training the student with {recipe}. nnU-Net's log is {work / 'training.log'}.")
         trained = _as_student(_train(work, recipe, settings, student_recipe, chosen), teacher)
         with atomic_folder(output) as draft:
@@ -126,7 +128,8 @@ def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> S
 
 def _train(work: Path, recipe_name: str, settings: Sequence[str], recipe: Recipe, device: torch.device) -> Path:
     """With nnU-Net folders of its own, so that the user's gain no dataset."""
-    variables, log = {name: str(work / name) for name in folders.VARIABLES}, work / "training.log"
+    variables = {name: str(work / name) for name in folders.VARIABLES}
+    log = work / "training.log"
     planning = ["plan", "-d", "1", "--recipe", recipe_name, "--name", _PLANS, *(f"--set={each}" for each in settings)]
     run_nnunet("nnunet-ext", planning, log, variables)
     training = ["1", "2d", "0", "--c", "-tr", recipe.trainer, "-p", _PLANS, "-device", device.type]
@@ -151,7 +154,7 @@ def _cases_to_score(dataset: RawDataset | None, seen: Seen) -> tuple[list[Refere
         cases = [case for split in ("train", "test") for case in scores.unseen_cases(dataset, seen, split)]
     if dataset and not cases:
         slides = Seen(slides=seen.slides, pixels=seen.pixels)
-        cases = [case for case in dataset.in_split("test") if not slides.includes(*identities(dataset, case.name))]
+        cases = scores.unseen_cases(dataset, slides, "test")
         warnings = ["The scored test cases are of patients that were trained on, which flatters both models."]
     if not cases:
         warnings = [

@@ -26,7 +26,7 @@ _TIMED_SIDE, _ROUNDS = 1536, 3
 
 
 def dataset_of(model: Model) -> RawDataset | None:
-    """None for an exported model, and where the dataset has gone or changed."""
+    """The dataset that a model was trained on. It is None for an export, and if it has gone or changed."""
     if not folders.is_set(folders.RAW) or not (model.folder / DESCRIPTION_FILE).is_file():
         return None
     dataset = RawDataset(folders.root(folders.RAW) / model.card.dataset)
@@ -34,21 +34,24 @@ def dataset_of(model: Model) -> RawDataset | None:
 
 
 def seen_by(model: Model) -> Seen:
+    """Whose tissue any of a model's folds was trained on."""
     return functools.reduce(operator.or_, (read_seen(model.folder, fold) for fold in model.card.folds))
 
 
 def unseen_cases(dataset: RawDataset, seen: Seen, split: str) -> list[Reference]:
+    """The cases of `split` that are not of the patients, slides or pixels in `seen`."""
     return [case for case in dataset.in_split(split) if not seen.includes(*identities(dataset, case.name))]
 
 
 def training_images(dataset: RawDataset, seen: Seen) -> list[Path]:
+    """The dataset's training images that are in `seen`."""
     return [path for case, path in dataset.training_images.items() if seen.includes(*identities(dataset, case))]
 
 
 def counts_of(
     model: Model, dataset: RawDataset, cases: Sequence[Reference], device: torch.device, exact: bool = False
 ) -> overlap.Counts:
-    """Pooled over the cases, with their weights and the model's clean-up."""
+    """A model's counts of pixels, pooled over the cases with their weights, after its clean-up."""
     with tempfile.TemporaryDirectory() as scratch:
         predicted = CasePredictions(model, "trial", cases, parent=Path(scratch))
         predicted.complete(device, exact)
@@ -56,7 +59,7 @@ def counts_of(
 
 
 def speeds_of(models: Sequence[Model], device: torch.device) -> list[float]:
-    """Megapixels a second, each with its own windows. They take turns, and each one's best round counts."""
+    """Each model's megapixels a second, with its own windows. They take turns, and the best round counts."""
     pixels = np.random.default_rng(0).integers(1, 256, (_TIMED_SIDE, _TIMED_SIDE, 3), dtype=np.uint8)
     blenders = [Blender(each.card, Backend.for_model(each, device), each.card.prediction.mirror) for each in models]
 

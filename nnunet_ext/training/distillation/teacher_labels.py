@@ -12,7 +12,7 @@ from nnunet_ext.imaging.images import write_png
 from nnunet_ext.inference.windows import Blender, labels_of
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.slides.appearance import evenly
-from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.identity import content_hash
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.resolution import StatedResolution, decide_resolutions
@@ -24,27 +24,26 @@ _TILE, _THINNEST_TILE, _TILES_A_SLIDE = 1024, 128, 50
 
 
 class UnlabelledSlide:
-    """Tiles spread over its tissue, at the model's resolution. Copies of it share one of its `hashes`."""
+    """A slide's tiles, spread over its tissue at the model's resolution. A copy shares one of its `hashes`."""
 
     def __init__(self, file: SlideFile, level0: Resolution, wanted: Resolution) -> None:
+        self.file = file
         with file.open() as slide:
-            self.file, self._frame, tissue = file, slide.frame_at(wanted, level0), find_tissue(slide, level0)
+            self._frame = frame = slide.frame_at(wanted, level0)
+            tissue = find_tissue(slide, level0)
         self.hashes = (tissue.digest(), content_hash(file))
-        self.tiles = evenly(
-            [box for box in self._whole_tiles(self._frame) if tissue.share_of(self._frame.extent(box))], _TILES_A_SLIDE
-        )
-
-    @staticmethod
-    def _whole_tiles(frame: Frame) -> list[Box]:
-        least = min(_THINNEST_TILE, frame.width, frame.height)
-        return [box for box in frame.box.tiles(_TILE) if min(box.width, box.height) >= least]
+        min_side = min(_THINNEST_TILE, frame.width, frame.height)
+        whole = [box for box in frame.box.tiles(_TILE) if min(box.width, box.height) >= min_side]
+        self.tiles = evenly([box for box in whole if tissue.share_of(frame.extent(box))], _TILES_A_SLIDE)
 
     def images(self) -> Iterator[Pixels]:
+        """Reads its tiles."""
         with self.file.open() as slide:
             yield from (slide.read(self._frame, box) for box in self.tiles)
 
 
 def unlabelled_slides(paths: Sequence[Path], card: ModelCard, slide_mpp: Resolution | None) -> list[UnlabelledSlide]:
+    """The slides in `paths`. It refuses if any cannot be read or has no resolution."""
     if not paths:
         return []
     if card.resolution is None:
@@ -55,9 +54,13 @@ def unlabelled_slides(paths: Sequence[Path], card: ModelCard, slide_mpp: Resolut
     return [UnlabelledSlide(file, level0, card.resolution) for file, level0 in decided.of.items()]
 
 
-def write_lessons(folder: Path, images: Iterable[Pixels], teacher: Blender) -> None:
-    """The labels have the teacher's thresholds and borders. Its description is written last, and marks it as whole."""
-    card, names = teacher.card, []
+def write_teacher_labels(folder: Path, images: Iterable[Pixels], teacher: Blender) -> None:
+    """Writes `images` as a dataset, labelled with the teacher's thresholds and borders.
+
+    Its description is written last, and marks it as whole.
+    """
+    card = teacher.card
+    names = []
     thresholds = card.cleanup_in_pixels(card.shipped_cleanup, card.resolution)
     for part in ("imagesTr", "labelsTr"):
         (folder / part).mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ _RECORD_FILE = "trial.json"
 
 @dataclass(frozen=True)
 class Range:
-    """`start` is the recipe's own value."""
+    """The values that one key may take. `start` is the recipe's own."""
 
     start: float
     low: float
@@ -35,7 +35,10 @@ class Range:
 
 
 class Trial(BaseModel):
-    """`curve` is the Dice of the validation batches after each epoch, and `dice` that of whole cases at the end."""
+    """One training with one set of values.
+
+    `curve` is the Dice of the validation batches after each epoch, and `dice` that of whole cases at the end.
+    """
 
     format_version: Literal[1] = 1
     number: int
@@ -51,13 +54,15 @@ class Trial(BaseModel):
 
 
 def refuse_without_optuna() -> None:
+    """Refuses unless the optional Optuna is installed."""
     if importlib.util.find_spec("optuna") is None:
         raise UserError("tune needs Optuna. Install nnunet-ext again with the extra: pip install '.[tune]'")
 
 
 def ranges_of(recipe: Recipe) -> dict[str, Range]:
-    """`recipe` has no "auto" left. Each range holds the recipe's own value."""
-    own, rate = flattened(recipe.model_dump()), recipe.optimizer.learning_rate
+    """The keys to search in a configured recipe. Each range holds the recipe's own value."""
+    own = flattened(recipe.model_dump())
+    rate = recipe.optimizer.learning_rate
     bounds = {
         LEARNING_RATE: (max(rate / 10, recipe.schedule.minimum_learning_rate), rate * 10),
         "loss.foreground_weight": (1, 10),
@@ -66,9 +71,8 @@ def ranges_of(recipe: Recipe) -> dict[str, Range]:
         "loss.tail_weight": (0, 1),
     }
     # HT-Net's ablations have no auxiliary outputs.
-    weights = (
-        LOSS_WEIGHTS[recipe.loss.name] if recipe.network.get("variant", "full") == "full" else ["foreground_weight"]
-    )
+    is_ablation = recipe.network.get("variant", "full") != "full"
+    weights = ["foreground_weight"] if is_ablation else LOSS_WEIGHTS[recipe.loss.name]
     ranges = {}
     for key in (LEARNING_RATE, *(f"loss.{weight}" for weight in weights)):
         low, high = min(bounds[key][0], own[key]), max(bounds[key][1], own[key])
@@ -78,15 +82,19 @@ def ranges_of(recipe: Recipe) -> dict[str, Range]:
 
 @dataclass(frozen=True)
 class Search:
+    """A search, whose trials are recorded in `folder`."""
+
     folder: Path
     ranges: Mapping[str, Range]
     epochs: int
     seed: int
 
     def folder_of(self, number: int) -> Path:
+        """The folder of a trial's record and log."""
         return self.folder / f"trial_{number}"
 
     def read(self, number: int) -> Trial | None:
+        """A trial's record, or None if it has not begun."""
         file = self.folder_of(number) / _RECORD_FILE
         try:
             return Trial.model_validate(read_json(file)) if file.exists() else None
@@ -94,22 +102,24 @@ class Search:
             raise FileError(file, "is damaged. Delete its folder, and that trial runs again.") from error
 
     def write(self, trial: Trial) -> None:
+        """Replaces a trial's record."""
         write_json(self.folder_of(trial.number) / _RECORD_FILE, trial.model_dump())
 
     def ended(self) -> list[Trial]:
+        """The trials that are no longer running, in order."""
         numbers = sorted(int(path.name.removeprefix("trial_")) for path in self.folder.glob("trial_[0-9]*"))
         return [trial for trial in map(self.read, numbers) if trial and trial.state != "running"]
 
     def propose(self, number: int) -> Trial:
-        """Trial 0 is the recipe as it stands, so that the search cannot end below it."""
+        """The values to try next. Trial 0 is the recipe as it stands, so that the search cannot end below it."""
         if number == 0:
-            return Trial(number=0, values={key: each.start for key, each in self.ranges.items()})
+            return Trial(number=0, values={key: span.start for key, span in self.ranges.items()})
         asked = self._study(self.ended(), number).ask(self._distributions()).params
-        values = {key: min(max(float(f"{asked[key]:.3g}"), each.low), each.high) for key, each in self.ranges.items()}
+        values = {key: min(max(float(f"{asked[key]:.3g}"), span.low), span.high) for key, span in self.ranges.items()}
         return Trial(number=number, values=values)
 
     def should_prune(self, trial: Trial) -> bool:
-        """After a quarter of the epochs, if its best Dice so far is under the finished trials' median at that epoch."""
+        """Whether a trial's best Dice is under the finished trials' median, after a quarter of the epochs."""
         if trial.number == 0 or len(trial.curve) >= self.epochs:
             return False
         study = self._study([*self.ended(), trial], trial.number)
@@ -118,7 +128,7 @@ class Search:
     def _distributions(self) -> dict[str, Any]:
         from optuna.distributions import FloatDistribution
 
-        return {key: FloatDistribution(each.low, each.high, each.is_logarithmic) for key, each in self.ranges.items()}
+        return {key: FloatDistribution(span.low, span.high, span.is_logarithmic) for key, span in self.ranges.items()}
 
     def _study(self, trials: Sequence[Trial], number: int) -> "Study":
         import optuna

@@ -31,7 +31,7 @@ from nnunet_ext.training.tuning.search import Search, Trial
 
 @dataclass(frozen=True)
 class TuningJob:
-    """`plans` hold `recipe`. `split` is of the training cases of `fold`."""
+    """What a worker needs to run trials. `plans` hold `recipe`, and `split` divides the training cases of `fold`."""
 
     search: Search
     trials: int
@@ -43,12 +43,13 @@ class TuningJob:
     device: str | None
 
     def recipe_of(self, trial: Trial) -> Recipe:
+        """The recipe with a trial's values."""
         settings = [f"{key}={value!r}" for key, value in trial.values.items()]
         return with_settings(self.recipe.model_dump(), settings, self.search.folder_of(trial.number), Recipe)
 
 
 def run_trials(job: TuningJob) -> None:
-    """For a process of its own. It takes each trial that has not ended and that no other process holds."""
+    """Runs each trial that has not ended and that no other process holds. It needs a process of its own."""
     search = job.search
     for number in range(job.trials):
         folder = search.folder_of(number)

@@ -39,7 +39,7 @@ _SEARCH_FILE, _TABLE_FILE, _LAST_WRITTEN = "search.json", "trials.csv", "best.to
 
 @dataclass(frozen=True)
 class Tuned:
-    """`records` are of the trials that have ended. The first is the recipe as it stood."""
+    """The result of `tune`. `records` are of the trials that have ended, and the first is the recipe as it stood."""
 
     recipe: Path
     best: Trial
@@ -60,7 +60,8 @@ def tune(options: TuneOptions, announce: Announce = silently) -> Tuned:
     """
     refuse_without_optuna()
     output = options.output or Path(f"{recipe_path(options.recipe).stem}-tuned.toml")
-    folder, fold, slurm = output.absolute().with_suffix(".trials"), options.fold, options.slurm
+    folder = output.absolute().with_suffix(".trials")
+    fold, slurm = options.fold, options.slurm
     _refuse_unfit_request(options, output, folder)
     tables = OutputFolder(folder, [_TABLE_FILE])
     environments = [] if slurm else worker_environments(pick_device(options.device), options.workers)
@@ -83,7 +84,8 @@ def tune(options: TuneOptions, announce: Announce = silently) -> Tuned:
 
     records = job.search.ended()
     rows = list(map(_row, records))
-    if not (finished := [trial for trial in records if trial.dice is not None]):
+    finished = [trial for trial in records if trial.dice is not None]
+    if not finished:
         raise UserError(f"No trial finished. See the logs in {folder}, and lower optimizer.learning_rate with --set.")
     with tables.writing(_TABLE_FILE) as file:
         write_table(file, list(rows[0]), rows)
@@ -149,7 +151,8 @@ def _job(options: TuneOptions, folder: Path, announce: Announce) -> TuningJob:
 
 def _inner_split(dataset: RawDataset, fold: int, seed: int) -> splits.Fold:
     """Holds out a quarter of the fold's training patients, with about that share of each class."""
-    training, scored = dataset.folds[fold]["train"], {case.name: case for case in dataset.in_split("train")}
+    training = dataset.folds[fold]["train"]
+    scored = {case.name: case for case in dataset.in_split("train")}
     rules = Rules.for_dataset(dataset, [])
     group_of = {case: dataset.manifest.get(case, {}).get("patient", case) for case in training}
     for copies in copies_within({case: dataset.training_images[case] for case in training}):
