@@ -25,8 +25,8 @@ from nnunet_ext.slides.geometry import Box
 from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 
 _CERTAIN_LOGIT = 30.0
-# In pixels. Less is done in torch before a network has been converted for OpenVINO.
-_WORTH_CONVERTING = 2**25
+# Fewer are predicted in torch before a network has been converted for OpenVINO.
+PIXELS_WORTH_CONVERTING = 2**25
 
 
 def has_rgb_images(trainer: nnUNetTrainer) -> bool:
@@ -62,7 +62,7 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
     processes = dist.get_world_size() if trainer.is_ddp else 1
     names = trainer.do_split()[1][trainer.local_rank :: processes]
     cases = trainer.dataset_class(trainer.preprocessed_dataset_folder, names)
-    if checkpoint and trainer.device.type == "cpu" and _pixels_to_predict(cases, card) > _WORTH_CONVERTING:
+    if checkpoint and trainer.device.type == "cpu" and _pixels_to_predict(cases, card) > PIXELS_WORTH_CONVERTING:
         backend = Backend.for_model(Model(checkpoint.parent, card, [checkpoint]), trainer.device)
     else:
         backend = Backend.for_engines([TorchEngine(network, trainer.device)], card.patch_size, trainer.device)

@@ -102,7 +102,7 @@ def test_run_needs_no_recipe_shows_its_progress_and_scores_what_it_ships(prepare
         assert (shipped == np.asarray(Image.open(model / f"fold_0/validation/{case}.png"))).mean() > 0.995
     validation = model / "fold_0" / "validation"
     in_torch = [np.asarray(Image.open(file)) for file in sorted(validation.glob("*.png"))]
-    monkeypatch.setattr("nnunet_ext.trainers.validation._WORTH_CONVERTING", 0)
+    monkeypatch.setattr("nnunet_ext.trainers.validation.PIXELS_WORTH_CONVERTING", 0)
     trainer = prepared.trainer(TRAINER, "pretrained-cpu", resume=True)
     with prepared.activated():
         trainer.perform_actual_validation()
