@@ -15,6 +15,8 @@ _LOG_FILE = "run.log"
 
 @dataclass(frozen=True)
 class FoldJob:
+    """One fold of one model to train."""
+
     planned: Planned
     fold: int
     device: str | None
@@ -33,15 +35,6 @@ class FoldJob:
             (self.folder / name).exists()
             for name in (FINAL_CHECKPOINT, RECORD_FILE, f"{VALIDATION_FOLDER}/summary.json")
         )
-
-    @property
-    def log_size(self) -> int:
-        file = self.folder / _LOG_FILE
-        return file.stat().st_size if file.exists() else 0
-
-    def log(self) -> str:
-        file = self.folder / _LOG_FILE
-        return file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
 
 
 def train_fold(job: FoldJob) -> None:

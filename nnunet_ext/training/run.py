@@ -20,12 +20,15 @@ from nnunet_ext.trainers.fine_tuning import Start
 from nnunet_ext.training.folds import FoldJob, train_fold
 from nnunet_ext.training.options import PlanOptions, RunOptions
 from nnunet_ext.training.plan import Planned, plan, plan_fine_tuning
-from nnunet_ext.training.progress import following
+from nnunet_ext.training.progress import showing_progress
 
 
 @dataclass(frozen=True)
 class RunOutcome:
-    """`report` is None if it could not be written, and `failures` then says why. `models` are by recipe."""
+    """The result of `run`, with the folder of each model by its recipe.
+
+    `report` is None if it could not be written, and `failures` then says why.
+    """
 
     report: Report | None
     failures: list[str]
@@ -55,13 +58,14 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
         start.refuse_if_unfit(dataset, chosen, options.distinct_patients)
         if gains := start.about_new_tiles(dataset, chosen):
             announce(gains)
-        plans = [plan_fine_tuning(options.dataset, start, options.settings, options.name, announce)]
+        plans = [plan_fine_tuning(options, start, announce)]
         recipes = (plans[0].plans_name,)
     else:
         shared = {"dataset": options.dataset, "settings": options.settings, "name": options.name}
         plans = [plan(PlanOptions(recipe=recipe, **shared), announce) for recipe in recipes]
     _refuse_old_folds(plans, dataset)
-    jobs = [FoldJob(planned, fold, device, max(1, slurm.gpus) if slurm else 1) for planned in plans for fold in chosen]
+    gpus = max(1, slurm.gpus) if slurm else 1
+    jobs = [FoldJob(planned, fold, device, gpus) for planned in plans for fold in chosen]
     waiting = [job for job in jobs if not job.is_finished]
     announce(f"{len(waiting)} folds to train, {len(jobs) - len(waiting)} finished already.")
 
@@ -74,13 +78,16 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
     else:
         outcomes = run_each(train_fold, waiting, environments)
     failures = []
-    with following(waiting, announce):
+    with showing_progress(waiting, announce):
         for job, error in outcomes:
             announce(f"{job}: {'failed' if error else 'finished'}")
             if error:
                 failures.append(f"{job}: {error}")
     announce("Choosing the clean-up, predicting the test set and writing the report.")
-    written = next(wait_for(reporting, [request]))[1] if slurm else result_or_error(report, request)
+    if slurm:
+        _, written = next(wait_for(reporting, [request]))
+    else:
+        written = result_or_error(report, request)
     models = {recipe: planned.model_folder for recipe, planned in zip(recipes, plans, strict=True)}
     if isinstance(written, UserError):
         return RunOutcome(None, [*failures, f"the report: {written}"], models)
@@ -89,8 +96,10 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
 
 def _recommended_recipe(device: str | None, slurm: Slurm | None) -> str:
     """On a cluster, this machine says nothing of those that will train."""
-    has_gpu = slurm.gpus > 0 and (device or "cuda").lower() == "cuda" if slurm else pick_device(device).type == "cuda"
-    return "pretrained" if has_gpu else "pretrained-cpu"
+    if slurm and not slurm.gpus:
+        return "pretrained-cpu"
+    kind = (device or "cuda").lower() if slurm else pick_device(device).type
+    return "pretrained" if kind == "cuda" else "pretrained-cpu"
 
 
 def _refuse_unclear_request(recipes: Sequence[str], settings: Sequence[str], name: str | None) -> None:
