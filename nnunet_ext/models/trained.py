@@ -121,13 +121,14 @@ def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
         for key, tensor in checkpoint["network_weights"].items()
         if not key.endswith(_BUFFERS)
     }
+    in_epochs = np.sum(np.subtract(log["epoch_end_timestamps"], log["epoch_start_timestamps"]))
     return TrainedFold(
         number,
         folder / VALIDATION_FOLDER,
         cases=[re.split(r"[/\\]", case["prediction_file"])[-1].rpartition(".")[0] for case in scored],
         losses=list(map(float, log["train_losses"])),
         dice=list(map(float, log["mean_fg_dice"])),
-        seconds=float(np.sum(np.subtract(log["epoch_end_timestamps"], log["epoch_start_timestamps"]))),
+        seconds=float(in_epochs - sum(log.get("compile_seconds", []))),
         parameters=sum(sizes.values()),
         record=read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {},
     )
