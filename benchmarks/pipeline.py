@@ -49,13 +49,13 @@ def segmenting(slide: Path) -> Callable[[], object]:
     return lambda: segment([slide], slide.with_name("model"), Path(tempfile.mkdtemp(dir=slide.parent)))
 
 
-def write_model(folder: Path) -> None:
+def write_model(folder: Path, has_borders: bool = False) -> None:
     """A card of windows of 256 pixels at 0.5 um. Its network is never run."""
     from nnunet_ext.models.weights import save_weights
     from nnunet_ext.networks import HTNet
 
     folder.mkdir()
-    save_weights(HTNet(3, 2, width=4), folder / "fold_0.safetensors")
+    save_weights(HTNet(3, 2 + has_borders, width=4), folder / "fold_0.safetensors")
     network = {
         "network_class_name": "nnunet_ext.networks.HTNet",
         "arch_kwargs": {"width": 4},
@@ -64,7 +64,8 @@ def write_model(folder: Path) -> None:
     card: dict[str, Any] = {
         "name": "stand-in",
         "dataset": "none",
-        "labels": {"background": 0, "dark": 1},
+        "labels": {"background": 0, "dark": 1} | ({"border": 2} if has_borders else {}),
+        "has_borders": has_borders,
         "folds": ["0"],
     }
     card |= {"mpp": [0.5, 0.5], "patch_size": [256, 256], "mirror_axes": [], "architecture": network}
@@ -72,9 +73,9 @@ def write_model(folder: Path) -> None:
     (folder / "model.json").write_text(json.dumps(card | {"intensities": {channel: {} for channel in "012"}}))
 
 
-def seconds(checkout: Path, cores: int, work: str, slide: Path) -> float:
+def seconds(checkout: Path, cores: int, work: str, slide: Path, script: str = __file__) -> float:
     chosen = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    command = ["taskset", "-c", chosen, sys.executable, __file__, "--time", work, str(slide)]
+    command = ["taskset", "-c", chosen, sys.executable, script, "--time", work, str(slide)]
     environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(cores)}
     return float(subprocess.check_output(command, env=environment).split()[-1])
 

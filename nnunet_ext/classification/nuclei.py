@@ -17,7 +17,7 @@ from nnunet_ext.inference.options import BLOCK_SIZE
 from nnunet_ext.inference.streaming import Planes, SlideStream
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.models.model import Model
-from nnunet_ext.objects.cleanup import Cleanup, clean_plane
+from nnunet_ext.objects.cleanup import Cleanup, clean_mask
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.reader import Slide
@@ -86,5 +86,5 @@ class NucleiMasks:
                 slide, frame, tissue, self._blender, planes, work, overlap, BLOCK_SIZE, keeps_glass, cleanup
             )
             stream.run(show_progress=False)
-            labels = clean_plane(planes.labels, cleanup, self.model.card.has_borders) if cleanup else planes.labels
+            labels = clean_mask(planes.labels, cleanup, self.model.card.has_borders) if cleanup else planes.labels
             return (labels.pixels(frame.box) > 0) * np.uint8(255)

@@ -1,11 +1,13 @@
 """How many of a whole slide's lesions were found, and how many predicted objects are none."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from nnunet_ext.objects.parts import ReadablePlane, connected_parts
+from nnunet_ext.objects.batches import Strip, in_batches, strips_of
+from nnunet_ext.objects.runs import Runs
+from nnunet_ext.slides.geometry import Box
+from nnunet_ext.slides.tile_store import TiledPlane
 
 
 class LesionCounts(NamedTuple):
@@ -14,21 +16,28 @@ class LesionCounts(NamedTuple):
     false_positives: int
 
 
-def count_lesions(reference: ReadablePlane, prediction: ReadablePlane, ignored: int) -> LesionCounts:
-    """A lesion is found if a pixel of it has its class. A false positive is an object with no such pixel, of which at
-    least half lies in what is scored. Lesions and objects are the connected parts of one class.
-    """
-    lesions, found = set(), set()
-    for parts in connected_parts(reference, lambda mask: mask * (mask < ignored)):
-        lesions.update(parts.ids[1:].tolist())
-        is_hit = (parts.numbers > 0) & (parts.values == prediction.pixels(parts.block))
-        found.update(parts.ids[np.unique(parts.numbers[is_hit])].tolist())
-    right, scored_minus_half = set(), Counter[int]()
-    for parts in connected_parts(prediction, lambda mask: mask):
-        truth = reference.pixels(parts.block)
-        right.update(parts.ids[np.unique(parts.numbers[(parts.numbers > 0) & (parts.values == truth)])].tolist())
-        balance = np.bincount(parts.numbers.ravel(), np.where(truth == ignored, -1, 1).ravel())
-        for number, surplus in zip(parts.ids[1:].tolist(), balance[1:].tolist(), strict=True):
-            scored_minus_half[number] += surplus
-    wrong = sum(number not in right and surplus >= 0 for number, surplus in scored_minus_half.items())
-    return LesionCounts(len(lesions), len(found), wrong)
+def count_lesions(reference: TiledPlane, prediction: TiledPlane, ignored: int) -> LesionCounts:
+    def both(strip: Box) -> Strip:
+        truth, predicted = reference.pixels(strip), prediction.pixels(strip)
+        # What is not scored matters only under a prediction.
+        truth[(truth == ignored) & (predicted == 0)] = 0
+        return Strip(Runs.of(truth * np.uint16(256) + predicted, top=strip.top), strip.bottom)
+
+    counts = np.zeros(3, np.int64)
+    for runs, _ in in_batches(map(both, strips_of(reference.box))):
+        truth, predicted = np.divmod(runs.values, 256)
+        hits = runs.where(truth == predicted)
+        annotated = runs.valued(truth).where((truth > 0) & (truth < ignored)).merged()
+        objects = runs.valued(predicted).where(predicted > 0).merged()
+        unscored = runs.where(truth == ignored)
+        is_scored = 2 * _pixels_under(objects, unscored) <= _pixels_under(objects, objects)
+        is_found, is_right = (_pixels_under(side, hits) > 0 for side in (annotated, objects))
+        counts += len(is_found), is_found.sum(), (is_scored & ~is_right).sum()
+    return LesionCounts(*counts.tolist())
+
+
+def _pixels_under(runs: Runs, other: Runs) -> np.ndarray:
+    """For each object in `runs`, how many of its pixels `other` has too."""
+    objects = runs.objects()
+    own, theirs = runs.overlaps(other)
+    return np.bincount(objects[own], runs.shared(other, own, theirs).lengths, objects.max(initial=-1) + 1)

@@ -7,7 +7,7 @@ the neighbouring blocks, so no window runs twice and the result does not depend 
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
@@ -122,8 +122,11 @@ class SlideStream:
         self.keeps_glass = as_nnunet and is_whole
         self.grid = WindowGrid.over(self.image.region if self.image else frame.box, card.patch_size, overlap)
 
-    def run(self, show_progress: bool) -> Progress:
-        """Predicts the blocks that are left. Threads read ahead, this one runs the network, and others write."""
+    def run(self, show_progress: bool, rows_done: Callable[[int], None] | None = None) -> Progress:
+        """Predicts the blocks that are left. Threads read ahead, this one runs the network, and others write.
+
+        `rows_done` is told each time how many rows of the planes are final.
+        """
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
         is_all_glass = not (self.tissue.mask.any() or self.tissue.is_crop)
@@ -142,6 +145,8 @@ class SlideStream:
                     write_json(record, asdict(progress))
                     # This block was the last to need it.
                     self._overhangs_into(block)[0].unlink(missing_ok=True)
+                if rows_done and block.right == self.frame.width:
+                    rows_done(block.bottom)
         return progress
 
     def _prepare(self, block: Box) -> tuple[Box, list[Box], Cut]:

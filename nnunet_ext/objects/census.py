@@ -1,64 +1,61 @@
-"""Turns a slide's traced outlines into numbered, measured objects, and keeps their totals."""
-
-from collections.abc import Iterable, Iterator
+"""Numbers a slide's objects, places them in its regions, and keeps their totals."""
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from nnunet_ext.objects.measurements import Measurements, measure
+from nnunet_ext.objects.finding import FoundObjects
+from nnunet_ext.objects.measurements import Measurements
 from nnunet_ext.objects.outline_files import Objects
 from nnunet_ext.objects.region_membership import Placed, RegionPlaces
-from nnunet_ext.objects.rings import Geometries, Indices
-from nnunet_ext.objects.simplification import with_corners
-from nnunet_ext.objects.tracing import TracedObjects
-from nnunet_ext.runtime.workers import in_order
+from nnunet_ext.objects.runs import Indices
+from nnunet_ext.objects.tracing import Geometries
 from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.slides.regions import Regions
 
 
 class ObjectCensus:
-    """Numbers and measures a slide's objects, and keeps their totals.
+    """Numbers a slide's objects, batch after batch, and keeps their totals.
 
     The totals have a column for each label. Their first row is of the slide, and the others of its regions. `longest`
     is the greatest long axis, and `axis_of_largest` that of the object with most area, in micrometres.
     """
 
-    def __init__(self, frame: Frame, level0: Resolution, scanned: Box, places: RegionPlaces | None) -> None:
+    def __init__(self, frame: Frame, level0: Resolution, scanned: Box, regions: Regions | None) -> None:
         """`scanned` is the slide's scanned area in level-0 pixels, from whose corner QuPath counts."""
-        self._frame, self._resolution, self._scanned, self._places = frame, frame.resolution(level0), scanned, places
-        self._regions, self._next_id = places.regions if places else None, 1
+        self._frame, self._level0, self._scanned, self._regions = frame, level0, scanned, regions
+        self._next_id = 1
         shape = (1 + len(self._regions.members if self._regions else ()), 256)
         self.counts, self.longest = np.zeros(shape, np.int64), np.zeros(shape)
         self.axis_of_largest, self._largest_area = np.zeros((2, 256))
 
-    def objects(self, found: Iterable[TracedObjects]) -> Iterator[Objects]:
-        """The traced objects with their simplified outlines and their rows of `objects.csv`."""
-        for traced, sizes, outlines in in_order(self._shaped, found):
-            first_id = self._next_id
-            self._next_id += len(outlines)
-            x, y = (self._frame.to_level0(sizes.centre) - (self._scanned.left, self._scanned.top)).round(2).T
-            placed = self._places.place(traced.polygons, sizes.long_axis) if self._places else None
-            columns = {
-                "id": first_id + np.arange(len(outlines)),
-                "area_um2": sizes.area.round(3),
-                "perimeter_um": sizes.perimeter.round(3),
-                "long_axis_um": sizes.long_axis.round(3),
-                "x": x,
-                "y": y,
-                "probability": traced.mean_probability.round(4),
-                "region": self._region_names(placed, len(outlines)),
-                "major_axis_um": sizes.major_axis.round(3),
-                "minor_axis_um": sizes.minor_axis.round(3),
-                "circularity": sizes.circularity.round(4),
-                "solidity": sizes.solidity.round(4),
-                "touches_edge": self._touches_edge(traced.polygons).astype(int),
-            }
-            self._add(traced.labels, sizes, placed)
-            yield Objects(traced, outlines, columns)
-
-    def _shaped(self, traced: TracedObjects) -> tuple[TracedObjects, Measurements, Geometries]:
-        outlines = shapely.transform(with_corners(traced.polygons, traced.kept), self._frame.to_level0)
-        return traced, measure(traced.polygons, self._resolution), outlines
+    def add(self, found: FoundObjects) -> Objects:
+        """Counts a batch's objects, and gives each its number and its row of `objects.csv`."""
+        sizes, count = found.sizes, len(found.labels)
+        placed, touches_edge = None, self._touches_edge_of_scan(found)
+        if self._regions and found.uncut:
+            polygons = found.exact.polygons()
+            places = RegionPlaces(self._regions, self._frame, self._level0, found.uncut.polygons())
+            placed = places.place(polygons, sizes.long_axis)
+            touches_edge |= self._touches_edge_of(self._regions, polygons)
+        x, y = (self._frame.to_level0(sizes.centre) - (self._scanned.left, self._scanned.top)).round(2).T
+        columns = {
+            "id": self._next_id + np.arange(count),
+            "area_um2": sizes.area.round(3),
+            "perimeter_um": sizes.perimeter.round(3),
+            "long_axis_um": sizes.long_axis.round(3),
+            "x": x,
+            "y": y,
+            "probability": found.mean_probability.round(4),
+            "major_axis_um": sizes.major_axis.round(3),
+            "minor_axis_um": sizes.minor_axis.round(3),
+            "circularity": sizes.circularity.round(4),
+            "solidity": sizes.solidity.round(4),
+            "touches_edge": touches_edge.astype(int),
+        }
+        self._next_id += count
+        self._add_to_totals(found.labels, sizes, placed)
+        return Objects(found, self._frame, columns, self._region_names(placed, count).tolist())
 
     def _region_names(self, placed: Placed | None, count: int) -> NDArray[np.object_]:
         """Of the smallest region that each counts in."""
@@ -70,20 +67,21 @@ class ObjectCensus:
             names[named] = [self._regions.members[place].name for place in places[order][smallest]]
         return names
 
-    def _touches_edge(self, polygons: Geometries) -> NDArray[np.bool_]:
-        """Of the scanned area, or of the part of it that was segmented."""
+    def _touches_edge_of_scan(self, found: FoundObjects) -> NDArray[np.bool_]:
         frame, scanned = self._frame, self._scanned
         scale = np.array([frame.scale_x, frame.scale_y])
         first, last = (scanned.left, scanned.top) / scale, (scanned.right, scanned.bottom) / scale
         # The mask's outermost pixels may lie partly outside the scanned area, or fall a little short of it.
-        bounds = shapely.bounds(polygons)
-        touches = ((bounds[:, :2] < first + 1) | (bounds[:, 2:] > last - 1)).any(axis=1)
-        if self._regions:
-            on_slide, pixel = shapely.transform(polygons, frame.to_level0), max(frame.scale_x, frame.scale_y)
-            touches |= shapely.dwithin(self._regions.edge, on_slide, pixel / 2)
-        return np.asarray(touches)
+        bounds = found.exact.bounds()
+        return np.asarray(((bounds[:, :2] < first + 1) | (bounds[:, 2:] > last - 1)).any(axis=1))
 
-    def _add(self, labels: Indices, sizes: Measurements, placed: Placed | None) -> None:
+    def _touches_edge_of(self, regions: Regions, polygons: Geometries) -> NDArray[np.bool_]:
+        half_a_pixel = max(self._frame.scale_x, self._frame.scale_y) / 2
+        return np.asarray(
+            shapely.dwithin(regions.edge, shapely.transform(polygons, self._frame.to_level0), half_a_pixel)
+        )
+
+    def _add_to_totals(self, labels: Indices, sizes: Measurements, placed: Placed | None) -> None:
         np.add.at(self.counts[0], labels[np.unique(placed.counted[:, 1])] if placed else labels, 1)
         np.maximum.at(self.longest[0], labels, sizes.long_axis)
         if placed:

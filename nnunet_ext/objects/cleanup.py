@@ -10,11 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from nnunet_ext.errors import UserError, some_of
 from nnunet_ext.objects.borders import Mask
-from nnunet_ext.objects.parts import AnyPlane, ArrayPlane, Parts, repaint
+from nnunet_ext.objects.runs import VAST, Runs
 from nnunet_ext.objects.splitting import GAP, split_at_borders
 from nnunet_ext.options.shared import CleanupOverrides
-from nnunet_ext.runtime.workers import Map, do_all, in_order
-from nnunet_ext.slides.geometry import Resolution
+from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.storage.names import class_key
 
 SPECK_PIXELS = 10
@@ -85,6 +84,11 @@ class Cleanup(BaseModel):
     def is_off(self) -> bool:
         return all(each == ClassCleanup() for each in self.classes.values())
 
+    @property
+    def max_hole(self) -> float:
+        """The largest hole that any class fills."""
+        return round(max(limits.max_hole for limits in self.classes.values()), 3)
+
     def in_micrometres(self, resolution: Resolution | None) -> "Cleanup":
         """With areas in square micrometres, where the resolution is known."""
         if resolution is None or self.unit == "um2":
@@ -107,48 +111,35 @@ class Cleanup(BaseModel):
         return [by_class[(label - 1) % len(by_class)] if label else 0 for label in output_labels]
 
 
-def clean_plane(plane: AnyPlane, cleanup: Cleanup, has_borders: bool, each: Map = in_order) -> AnyPlane:
-    """From labels, with their borders, to the real classes. `cleanup` is in pixels, and `plane` stays as it is."""
+def clean(runs: Runs, cleanup: Cleanup, has_borders: bool) -> Runs:
+    """From a batch's labels, with their borders, to the real classes. `cleanup` is in pixels."""
     assert cleanup.unit == "px"
-    least = np.array([0, *(limits.min_size for limits in cleanup.classes.values())]).round(3)
+    min_sizes = np.array([0, *(limits.min_size for limits in cleanup.classes.values())]).round(3)
     if has_borders:
-        plane = split_at_borders(plane, least * _CORE_SHARE, each)
-    if least.max() > 1:
-        plane = _without_specks(plane, least, each)
+        runs = split_at_borders(runs, min_sizes * _CORE_SHARE)
+    if min_sizes.max() > 1:
+        runs = _without_specks(runs, min_sizes)
     for label, limits in enumerate(cleanup.classes.values(), start=1):
         if limits.max_hole >= 1:
-            plane = _with_holes_filled(plane, label, round(limits.max_hole, 3), each)
-    if has_borders:
-        do_all(each(lambda block: plane.write(block, _gaps_as_background(plane.pixels(block))), plane.blocks()))
-    return plane
+            runs = _with_holes_filled(runs, label, round(limits.max_hole, 3))
+    return runs.where(runs.values != GAP) if has_borders else runs
 
 
 def clean_mask(mask: Mask, cleanup: Cleanup, has_borders: bool) -> Mask:
     """Cleans up a mask that is in memory."""
-    plane = clean_plane(ArrayPlane(mask), cleanup, has_borders)
-    return plane.pixels(plane.box)
+    return clean(Runs.of(mask), cleanup, has_borders).pixels(Box(0, 0, mask.shape[1], mask.shape[0]))
 
 
-def _gaps_as_background(mask: Mask) -> Mask:
-    return mask * (mask != GAP)
+def _without_specks(runs: Runs, min_sizes: NDArray[np.float64]) -> Runs:
+    objects = runs.objects()
+    min_size_of = np.pad(min_sizes, (0, GAP + 1 - len(min_sizes)))
+    return runs.where(runs.areas(objects)[objects] >= min_size_of[runs.values])
 
 
-def _without_specks(plane: AnyPlane, least: NDArray[np.float64], each: Map) -> AnyPlane:
-    def paint(parts: Parts) -> Mask:
-        if (parts.areas[1:] < least.max()).any():
-            parts.values[parts.painted(parts.areas < least[parts.labels])] = 0
-        return parts.values
-
-    return repaint(paint, plane, _gaps_as_background, each)
-
-
-def _with_holes_filled(plane: AnyPlane, label: int, largest: float, each: Map) -> AnyPlane:
+def _with_holes_filled(runs: Runs, label: int, max_hole: float) -> Runs:
     """Only background is filled. A hole with a gap in it lies between two objects, and stays."""
-
-    def paint(parts: Parts) -> Mask:
-        is_hole = (parts.areas <= largest) & ~parts.is_open
-        if is_hole[1:].any():
-            parts.values[parts.painted(is_hole) & (parts.values == 0)] = label
-        return parts.values
-
-    return repaint(paint, plane, lambda mask: mask != label, each, opening=GAP)
+    others = runs.where(runs.values == label).gaps()
+    holes = others.objects()
+    is_filled = others.areas(holes) <= min(max_hole, VAST)
+    is_filled[holes[others.overlaps(runs.where(runs.values == GAP))[0]]] = False
+    return others.where(is_filled[holes]).valued(label).under(runs)

@@ -2,22 +2,22 @@
 
 import json
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import quoteattr
 
 import numpy as np
+import orjson
 import shapely
 from numpy.typing import NDArray
 
 from nnunet_ext.imaging.classes import EXCLUSION_NAME
 from nnunet_ext.imaging.colours import Colour
-from nnunet_ext.objects.rings import Geometries
-from nnunet_ext.objects.tracing import TracedObjects
+from nnunet_ext.objects.finding import FoundObjects
 from nnunet_ext.slides.annotations import stamps
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY
 from nnunet_ext.slides.geometry import Frame
@@ -42,21 +42,41 @@ _OPENING = f'{{"type":"FeatureCollection","format_version":2,"notice":"{RESEARCH
 
 @dataclass(frozen=True)
 class Objects:
-    """Some objects, ready to be written.
+    """A batch of objects, ready to be written. `columns` has the numbers of `objects.csv`. `frame` is the mask's."""
 
-    `outlines` are simplified, in level-0 pixels. `columns` are those of `objects.csv`, but for the class.
-    """
-
-    traced: TracedObjects
-    outlines: Geometries
+    found: FoundObjects
+    frame: Frame
     columns: Mapping[str, NDArray[Any]]
+    regions: list[str]
+
+    @cached_property
+    def texts(self) -> dict[str, list[str]]:
+        """The numbers as every file writes them."""
+        numbers = {**self.columns, "peak": self.found.peak_probability.round(7), "label": self.found.labels}
+        return {name: _as_texts(values) for name, values in numbers.items()}
 
 
 Write = Callable[[Objects], None]
 
 
-def _as_geojson(geometries: Any, origin: tuple[int, int]) -> list[str]:
-    return list(shapely.to_geojson(shapely.transform(geometries, lambda points: (points - origin).round(3))))
+def _as_json(values: NDArray[Any]) -> str:
+    """Many times as fast as formatting numbers one by one, which would take longer than finding the objects."""
+    return orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+
+
+def _as_texts(values: NDArray[Any]) -> list[str]:
+    return _as_json(values)[1:-1].split(",")
+
+
+def _coordinates(objects: Objects, origin: tuple[int, int]) -> list[str]:
+    """Each object's rings as in GeoJSON, without the outermost two pairs of brackets."""
+    outlines = objects.found.simplified
+    points, rings = outlines.closed()
+    # All points become one text, with a mark where a new ring begins, and another where a new object does.
+    marks = np.tile([np.nan, 0], (len(rings) - 2, 1))
+    marks[outlines.objects[1:-1] - 1] = np.nan
+    marked = np.insert((objects.frame.to_level0(points) - origin).round(3), rings[1:-1], marks, axis=0)
+    return _as_json(marked)[1:-1].replace(",[null,0.0],", "],[").split(",[null,null],")
 
 
 @contextmanager
@@ -73,23 +93,24 @@ def geojson_writer(
     Many small objects become QuPath's detections, unless they must be `editable`. `run` goes into their stamps. Only at
     the end is it known which classes those are, so the features wait in a file until then.
     """
-    counts, small_minus_large = Counter[int](), np.zeros(256)
+    counts, small_minus_large = np.zeros((2, 256))
     measurements = ",".join(
-        f'"{name}":%r' for name in (*_IN_QUPATH.values(), stamps.PEAK, stamps.DRAFT_AREA, stamps.DRAFT_CLASS)
+        f'"{name}":%s' for name in (*_IN_QUPATH.values(), stamps.PEAK, stamps.DRAFT_AREA, stamps.DRAFT_CLASS)
     )
-    codes = {label: stamps.class_code(name) for label, name in names.items()}
-    line = f'%d "name":"%d {stamps.stamp_for_qupath(run)}",%s"measurements":{{{measurements}}}}},"geometry":%s}}\n'
+    codes = {label: str(stamps.class_code(name)) for label, name in names.items()}
+    properties = f'"name":"%s {stamps.stamp_for_qupath(run)}",%s"measurements":{{{measurements}}}'
+    line = f'%s {properties}}},"geometry":{{"type":"Polygon","coordinates":[[%s]]}}}}\n'
 
     def write(objects: Objects) -> None:
-        labels, areas = objects.traced.labels, objects.columns["area_um2"]
-        counts.update(labels.tolist())
+        labels, areas, texts = objects.found.labels, objects.columns["area_um2"], objects.texts
+        np.add.at(counts, labels, 1)
         np.add.at(small_minus_large, labels, np.where(areas < _SMALL_UM2, areas, -areas))
-        regions = [f'"metadata":{{"region":{json.dumps(name)}}},' if name else "" for name in objects.columns["region"]]
-        numbers = [objects.columns[column].tolist() for column in _IN_QUPATH]
-        numbers.append(objects.traced.peak_probability.round(7).tolist())
-        numbers += [shapely.area(objects.outlines).round(2).tolist(), [codes[label] for label in labels.tolist()]]
-        rows = zip(labels.tolist(), numbers[0], regions, *numbers, _as_geojson(objects.outlines, origin), strict=True)
-        waiting.writelines(line % row for row in rows)
+        regions = [f'"metadata":{{"region":{json.dumps(name)}}},' if name else "" for name in objects.regions]
+        drawn_areas = objects.found.simplified.areas() * objects.frame.scale_x * objects.frame.scale_y
+        numbers = [texts[column] for column in (*_IN_QUPATH, "peak")]
+        numbers += [_as_texts(drawn_areas.round(2)), [codes[label] for label in labels.tolist()]]
+        rows = zip(texts["label"], texts["id"], regions, *numbers, _coordinates(objects, origin), strict=True)
+        waiting.writelines(map(line.__mod__, rows))
 
     with tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent) as waiting:
         yield write
@@ -112,7 +133,8 @@ def geojson_writer(
 
 def write_regions(path: Path, regions: Sequence[Region], origin: tuple[int, int]) -> None:
     """Writes regions as QuPath's annotations. QuPath refuses a class without a colour."""
-    geometries = _as_geojson(np.array([region.geometry for region in regions], dtype=object), origin)
+    shapes = np.array([region.geometry for region in regions], dtype=object)
+    geometries = shapely.to_geojson(shapely.transform(shapes, lambda points: (points - origin).round(3)))
     features = []
     for region, geometry in zip(regions, geometries, strict=True):
         classification = {"name": region.kind, "color": _REGION_COLOUR}
@@ -128,7 +150,8 @@ def asap_writer(path: Path, names: Mapping[int, str], colours: Mapping[int, Colo
     attributes = {name: f'{quoteattr(name)} Color="#{bytes(colour).hex()}"' for name, colour in groups.items()}
 
     def write(objects: Objects) -> None:
-        for number, label, outline in zip(objects.columns["id"], objects.traced.labels, objects.outlines, strict=True):
+        outlines = shapely.transform(objects.found.simplified.polygons(), objects.frame.to_level0)
+        for number, label, outline in zip(objects.columns["id"], objects.found.labels, outlines, strict=True):
             for hole, ring in enumerate(shapely.get_rings(outline)):
                 name, group = (f"{number}, hole {hole}", EXCLUSION_NAME) if hole else (number, names[label])
                 corners = shapely.get_coordinates(ring)[:-1].round(3).tolist()
@@ -152,9 +175,9 @@ def objects_writer(path: Path, names: Mapping[int, str]) -> Iterator[Write]:
     cells = {label: as_cell(name) for label, name in names.items()}
 
     def write(objects: Objects) -> None:
-        columns = {name: values.tolist() for name, values in objects.columns.items()}
-        columns["class"] = [cells[label] for label in objects.traced.labels.tolist()]
-        columns["region"] = list(map(as_cell, columns["region"]))
+        columns = dict[str, Sequence[object]](objects.texts)
+        columns["class"] = [cells[label] for label in objects.found.labels.tolist()]
+        columns["region"] = [name and as_cell(name) for name in objects.regions]
         write_rows(zip(*(columns[name] for name in OBJECT_COLUMNS), strict=True))
 
     with table_writer(path, OBJECT_COLUMNS) as write_rows:
@@ -162,13 +185,12 @@ def objects_writer(path: Path, names: Mapping[int, str]) -> Iterator[Write]:
 
 
 @contextmanager
-def detections_writer(path: Path, frame: Frame) -> Iterator[Write]:
+def detections_writer(path: Path) -> Iterator[Write]:
     """Writes each object's surest point, in level-0 pixels."""
 
     def write(objects: Objects) -> None:
-        traced = objects.traced
-        x, y = frame.to_level0(traced.peaks).astype(int).T.tolist()
-        write_rows(zip(traced.peak_probability.round(7).tolist(), x, y, traced.labels.tolist(), strict=True))
+        x, y = map(_as_texts, objects.frame.to_level0(objects.found.peaks).astype(int).T)
+        write_rows(zip(objects.texts["peak"], x, y, objects.texts["label"], strict=True))
 
     with table_writer(path, ("probability", "x", "y", "label")) as write_rows:
         yield write

@@ -1,6 +1,5 @@
 """Which regions an object counts in. One that a region's edge cuts counts where its whole shape's centre lies."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +7,12 @@ import shapely
 from numpy.typing import NDArray
 
 from nnunet_ext.objects.measurements import long_axes
-from nnunet_ext.objects.rings import Geometries, Indices
-from nnunet_ext.objects.tracing import TracedObjects
+from nnunet_ext.objects.tracing import Geometries
 from nnunet_ext.slides.geometry import Frame, Resolution
 from nnunet_ext.slides.raster import pixel_centres
 from nnunet_ext.slides.regions import Regions
+
+Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,15 @@ class Placed:
 
 
 class RegionPlaces:
-    """Places the objects of a mask that was cut to its `regions`. `uncut` are those of the mask before that."""
+    """Places a batch of objects that was cut to its `regions`. `uncut` are its polygons from before that."""
 
-    def __init__(self, regions: Regions, frame: Frame, level0: Resolution, uncut: Iterable[TracedObjects]) -> None:
+    def __init__(self, regions: Regions, frame: Frame, level0: Resolution, uncut: Geometries) -> None:
         self.regions, self._frame, self._level0 = regions, frame, level0
         self._index = shapely.STRtree(regions.geometries)
         edges = shapely.boundary(regions.geometries)
         shapely.prepare(edges)
-        crossing = [np.empty(0, object)]
-        for traced in uncut:
-            polygons = shapely.transform(traced.polygons, frame.to_level0)
-            crossing.append(polygons[np.unique(shapely.STRtree(polygons).query(edges, predicate="intersects")[1])])
-        self._whole = np.concatenate(crossing)
+        polygons = shapely.transform(uncut, frame.to_level0)
+        self._whole = polygons[np.unique(shapely.STRtree(polygons).query(edges, predicate="intersects")[1])]
         self._whole_index = shapely.STRtree(self._whole)
         self._is_counted = np.zeros(len(self._whole), bool)
 

@@ -1,7 +1,7 @@
 """The one way from a model's logits to its objects: thresholds, glass, the split at borders, specks and holes.
 
 An image in memory takes it in two calls. A slide takes the same steps block by block: its stream calls `labels` and
-takes off the glass, and `clean_plane` does the rest.
+takes off the glass, and `clean` does the rest for each batch.
 """
 
 from collections.abc import Sequence

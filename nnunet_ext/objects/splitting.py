@@ -1,100 +1,121 @@
 """Parts touching objects at their predicted borders."""
 
-from functools import partial
-from itertools import compress, product
-
 import numpy as np
 from numpy.typing import NDArray
 
-from nnunet_ext.objects.borders import Mask, without_borders
-from nnunet_ext.objects.parts import AnyPlane, Parts, repaint
-from nnunet_ext.runtime.workers import Map, do_all
-from nnunet_ext.slides.geometry import Box
+from nnunet_ext.objects.runs import ROW, Flags, Indices, Keys, Runs, compiled
 
-# In a plane of several blocks, cores grow by so many pixels at a time: three times the widest border.
-_STEPS_A_ROUND = 48
+# The value of the line between two objects, until holes have been filled.
 GAP = 255
-_SIDE_BY_SIDE = ((np.s_[:, :-1], np.s_[:, 1:]), (np.s_[:-1], np.s_[1:]))
-_CORNER_TO_CORNER = ((np.s_[:-1, :-1], np.s_[1:, 1:]), (np.s_[:-1, 1:], np.s_[1:, :-1]))
+# While cores grow, each has a number from this one on, and what no core reaches keeps its class.
+_FIRST_CORE = 256
+_SIDE_BY_SIDE, _CORNER_TO_CORNER = (1, ROW), (ROW + 1, ROW - 1)
+_NOTHING, _WAITING = -1, -2
 
 
-def split_at_borders(plane: AnyPlane, least_cores: NDArray[np.float64], each: Map) -> AnyPlane:
+def split_at_borders(runs: Runs, min_cores: NDArray[np.float64]) -> Runs:
     """Each border pixel joins the nearest core, and a line of `GAP` parts touching objects of one class.
 
-    `least_cores` has an area for background and each class. Smaller cores count as border.
+    `min_cores` has an area for background and each class. Smaller cores count as border.
     """
-    classes = len(least_cores) - 1
+    classes = len(min_cores) - 1
+    inner = np.flatnonzero(runs.values <= classes)
+    cores = runs.where(inner)
+    numbers = cores.objects()
+    areas = cores.areas(numbers)
+    class_of = np.arange(_FIRST_CORE + len(areas), dtype=np.int32)
+    class_of[_FIRST_CORE + numbers] = cores.values
 
-    def ids_of_cores(parts: Parts) -> NDArray[np.int32]:
-        is_core = parts.areas >= least_cores[parts.labels]
-        return parts.painted((parts.ids * is_core).astype(np.int32))
-
-    cores = repaint(ids_of_cores, plane, lambda mask: mask * (mask <= classes), each, dtype=np.int32)
-    labels, objects = _grown_through_foreground(plane, cores, classes, each)
-    result = plane.blank(np.uint8)
-
-    def split(block: Box) -> None:
-        around = block.grown(2).overlap(plane.box)
-        result.write(block, _with_gaps(labels.pixels(around), objects.pixels(around))[block.within(around)])
-
-    do_all(each(split, plane.blocks()))
-    return result
-
-
-def _grown_through_foreground(plane: AnyPlane, cores: AnyPlane, classes: int, each: Map) -> tuple[AnyPlane, AnyPlane]:
-    """Each pixel's class and object. All blocks grow in step, so the result does not depend on where they lie."""
-
-    def grow(source: tuple[AnyPlane, AnyPlane], target: tuple[AnyPlane, AnyPlane], block: Box) -> bool:
-        steps = _STEPS_A_ROUND if block != plane.box else block.width * block.height
-        around = block.grown(steps).overlap(plane.box)
-        mask = without_borders(source[0].pixels(around), classes)
-        mask, objects, is_growing = _grown(mask, source[1].pixels(around), steps)
-        target[0].write(block, mask[block.within(around)])
-        target[1].write(block, objects[block.within(around)])
-        return is_growing
-
-    def keep(block: Box) -> None:
-        for kept, new in zip(grown, further, strict=True):
-            kept.write(block, new.pixels(block))
-
-    grown, further = ((plane.blank(np.uint8), plane.blank(np.int32)) for _ in range(2))
-    blocks = plane.blocks()
-    growing = list(compress(blocks, each(partial(grow, (plane, cores), grown), blocks)))
-    # Only a long stretch of border, such as a gland's thin tail, needs more than one round.
-    while growing:
-        corners = set().union(*map(_corners, growing))
-        nearby = [block for block in blocks if corners & _corners(block)]
-        are_growing = list(each(partial(grow, grown, further), nearby))
-        do_all(each(keep, nearby))
-        growing = list(compress(nearby, are_growing))
-    return grown
+    values = runs.values - np.int32(classes) * (runs.values > classes)
+    is_large = areas[numbers] >= min_cores[cores.values]
+    values[inner[is_large]] = _FIRST_CORE + numbers[is_large]
+    objects = Runs(*_grown(runs.starts, runs.ends, values, *runs.overlaps(runs, ROW)))
+    # Not even corners touch afterwards, so any program finds the same objects in the mask.
+    for shifts in (_SIDE_BY_SIDE, _CORNER_TO_CORNER):
+        for line in [_touching_another(objects, class_of, shift) for shift in shifts]:
+            objects = objects.under(line.valued(GAP))
+    return objects.valued(class_of[objects.values]).merged()
 
 
-def _corners(block: Box) -> set[tuple[int, int]]:
-    return set(product((block.left, block.right), (block.top, block.bottom)))
+def _touching_another(objects: Runs, class_of: Indices, shift: int) -> Runs:
+    """The pixels whose neighbour at `shift` is of their class, but of another object."""
+    own, other = objects.overlaps(objects, shift)
+    differ = np.flatnonzero(objects.values[own] != objects.values[other])
+    own, other = own[differ], other[differ]
+    is_alike = class_of[objects.values[own]] == class_of[objects.values[other]]
+    return objects.shared(objects, own[is_alike], other[is_alike], shift)
 
 
-def _grown(mask: Mask, cores: NDArray[np.int32], steps: int) -> tuple[Mask, NDArray[np.int32], bool]:
-    """The classes and ids after so many steps, and whether the last step gained any. Ties go by direction, not id."""
-    mask, objects = np.pad(mask, 1), np.pad(cores, 1)
-    labels, ids, width = mask.ravel(), objects.ravel(), mask.shape[1]
-    free = np.flatnonzero((labels > 0) & (ids == 0))
-    for _ in range(steps):
-        source = free.copy()
-        for step in (-1, 1, -width, width):
-            np.copyto(source, free + step, where=ids[free + step] > 0)
-        reached = source != free
-        if not reached.any():
-            break
-        ids[free[reached]], labels[free[reached]] = ids[source[reached]], labels[source[reached]]
-        free = free[~reached]
-    return mask[1:-1, 1:-1], objects[1:-1, 1:-1], bool(reached.any())
+@compiled
+def _grown(starts: Keys, ends: Keys, values: Indices, above: Indices, below: Indices) -> tuple[Keys, Keys, Indices]:
+    """The runs once every core has grown through the border around it. `above` and `below` pair the runs that meet.
+
+    The work is done on a graph with a node for each run of a core, and for each other pixel.
+    """
+    first_node = np.zeros(len(starts) + 1, np.int64)
+    for run in range(len(starts)):
+        first_node[run + 1] = first_node[run] + (1 if values[run] >= _FIRST_CORE else ends[run] - starts[run])
+    count = first_node[-1]
+    owners, touches_next = np.full(count, _NOTHING, np.int32), np.ones(count, np.bool_)
+    for run in range(len(starts)):
+        touches_next[first_node[run + 1] - 1] = run + 1 < len(starts) and starts[run + 1] == ends[run]
+        if values[run] >= _FIRST_CORE:
+            owners[first_node[run]] = values[run]
+
+    up, down = np.full(count, _NOTHING, np.int32), np.full(count, _NOTHING, np.int32)
+    for pair in range(len(above)):
+        upper, lower = above[pair], below[pair]
+        upper_step, lower_step = int(values[upper] < _FIRST_CORE), int(values[lower] < _FIRST_CORE)
+        if upper_step or lower_step:
+            for key in range(max(starts[upper] + ROW, starts[lower]), min(ends[upper] + ROW, ends[lower])):
+                upper_node = first_node[upper] + upper_step * (key - ROW - starts[upper])
+                lower_node = first_node[lower] + lower_step * (key - starts[lower])
+                down[upper_node], up[lower_node] = lower_node, upper_node
+    _spread(owners, up, down, touches_next)
+
+    room = len(starts) + np.count_nonzero(owners[1:] != owners[:-1])
+    new_starts, new_ends, new_values = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room, np.int32)
+    new = 0
+    for run in range(len(starts)):
+        for node in range(first_node[run], first_node[run + 1]):
+            start = starts[run] + node - first_node[run]
+            value = values[run] if owners[node] == _NOTHING else owners[node]
+            if not (new and new_ends[new - 1] == start and new_values[new - 1] == value):
+                new_starts[new], new_values[new] = start, value
+                new += 1
+            new_ends[new - 1] = ends[run] if values[run] >= _FIRST_CORE else start + 1
+    return new_starts[:new], new_ends[:new], new_values[:new]
 
 
-def _with_gaps(mask: Mask, objects: NDArray[np.int32]) -> Mask:
-    """Not even corners touch, so any program finds the same objects in the mask."""
-    for neighbours in (_SIDE_BY_SIDE, _CORNER_TO_CORNER):
-        before, mask = mask, mask.copy()
-        for own, other in neighbours:
-            mask[own][(objects[own] != objects[other]) & (before[own] == before[other])] = GAP
-    return mask
+@compiled
+def _spread(owners: Indices, up: Indices, down: Indices, touches_next: Flags) -> None:
+    """Gives each node the owner of the nearest one that has any. Ties go by direction, so they need no order."""
+    queue, found = np.empty(len(owners), np.int32), np.empty(len(owners), np.int32)
+    # The first step looks at every node, and each later one at those that the step before has queued.
+    first, end = 0, 0
+    for node in range(len(owners)):
+        if owners[node] == _NOTHING:
+            queue[end] = node
+            end += 1
+    while first < end:
+        last = first
+        for place in range(first, end):
+            node, owner = queue[place], _NOTHING
+            left = node - 1 if node and touches_next[node - 1] else _NOTHING
+            for other in (left, node + 1 if touches_next[node] else _NOTHING, np.int64(up[node]), np.int64(down[node])):
+                if other != _NOTHING and owners[other] > 0:
+                    owner = owners[other]
+            if owner != _NOTHING:
+                queue[last], found[last] = node, owner
+                last += 1
+        # A whole step is decided before any of it is entered.
+        for place in range(first, last):
+            owners[queue[place]] = found[place]
+        end = last
+        for node in queue[first:last]:
+            left = node - 1 if node and touches_next[node - 1] else _NOTHING
+            for other in (left, node + 1 if touches_next[node] else _NOTHING, np.int64(up[node]), np.int64(down[node])):
+                if other != _NOTHING and owners[other] == _NOTHING:
+                    queue[end], owners[other] = other, _WAITING
+                    end += 1
+        first = last

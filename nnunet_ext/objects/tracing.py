@@ -1,160 +1,166 @@
-"""Traces a stored mask into polygons, holding in memory only those that are not yet complete."""
+"""Traces objects along the edges of their pixels."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy.special import expit
 
-from nnunet_ext.objects.rings import Geometries, Indices, Walks
-from nnunet_ext.objects.simplification import corners_to_keep
-from nnunet_ext.objects.sizes import connected_areas, labels_by_number, runs_of
-from nnunet_ext.runtime.workers import Map, in_order
-from nnunet_ext.slides.geometry import Box, Frame
-from nnunet_ext.slides.raster import trace
-from nnunet_ext.slides.tile_store import LOG_ODDS_STEP, TileStore
+from nnunet_ext.objects.runs import ROW, Flags, Indices, Keys, Runs, compiled
 
-_BLOCK = 1024
-_PROBABILITY_OF_LEVEL = expit((np.arange(256) - 128) * LOG_ODDS_STEP)
-# `probability` is summed over the `pixels` that the network gave a part's class, and
-# (`x`, `y`) is where its `peak` lies.
-_FACTS = np.dtype([("label", int), ("pixels", int), ("probability", float), ("peak", float), ("x", int), ("y", int)])
+Geometries = NDArray[np.object_]
 
 
-@dataclass(frozen=True)
-class TracedObjects:
-    """Some whole 4-connected parts of one label each, as `polygons` along the edges of the mask's pixels.
+class Outlines(NamedTuple):
+    """Some objects' rings, as the keys of their `corners`. Each object's outer ring comes before those of its holes.
 
-    `kept` has the keys of the corners that their simplified outlines keep.
+    `rings` has the index of each ring's first corner, and `objects` that of each object's first ring. Both end with
+    the total. A corner `is_node` if three areas meet there, or two at their tips.
     """
 
-    polygons: Geometries
-    facts: NDArray[np.void]
-    kept: Indices
+    corners: Keys
+    is_node: Flags
+    rings: Keys
+    objects: Keys
 
-    @property
-    def labels(self) -> Indices:
-        return self.facts["label"]
+    def keeping(self, is_kept: Flags) -> "Outlines":
+        """The same rings with only some of their corners."""
+        kept_before = np.concatenate([[0], np.cumsum(is_kept)])
+        return Outlines(self.corners[is_kept], self.is_node[is_kept], kept_before[self.rings], self.objects)
 
-    @property
-    def mean_probability(self) -> NDArray[np.float64]:
-        return self.facts["probability"] / np.maximum(self.facts["pixels"], 1)
+    def closed(self) -> tuple[NDArray[np.float64], Keys]:
+        """The (x, y) of the corners with each ring's first one again at its end, and where each ring then begins."""
+        y, x = np.divmod(np.insert(self.corners, self.rings[1:], self.corners[self.rings[:-1]]), ROW)
+        return np.column_stack([x, y]).astype(np.float64), self.rings + np.arange(len(self.rings))
 
-    @property
-    def peak_probability(self) -> NDArray[np.float64]:
-        return self.facts["peak"]
+    def bounds(self) -> Keys:
+        """Each object's left, top, right and bottom."""
+        y, x = np.divmod(self.corners, ROW)
+        firsts = self.rings[self.objects[:-1]]
+        return np.column_stack([end.reduceat(axis, firsts) for end in (np.minimum, np.maximum) for axis in (x, y)])
 
-    @property
-    def peaks(self) -> NDArray[np.float64]:
-        return np.column_stack([self.facts["x"], self.facts["y"]]) + 0.5
+    def areas(self) -> NDArray[np.float64]:
+        """The area within each object's rings, in pixels."""
+        points, rings = self.closed()
+        strips = (points[:-1, 0] + points[1:, 0]) / 2 * np.diff(points[:, 1])
+        # No edge leads from one ring to the next.
+        strips[rings[1:-1] - 1] = 0
+        return np.add.reduceat(strips, rings[self.objects[:-1]])
 
-
-@dataclass(frozen=True)
-class _Piece:
-    """The holes are kept apart from the `filled` outline, so that joining pieces need not go over them again."""
-
-    filled: shapely.Polygon
-    holes: list[shapely.LinearRing]
-    facts: np.void
-    kept: list[Indices]
-
-
-def trace_objects(labels: TileStore, confidence: TileStore, each: Map = in_order) -> Iterator[TracedObjects]:
-    """The objects of a mask, some at a time."""
-    unfinished: list[_Piece] = []
-    traced = each(partial(_parts_in, labels, confidence), list(filter(labels.holds_any, labels.box.tiles(_BLOCK))))
-    for _, row in itertools.groupby(labels.box.tiles(_BLOCK), key=lambda block: block.top):
-        for block in row:
-            if labels.holds_any(block):
-                inner, at_edge = next(traced)
-                unfinished += at_edge
-                if len(inner.polygons):
-                    yield inner
-        unfinished.sort(key=_label_of)
-        joined = [piece for _, pieces in itertools.groupby(unfinished, _label_of) for piece in _joined(list(pieces))]
-        unfinished = []
-        finished: list[_Piece] = []
-        for piece in joined:
-            reaches_next_row = block.bottom < labels.box.bottom and piece.filled.bounds[3] == block.bottom
-            (unfinished if reaches_next_row else finished).append(piece)
-        if finished:
-            yield TracedObjects(
-                np.array([shapely.polygons(piece.filled.exterior, piece.holes or None) for piece in finished]),
-                np.array([piece.facts for piece in finished], _FACTS),
-                np.concatenate([keys for piece in finished for keys in piece.kept]),
-            )
+    def polygons(self) -> Geometries:
+        """A valid polygon for each object, in the mask's pixels."""
+        points, rings = self.closed()
+        return shapely.from_ragged_array(shapely.GeometryType.POLYGON, points, (rings, self.objects))
 
 
-def _label_of(piece: _Piece) -> int:
-    return int(piece.facts["label"])
+def trace(runs: Runs, objects: Indices) -> Outlines:
+    """The outlines of a batch's objects, for which `objects` is `runs.objects()`."""
+    above, below = runs.overlaps(runs, ROW, reach=1)
+    # Where an object touches itself at a corner, its rings pass straight through. That keeps each of them simple.
+    is_own = objects[above] == objects[below]
+    following = _following_edges(runs.size, above[is_own], below[is_own])
+    first_edges = _first_edges(following)
+    owners = objects[first_edges // 2]
+    first_edges = first_edges[np.argsort(owners, kind="stable")]
+    corners, is_node, rings = _walk(runs.starts, runs.ends, following, first_edges, np.unique(_nodes(*runs)))
+    return Outlines(corners, is_node, rings, np.concatenate([[0], np.cumsum(np.bincount(owners))]))
 
 
-def _parts_in(labels: TileStore, confidence: TileStore, block: Box) -> tuple[TracedObjects, list[_Piece]]:
-    """Those that lie wholly inside the block, and those that reach its edge."""
-    around = block.grown(1)
-    with_rim = labels.pixels(around)
-    mask = with_rim[block.within(around)]
-    parts = connected_areas(mask)
-    polygons, numbers = trace(parts, Frame(block.right, block.bottom, 1, 1), block)
-    facts = _facts_of(parts, mask, confidence.pixels(block), block)[numbers]
-
-    rings, owners = shapely.get_rings(polygons, return_index=True)
-    walks = Walks.along(rings)
-    stays = corners_to_keep(walks, facts["label"][owners], with_rim, around)
-    kept = walks.keys[stays]
-    first_kept = np.searchsorted(owners[walks.ring_of[stays]], np.arange(len(polygons) + 1))
-
-    at_edge = (shapely.bounds(polygons) == (block.left, block.top, block.right, block.bottom)).any(axis=1)
-    pieces = [
-        # Copies, since a view would keep the whole block's arrays in memory.
-        _Piece(*_filled(polygons[index]), facts[index].copy(), [kept[first_kept[index] : first_kept[index + 1]].copy()])
-        for index in np.flatnonzero(at_edge)
-    ]
-    return TracedObjects(polygons[~at_edge], facts[~at_edge], kept), pieces
+@compiled
+def _following_edges(count: int, above: Indices, below: Indices) -> Indices:
+    """The next edge on each one's ring. Run `n` has the edge `2n` up its left end, and `2n + 1` down its right end."""
+    following = np.empty(2 * count, np.int32)
+    for edge in range(2 * count):
+        following[edge] = edge ^ 1
+    last_above, last_below = np.full(count, -1, np.int32), np.full(count, -1, np.int32)
+    for pair in range(len(above)):
+        upper, lower = above[pair], below[pair]
+        if last_above[lower] >= 0:
+            # Through the dip between two runs that stand on the lower one.
+            following[2 * last_above[lower] + 1] = 2 * upper
+        elif last_below[upper] >= 0:
+            # Through the arch between two runs that hang from the upper one.
+            following[2 * lower] = 2 * last_below[upper] + 1
+        else:
+            following[2 * lower] = 2 * upper
+        following[2 * upper + 1] = 2 * lower + 1
+        last_above[lower], last_below[upper] = upper, lower
+    return following
 
 
-def _facts_of(
-    parts: NDArray[np.int32], mask: NDArray[np.uint8], confidence: NDArray[np.uint8], block: Box
-) -> NDArray[np.void]:
-    """By the number of the part."""
-    # Runs of one part and one level of confidence.
-    starts, lengths = runs_of(parts << 8 | confidence)
-    is_inside = parts.take(starts) > 0
-    starts, lengths = starts[is_inside], lengths[is_inside]
-    owners, levels = parts.take(starts), confidence.take(starts)
-    facts = np.zeros(owners.max() + 1, _FACTS)
-    facts["label"] = labels_by_number(owners, mask.take(starts))
-    # The pixels of a filled hole have no confidence, since they were background.
-    predicted = lengths * (levels > 0)
-    facts["pixels"] = np.bincount(owners, predicted)
-    facts["probability"] = np.bincount(owners, predicted * _PROBABILITY_OF_LEVEL[levels])
-    highest = np.zeros(len(facts), np.uint8)
-    np.maximum.at(highest, owners, levels)
-    facts["peak"] = _PROBABILITY_OF_LEVEL[highest]
-    is_peak = levels == highest[owners]
-    positions = np.zeros(len(facts), np.intp)
-    positions[owners[is_peak]] = (starts + lengths - 1)[is_peak]
-    facts["x"], facts["y"] = block.left + positions % block.width, block.top + positions // block.width
-    return facts
+@compiled
+def _first_edges(following: Indices) -> Indices:
+    """One edge of each ring. An object's first is on its outer ring."""
+    is_seen, firsts, count = np.zeros(len(following), np.bool_), np.empty(len(following) // 2, np.int32), 0
+    for first in range(len(following)):
+        if not is_seen[first]:
+            firsts[count] = edge = first
+            count += 1
+            while not is_seen[edge]:
+                is_seen[edge] = True
+                edge = following[edge]
+    return firsts[:count]
 
 
-def _filled(polygon: shapely.Polygon) -> tuple[shapely.Polygon, list[shapely.LinearRing]]:
-    outer, *holes = shapely.get_rings(polygon)
-    return shapely.polygons(outer) if holes else polygon, holes
+@compiled
+def _nodes(starts: Keys, ends: Keys, values: Indices) -> Keys:
+    """The corners from which more than two edges run. Each is at an end of some run, on the line above or below it."""
+    nodes = [np.int64(0) for _ in range(0)]
+    # For the row above, the row itself and the row below: how far the search has come, and the two pixels there.
+    cursors, pixels = np.zeros(3, np.int64), np.zeros((3, 2), np.int32)
+    for end in range(2 * len(starts)):
+        key = ends[end // 2] if end % 2 else starts[end // 2]
+        if end % 2 and end // 2 + 1 < len(starts) and starts[end // 2 + 1] == key:
+            continue
+        for row in range(3):
+            for side in range(2):
+                pixel, run = key + (row - 1) * ROW + side - 1, cursors[row]
+                while run < len(starts) and ends[run] <= pixel:
+                    run += 1
+                cursors[row] = run
+                pixels[row, side] = values[run] if run < len(starts) and starts[run] <= pixel else 0
+        for row in range(2):
+            upright = (pixels[row, 0] != pixels[row, 1]) + (pixels[row + 1, 0] != pixels[row + 1, 1])
+            level = (pixels[row, 0] != pixels[row + 1, 0]) + (pixels[row, 1] != pixels[row + 1, 1])
+            if upright + level > 2:
+                nodes.append(key + row * ROW)
+    return np.array(nodes, np.int64)
 
 
-def _joined(pieces: Sequence[_Piece]) -> Iterator[_Piece]:
-    peaks = shapely.STRtree(shapely.points([(piece.facts["x"] + 0.5, piece.facts["y"] + 0.5) for piece in pieces]))
-    for polygon in shapely.get_parts(shapely.disjoint_subset_union_all([piece.filled for piece in pieces])):
-        members = [pieces[index] for index in sorted(peaks.query(polygon, predicate="contains"))]
-        filled, holes = _filled(polygon)
-        holes += itertools.chain.from_iterable(piece.holes for piece in members)
-        surest = max(members, key=lambda piece: piece.facts["peak"])
-        facts = surest.facts.copy()
-        for summed in ("pixels", "probability"):
-            facts[summed] = sum(piece.facts[summed] for piece in members)
-        yield _Piece(filled, holes, facts, [keys for piece in members for keys in piece.kept])
+@compiled
+def _walk(starts: Keys, ends: Keys, following: Indices, first_edges: Indices, nodes: Keys) -> tuple[Keys, Flags, Keys]:
+    """Each ring's turns, and the nodes that it passes. From one edge to the next, a ring runs along a row's line."""
+    room = 2 * len(following) + 2 * len(nodes)
+    corners, is_node, rings = (
+        np.empty(room, np.int64),
+        np.zeros(room, np.bool_),
+        np.zeros(len(first_edges) + 1, np.int64),
+    )
+    count = 0
+    for ring, first in enumerate(first_edges):
+        edge = first
+        while True:
+            here = ends[edge // 2] + ROW if edge % 2 else starts[edge // 2]
+            edge = following[edge]
+            there = ends[edge // 2] if edge % 2 else starts[edge // 2] + ROW
+            begun, low, high = count, min(here, there), max(here, there)
+            node = np.searchsorted(nodes, low)
+            if low < high and (node == len(nodes) or nodes[node] != low):
+                corners[count] = low
+                count += 1
+            while node < len(nodes) and nodes[node] <= high:
+                corners[count], is_node[count] = nodes[node], True
+                count += 1
+                node += 1
+            if low < high and corners[count - 1] != high:
+                corners[count] = high
+                count += 1
+            if here > there:
+                for step in range((count - begun) // 2):
+                    one, other = begun + step, count - 1 - step
+                    corners[one], corners[other] = corners[other], corners[one]
+                    is_node[one], is_node[other] = is_node[other], is_node[one]
+            if edge == first:
+                break
+        rings[ring + 1] = count
+    return corners[:count], is_node[:count], rings

@@ -3,81 +3,83 @@
 Tissue is what was found on the thumbnail, and whatever a class covers beside that, so that no share exceeds one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_ext.objects.census import ObjectCensus
-from nnunet_ext.objects.sizes import runs_of
+from nnunet_ext.objects.finding import runs_inside
+from nnunet_ext.objects.runs import ROW, Runs
 from nnunet_ext.segmentation.summary import ClassMeasures, RegionMeasures
-from nnunet_ext.slides.geometry import Box, Frame, Resolution
+from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
 from nnunet_ext.slides.raster import pixels_inside
 from nnunet_ext.slides.regions import Regions
-from nnunet_ext.slides.tile_store import TiledPlane
 from nnunet_ext.slides.tissue import Tissue
 
-_BLOCK = 1024
 _LABELS = 256
 
 
-def measure_areas(
-    labels: TiledPlane,
-    frame: Frame,
-    level0: Resolution,
-    tissue: Tissue,
-    regions: Regions | None,
-    names: Mapping[int, str],
-    census: ObjectCensus,
-) -> tuple[RegionMeasures, dict[str, RegionMeasures]]:
-    """Of all that was segmented, and of each region by its name."""
-    pixel = frame.resolution(level0).pixel_mm2
-    # Pixels by row of the census, by whether they are on the thumbnail's tissue, and by label.
-    counts = np.zeros((len(census.counts), 2, _LABELS), np.int64)
-    blocks = [box for box in frame.box.tiles(_BLOCK) if regions.meeting(frame, box)] if regions else labels.blocks()
-    for block in blocks:
-        values = labels.pixels(block) + tissue.within(frame, block) * np.uint16(_LABELS)
-        for row, inside in _rows(values, frame, block, regions):
-            starts, lengths = runs_of(inside)
-            counts[row] += np.bincount(inside.take(starts), lengths, 2 * _LABELS).astype(np.int64).reshape(2, _LABELS)
-    found = counts[:, 1].sum(axis=1) if regions else np.array([_tissue_pixels(tissue, frame)])
-    tissue_pixels = found + counts[:, 0, 1:].sum(axis=1)
+class Areas:
+    """Counts a mask's pixels strip by strip. As in the census, row 0 is of the slide and the others of its regions."""
 
-    def measures(row: int, kind: str) -> RegionMeasures:
-        classes = {}
-        for label, name in names.items():
-            covered = int(counts[row, :, label].sum())
-            classes[name] = ClassMeasures(
-                area_mm2=covered * pixel,
-                lesions=int(census.counts[row, label]),
-                longest_axis_mm=float(census.longest[row, label]) / 1000 if covered else None,
-                share_of_tissue=covered / tissue_pixels[row] if tissue_pixels[row] else None,
-                largest_long_axis_mm=float(census.axis_of_largest[label]) / 1000 if covered and not row else None,
-            )
-        areas = {"area_mm2": counts[row].sum() * pixel, "tissue_area_mm2": tissue_pixels[row] * pixel}
-        return RegionMeasures.model_validate({"class": kind, "classes": classes} | areas)
+    def __init__(self, frame: Frame, tissue: Tissue, regions: Regions | None) -> None:
+        self._frame, self._tissue, self._regions = frame, tissue, regions
+        rows = 1 + len(regions.members if regions else ())
+        self._whole, self._on_tissue = np.zeros((2, rows), np.int64)
+        self._by_label = np.zeros((rows, _LABELS), np.int64)
 
-    members = enumerate(regions.members if regions else (), start=1)
-    return measures(0, ""), {region.name: measures(row, region.kind) for row, region in members}
+    def add(self, strip: Box, labels: Runs) -> None:
+        """Counts one strip, whose `labels` have been cut to the regions."""
+        frame, regions = self._frame, self._regions
+        tissue = self._tissue_in(strip).under(labels.valued(1))
+        if not regions:
+            self._count(0, strip.width * strip.height, tissue, labels)
+            return
+        places = {0: runs_inside(regions, frame, strip)}
+        for number in regions.meeting(frame, strip):
+            geometry = regions.geometries[number]
+            if not (box := frame.covering(Extent(*geometry.bounds)).overlap(strip)).is_empty:
+                places[number + 1] = Runs.of(pixels_inside(geometry, frame, box), box.left, box.top)
+        for row, inside in places.items():
+            self._count(row, inside.lengths.sum(), tissue.within(inside), labels.within(inside))
 
+    def _count(self, row: int, whole: int, tissue: Runs, labels: Runs) -> None:
+        self._whole[row] += whole
+        self._on_tissue[row] += tissue.lengths.sum()
+        self._by_label[row] += np.bincount(labels.values, labels.lengths, _LABELS).astype(np.int64)
 
-def _tissue_pixels(tissue: Tissue, frame: Frame) -> int:
-    """How many of the frame's pixels lie on tissue, without going through them."""
-    rows, columns = tissue.frame.rows_under(frame, frame.box), tissue.frame.columns_under(frame, frame.box)
-    weights = np.bincount(columns, minlength=tissue.frame.width)
-    return int(np.array([weights[row].sum() for row in tissue.mask])[rows].sum())
+    def _tissue_in(self, strip: Box) -> Runs:
+        """The thumbnail's runs, stretched to the mask's pixels."""
+        thumbnail = self._tissue.frame
+        runs = Runs.of(self._tissue.mask[thumbnail.rows_under(self._frame, strip)], top=strip.top)
+        columns = thumbnail.columns_under(self._frame, strip)
 
+        def stretched(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+            return keys // ROW * ROW + np.searchsorted(columns, keys % ROW)
 
-def _rows(
-    values: NDArray[np.uint16], frame: Frame, block: Box, regions: Regions | None
-) -> Iterator[tuple[int, NDArray[np.uint16]]]:
-    """The values of the block that count for each region, and for the slide, whose row is 0."""
-    if not regions:
-        yield 0, values
-        return
-    in_any = np.zeros(values.shape, bool)
-    for number in regions.meeting(frame, block):
-        inside = pixels_inside(regions.geometries[number], frame, block)
-        in_any |= inside
-        yield number + 1, values[inside]
-    yield 0, values[in_any]
+        runs = Runs(stretched(runs.starts), stretched(runs.ends), runs.values)
+        return runs.where(runs.lengths > 0)
+
+    def measures(
+        self, level0: Resolution, names: Mapping[int, str], census: ObjectCensus
+    ) -> tuple[RegionMeasures, dict[str, RegionMeasures]]:
+        """The figures of all that was segmented, and those of each region by its name."""
+        pixel = self._frame.resolution(level0).pixel_mm2
+
+        def of_row(row: int, kind: str) -> RegionMeasures:
+            classes, tissue = {}, int(self._on_tissue[row])
+            for label, name in names.items():
+                covered = int(self._by_label[row, label])
+                classes[name] = ClassMeasures(
+                    area_mm2=covered * pixel,
+                    lesions=int(census.counts[row, label]),
+                    longest_axis_mm=float(census.longest[row, label]) / 1000 if covered else None,
+                    share_of_tissue=covered / tissue if tissue else None,
+                    largest_long_axis_mm=float(census.axis_of_largest[label]) / 1000 if covered and not row else None,
+                )
+            areas = {"area_mm2": self._whole[row] * pixel, "tissue_area_mm2": tissue * pixel}
+            return RegionMeasures.model_validate({"class": kind, "classes": classes} | areas)
+
+        members = enumerate(self._regions.members if self._regions else (), start=1)
+        return of_row(0, ""), {region.name: of_row(row, region.kind) for row, region in members}

@@ -2,29 +2,31 @@
 
 import shutil
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 
-from nnunet_ext.imaging.colours import label_colours
+from nnunet_ext.imaging.colours import Colour, label_colours
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.streaming import Planes
 from nnunet_ext.objects import outline_files
+from nnunet_ext.objects.batches import Strip, StripSorter, in_batches, read_strip, strips_of
 from nnunet_ext.objects.census import ObjectCensus
-from nnunet_ext.objects.cleanup import clean_plane
-from nnunet_ext.objects.region_membership import RegionPlaces
-from nnunet_ext.objects.tracing import trace_objects
-from nnunet_ext.runtime.workers import Map, in_order, in_processes
+from nnunet_ext.objects.finding import ObjectFinder
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.segmentation import result_folders as files
-from nnunet_ext.segmentation.areas import measure_areas
-from nnunet_ext.segmentation.prediction import Prediction, Survey, predict
+from nnunet_ext.segmentation.areas import Areas
+from nnunet_ext.segmentation.prediction import Prediction, Survey, new_planes, predict
 from nnunet_ext.segmentation.preview import write_preview
 from nnunet_ext.segmentation.summary import (
     MaskFacts,
     ModelFacts,
+    RegionMeasures,
     SlideFacts,
     SlideSummary,
     hashes_of_result,
@@ -40,8 +42,17 @@ from nnunet_ext.storage.files import reuse_key
 from nnunet_ext.storage.work import dated_folder, work_folder
 
 _APPEARANCE_PATCHES = 48
-# Pixels of tissue. Fewer are cleaned up and traced in the time that processes take to start.
-_WORTH_PROCESSES = 2**25
+# More threads would only wait for the one that writes.
+_MAX_FINDERS = 4
+
+
+@dataclass(frozen=True)
+class _Extracted:
+    """What the summary says of a slide's objects, areas and looks."""
+
+    whole: RegionMeasures
+    by_region: dict[str, RegionMeasures]
+    appearance: Appearance | None
 
 
 def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSummary:
@@ -53,16 +64,26 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
         with task.file.open() as slide:
             started = time.perf_counter()
             survey = Survey.of(task, slide)
-            seconds = time.perf_counter() - started
+            seconds = {"tissue_seconds": time.perf_counter() - started}
             key = reuse_key(survey.key, task.outputs.probabilities, task.outputs.disagreement, task.block_size)
             with work_folder(folder.parent / files.UNFINISHED / folder.name, key) as work:
                 draft = work / "result"
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
-                # The processes start while the network runs.
-                with _map_for(survey) as map_blocks:
-                    planes, prediction = predict(task, slide, survey, backend, work)
-                    summary = _extract(task, slide, survey, planes, prediction, map_blocks, draft, seconds)
+                rows: SimpleQueue[int | None] = SimpleQueue()
+                # The extraction follows the network down the slide.
+                with ThreadPoolExecutor(1) as follower:
+                    extraction = follower.submit(_extract, task, slide, survey, iter(rows.get, None), work, draft)
+                    try:
+                        prediction = predict(task, slide, survey, backend, work, rows.put)
+                        rows.put(survey.frame.height)
+                    finally:
+                        rows.put(None)
+                    started = time.perf_counter()
+                extracted = extraction.result()
+                seconds["output_seconds"] = time.perf_counter() - started
+                prediction.timings = prediction.timings.model_copy(update=seconds)
+                summary = _summary(task, slide, survey, prediction, extracted, draft)
                 summary.save(draft)
                 set_aside(folder)
                 draft.rename(folder)
@@ -75,60 +96,71 @@ def set_aside(folder: Path) -> None:
         folder.replace(dated_folder(folder.parent / files.REPLACED, folder.name))
 
 
-def _map_for(survey: Survey) -> AbstractContextManager[Map]:
-    if survey.tissue.mask.mean() * survey.frame.width * survey.frame.height < _WORTH_PROCESSES:
-        return nullcontext(in_order)
-    return in_processes([clean_plane.__module__, trace_objects.__module__])
-
-
 def _extract(
-    task: SlideTask,
-    slide: Slide,
-    survey: Survey,
-    planes: Planes,
-    prediction: Prediction,
-    map_blocks: Map,
-    result: Path,
-    tissue_seconds: float,
-) -> SlideSummary:
-    started, method, card, level0 = time.perf_counter(), task.method, task.method.card, task.level0
-    frame, tissue, regions = survey.frame, survey.tissue, survey.regions
-    resolution = frame.resolution(level0)
-    labels = clean_plane(
-        planes.labels, card.cleanup_in_pixels(method.cleanup, resolution), card.has_borders, map_blocks
-    )
-    places = None
-    if regions:
-        places = RegionPlaces(regions, frame, level0, trace_objects(labels, planes.confidence, map_blocks))
-        outline_files.write_regions(result / files.REGIONS_FILE, regions.members, slide.origin)
-    labels = _within_regions(labels, survey)
-    pyramid = labels.pyramid(are_labels=True)
-    _write_images(result, task, survey, planes, pyramid)
-
+    task: SlideTask, slide: Slide, survey: Survey, rows_done: Iterator[int], work: Path, result: Path
+) -> _Extracted:
+    """Writes every file of a result but its summary. `rows_done` tells how far the planes in `work` are final."""
+    card, frame, regions = task.method.card, survey.frame, survey.regions
+    appearance = _appearance(slide, survey)
+    planes = new_planes(task, frame, work)
     names = {label: name for name, label in card.classes.items() if label}
-    colours, census = label_colours(card.classes, card.colours), ObjectCensus(frame, level0, slide.scanned, places)
+    colours = label_colours(card.classes, card.colours)
+    cleanup = card.cleanup_in_pixels(task.method.cleanup, frame.resolution(task.level0))
+    finder = ObjectFinder(cleanup, card.has_borders, planes.confidence, frame, task.level0, regions)
+    census, areas = ObjectCensus(frame, task.level0, slide.scanned, regions), Areas(frame, survey.tissue, regions)
+    mask = planes.labels.blank()
+    sorter = StripSorter(frame.box, mask.folder)
+    with ExitStack() as stack:
+        writes = [stack.enter_context(writer) for writer in _writers(task, slide, survey, names, colours, result)]
+        batches = in_batches(_final_strips(planes.labels, rows_done), cleanup.max_hole)
+        for found in stack.enter_context(closing(in_order(finder.objects_in, batches, _MAX_FINDERS))):
+            if len(found.labels):
+                objects = census.add(found)
+                for write in writes:
+                    write(objects)
+            for strip, runs in sorter.add(found.batch):
+                areas.add(strip, runs)
+                if runs.size:
+                    mask.write(strip, runs.pixels(strip))
+    if regions:
+        outline_files.write_regions(result / files.REGIONS_FILE, regions.members, slide.origin)
+    pyramid = mask.pyramid(are_labels=True)
+    _write_images(result, task, survey, planes, pyramid)
+    write_preview(
+        result / files.PREVIEW_FILE, slide, survey.tissue, pyramid, card.classes, colours, task.level0, regions
+    )
+    return _Extracted(*areas.measures(task.level0, names, census), appearance)
+
+
+def _final_strips(labels: TileStore, rows_done: Iterator[int]) -> Iterator[Strip]:
+    """Each strip as soon as it has been predicted."""
+    done: int | None = 0
+    for strip in strips_of(labels.box):
+        while done is not None and done < strip.bottom:
+            done = next(rows_done, None)
+        if done is None:
+            raise CancelledError("The prediction has failed.")
+        yield read_strip(labels, strip)
+
+
+def _writers(
+    task: SlideTask, slide: Slide, survey: Survey, names: dict[int, str], colours: dict[int, Colour], result: Path
+) -> list[AbstractContextManager[outline_files.Write]]:
     # An outline's stamp does not change with the optional files.
-    run = reuse_key(survey.key, method.cleanup)[:RUN_DIGITS]
+    run = reuse_key(survey.key, task.method.cleanup)[:RUN_DIGITS]
     editable = task.outputs.editable
-    writers = [
+    return [
         outline_files.geojson_writer(result / files.OUTLINES_FILE, names, colours, slide.origin, run, editable),
         outline_files.objects_writer(result / files.OBJECTS_FILE, names),
-        outline_files.detections_writer(result / files.DETECTIONS_FILE, frame),
+        outline_files.detections_writer(result / files.DETECTIONS_FILE),
         *([outline_files.asap_writer(result / files.ASAP_FILE, names, colours, run)] if task.outputs.asap else []),
     ]
-    # Pictures are mostly handled outside the interpreter, so they can use a second core while outlines are traced.
-    with ThreadPoolExecutor(1) as painter, ExitStack() as stack:
-        preview = painter.submit(
-            write_preview, result / files.PREVIEW_FILE, slide, tissue, pyramid, card.classes, colours, level0, regions
-        )
-        appearance = painter.submit(_appearance, slide, survey)
-        writes = [stack.enter_context(writer) for writer in writers]
-        for objects in census.objects(trace_objects(labels, planes.confidence, map_blocks)):
-            for write in writes:
-                write(objects)
-    preview.result()
-    whole, by_region = measure_areas(labels, frame, level0, tissue, regions, names, census)
-    seconds = {"output_seconds": time.perf_counter() - started, "tissue_seconds": tissue_seconds}
+
+
+def _summary(
+    task: SlideTask, slide: Slide, survey: Survey, prediction: Prediction, extracted: _Extracted, result: Path
+) -> SlideSummary:
+    method, card, frame = task.method, task.method.card, survey.frame
     return SlideSummary(
         slide=SlideFacts(
             **stamp_of(task.file),
@@ -136,7 +168,7 @@ def _extract(
             sha256=prediction.sha256,
             width=slide.box.width,
             height=slide.box.height,
-            mpp=level0,
+            mpp=task.level0,
             origin=slide.origin,
         ),
         model=ModelFacts(
@@ -149,15 +181,15 @@ def _extract(
         ),
         settings=task.settings,
         key=task.extraction_key,
-        mask=MaskFacts(width=frame.width, height=frame.height, mpp=resolution),
-        tissue_area_mm2=whole.tissue_area_mm2,
-        classes=whole.classes,
-        regions=by_region,
+        mask=MaskFacts(width=frame.width, height=frame.height, mpp=frame.resolution(task.level0)),
+        tissue_area_mm2=extracted.whole.tissue_area_mm2,
+        classes=extracted.whole.classes,
+        regions=extracted.by_region,
         warnings=survey.warnings,
         peak_probability=prediction.peak_probability,
-        appearance=appearance.result(),
+        appearance=extracted.appearance,
         fold_disagreement=prediction.fold_disagreement,
-        timings=prediction.timings.model_copy(update=seconds),
+        timings=prediction.timings,
         files=hashes_of_result(result),
     )
 
@@ -166,7 +198,7 @@ def _within_regions(plane: TileStore, survey: Survey, outside: int = 0) -> TileS
     """With the value `outside` for what was predicted only in order to see whole objects."""
     if survey.regions is None:
         return plane
-    inside = plane.blank(np.uint8)
+    inside = plane.blank()
     for block in plane.blocks():
         inside.write(block, np.where(survey.regions.within(survey.frame, block), plane.pixels(block), outside))
     return inside

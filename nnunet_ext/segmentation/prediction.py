@@ -72,22 +72,32 @@ def prediction_file(output: Path, content: str | None) -> Path:
     return output / PREDICTIONS / f"{content}.zip"
 
 
+def new_planes(task: SlideTask, frame: Frame, work: Path) -> Planes:
+    """The empty planes that a task needs, in its folder of work."""
+    probability_planes = len(task.method.card.class_outputs) if task.outputs.probabilities else 0
+    return Planes.inside(work, frame.box, probability_planes, task.outputs.disagreement)
+
+
 def predict(
-    task: SlideTask, slide: Slide, survey: Survey, backend: Callable[[], Backend], work: Path
-) -> tuple[Planes, Prediction]:
-    """Puts the slide's planes into `work`: those that were kept, if they still hold, or else new ones."""
+    task: SlideTask,
+    slide: Slide,
+    survey: Survey,
+    backend: Callable[[], Backend],
+    work: Path,
+    rows_done: Callable[[int], None],
+) -> Prediction:
+    """Fills the slide's planes in `work`: with those that were kept, if they still hold, or else by predicting."""
     method, outputs, card = task.method, task.outputs, task.method.card
-    probability_planes = len(card.class_outputs) if outputs.probabilities else 0
-    planes = Planes.inside(work, survey.frame.box, probability_planes, outputs.disagreement)
+    planes = new_planes(task, survey.frame, work)
     file = prediction_file(task.folder.parent, task.content)
     if kept := _unpacked(file, survey.key, task, work):
-        return planes, kept
+        return kept
 
     blender = Blender(card, backend(), method.mirror, keeps_folds=outputs.disagreement)
     thresholds = card.cleanup_in_pixels(method.cleanup, survey.frame.resolution(task.level0))
     windows = (method.overlap, task.block_size, method.as_nnunet)
     stream = SlideStream(slide, survey.frame, survey.tissue, blender, planes, work, *windows, thresholds, survey.where)
-    progress = stream.run(task.show_progress)
+    progress = stream.run(task.show_progress, rows_done)
     dissent = disagreement(progress.marked, progress.dissenting, progress.windows)
     prediction = Prediction(
         key=survey.key,
@@ -104,7 +114,7 @@ def predict(
         ),
     )
     _pack(file, prediction, planes, work)
-    return planes, prediction
+    return prediction
 
 
 def _pack(file: Path, prediction: Prediction, planes: Planes, work: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 import tifffile
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from PIL import Image
 
 from nnunet_ext.slides.geometry import Box, Resolution
@@ -31,7 +31,6 @@ class TiledPlane(ABC):
     """Reads compressed tiles, wherever they are kept. All is zero outside `box`."""
 
     box: Box
-    dtype: DTypeLike
 
     @abstractmethod
     def _has(self, tile: Box) -> bool:
@@ -44,11 +43,16 @@ class TiledPlane(ABC):
         """Whether a tile under `box` is not all zeros."""
         return bool(self._tiles_under(box))
 
-    def pixels(self, box: Box) -> NDArray[Any]:
+    def occupied(self, box: Box) -> Box:
+        """The part of `box` around the tiles that are not all zeros."""
+        tiles = self._tiles_under(box)
+        return Box.around(tiles).overlap(box) if tiles else Box(0, 0, 0, 0)
+
+    def pixels(self, box: Box) -> NDArray[np.uint8]:
         """The values in `box`."""
-        pixels = np.zeros((box.height, box.width), self.dtype)
+        pixels = np.zeros((box.height, box.width), np.uint8)
         for tile in self._tiles_under(box):
-            stored = np.empty((TILE, TILE), self.dtype)
+            stored = np.empty((TILE, TILE), np.uint8)
             imagecodecs.deflate_decode(self._compressed(tile), out=stored.data.cast("B"))
             shared = tile.overlap(box)
             pixels[shared.within(box)] = stored[shared.within(tile)]
@@ -70,20 +74,19 @@ class TileStore(TiledPlane):
 
     folder: Path
     box: Box
-    dtype: DTypeLike = np.uint8
 
     def _file(self, tile: Box) -> Path:
         return self.folder / f"{tile.top // TILE}_{tile.left // TILE}"
 
-    def write(self, block: Box, pixels: NDArray[Any]) -> None:
+    def write(self, block: Box, pixels: NDArray[np.uint8]) -> None:
         """Writes the pixels of `block`, which starts on a tile's corner."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for tile in block.tiles(TILE):
             part = pixels[tile.within(block)]
             if part.any():
-                padded = np.zeros((TILE, TILE), self.dtype)
+                padded = np.zeros((TILE, TILE), np.uint8)
                 padded[: tile.height, : tile.width] = part
-                self._file(tile).write_bytes(imagecodecs.zlibng_encode(padded.tobytes(), level=_LEVEL))
+                self._file(tile).write_bytes(imagecodecs.zlibng_encode(padded, level=_LEVEL))
             else:
                 self._file(tile).unlink(missing_ok=True)
 
@@ -93,9 +96,9 @@ class TileStore(TiledPlane):
     def _compressed(self, tile: Box) -> bytes:
         return self._file(tile).read_bytes()
 
-    def blank(self, dtype: DTypeLike) -> "TileStore":
+    def blank(self) -> "TileStore":
         """A new plane of zeros beside this one, which goes when their common folder does."""
-        return TileStore(Path(tempfile.mkdtemp(dir=self.folder.parent)), self.box, dtype)
+        return TileStore(Path(tempfile.mkdtemp(dir=self.folder.parent)), self.box)
 
     def encoded(self) -> Iterator[bytes]:
         """Every tile, compressed, in the order of a TIFF."""
@@ -152,8 +155,6 @@ def write_ome_tiff(
 
 class StoredPlane(TiledPlane):
     """One level of one channel of a file from `write_ome_tiff`. It holds no file open, so threads can share it."""
-
-    dtype = np.uint8
 
     def __init__(self, path: Path, page: Any) -> None:
         self.path, self.box = path, Box(0, 0, page.shape[1], page.shape[0])

@@ -1,17 +1,17 @@
-"""The clean-up against plain loops over scipy's components, and in blocks against the same in memory."""
+"""The clean-up against plain loops over scipy's components, and in batches against the same in memory."""
 
 import numpy as np
 import pytest
 import torch
 from scipy import ndimage
 
+from nnunet_ext.objects.batches import Strip, in_batches
 from nnunet_ext.objects.borders import with_borders, without_borders
-from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup, clean_mask, clean_plane
+from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup, clean, clean_mask
+from nnunet_ext.objects.runs import Runs
 from nnunet_ext.objects.segmenter import Segmenter
 from nnunet_ext.objects.stored_logits import read_logits, write_logits
-from nnunet_ext.runtime.workers import in_processes
 from nnunet_ext.slides.geometry import Box, Resolution
-from nnunet_ext.slides.tile_store import TileStore
 
 EIGHT = np.ones((3, 3))
 
@@ -51,33 +51,64 @@ def test_specks_and_holes_are_those_of_a_plain_loop(seed):
     assert np.array_equal(clean_mask(mask, cleanup_of(*limits.values()), False), expected)
 
 
+def plainly_split(mask, classes, min_core):
+    """Every step of the growth looks at every pixel. Of several cores, below wins, then above, right and left."""
+    labels, cores = without_borders(mask, classes), np.zeros(mask.shape, int)
+    for label in range(1, classes + 1):
+        parts = ndimage.label(mask == label)[0]
+        is_core = (parts > 0) & (np.bincount(parts.ravel())[parts] >= min_core)
+        cores[is_core] = parts[is_core] + label * mask.size
+    labels, cores = np.pad(labels, 1), np.pad(cores, 1)
+    while True:
+        grown = cores.copy()
+        for step, axis in ((1, 1), (-1, 1), (1, 0), (-1, 0)):
+            beside = np.roll(cores, step, axis)
+            np.copyto(grown, beside, where=(labels > 0) & (cores == 0) & (beside > 0))
+        if np.array_equal(grown, cores):
+            break
+        cores = grown
+    labels = np.where(cores > 0, cores // mask.size, labels)
+    for shifts in ([(0, -1), (-1, 0)], [(-1, -1), (-1, 1)]):
+        touches = [(np.roll(cores, to, (0, 1)) != cores) & (np.roll(labels, to, (0, 1)) == labels) for to in shifts]
+        labels[np.any(touches, axis=0)] = 255
+    return (labels * (labels != 255))[1:-1, 1:-1]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_split_is_that_of_a_plain_loop(seed):
+    mask = patchwork(seed, (50, 60), 5, seed % 3)
+    expected = plainly_split(mask, 2, 3 * (seed % 2))
+    for label in (1, 2):
+        parts = ndimage.label(expected == label)[0]
+        expected[(parts > 0) & (np.bincount(parts.ravel())[parts] < 6 * (seed % 2))] = 0
+    assert np.array_equal(clean_mask(mask, cleanup_of(*[(6 * (seed % 2), 0)] * 2), True), expected)
+
+
 @pytest.mark.parametrize("has_borders", [False, True])
-def test_blocks_give_the_same_as_the_whole(tmp_path, has_borders):
-    mask = np.zeros((1100, 2200), np.uint8)
-    mask[940:, 900:1150] = patchwork(1, (160, 250), 5 if has_borders else 3)
-    # A hairline and a hole that are large only when their blocks are taken together, and a ring open to glass.
-    mask[100, 1004:1044], mask[200:240, 1000:1050], mask[210:220, 1018:1030] = 1, 1, 0
-    mask[300:320, 2030:2048], mask[305:310, 2040:2048] = 1, 0
-    store, cleanup = TileStore(tmp_path / "labels", Box(0, 0, 2200, 1100)), cleanup_of((30, 100), (50, 20))
-    store.write(store.box, mask)
-    cleaned = clean_plane(store, cleanup, has_borders).pixels(store.box)
-    assert np.array_equal(cleaned, clean_mask(mask, cleanup, has_borders))
-    with in_processes([]) as each:
-        assert np.array_equal(cleaned, clean_plane(store, cleanup, has_borders, each).pixels(store.box))
-    assert cleaned[100].sum() == 40 and not cleaned[210:220, 1018:1030].any() and not cleaned[305:310, 2040:].any()
-    assert np.array_equal(store.pixels(store.box), mask)
-
-
 @pytest.mark.parametrize("seed", range(3))
-def test_cores_grow_through_long_borders_in_blocks_as_in_the_whole(tmp_path, seed):
-    """A maze of border lies where four blocks meet, so the few cores compete over hundreds of pixels."""
-    mask = np.zeros((1200, 1300), np.uint8)
-    mask[800:, 800:] = np.array([0, 3, 3, 4], np.uint8)[patchwork(seed, (400, 500), 4)]
-    for number, (top, left) in enumerate(np.random.default_rng(seed).integers(800, 1190, (5, 2))):
-        mask[top : top + 8, left : left + 8] = 1 + number % 2
-    store, cleanup = TileStore(tmp_path / "labels", Box(0, 0, 1300, 1200)), cleanup_of((0, 0), (0, 0))
-    store.write(store.box, mask)
-    assert np.array_equal(clean_plane(store, cleanup, True).pixels(store.box), clean_mask(mask, cleanup, True))
+def test_batches_give_the_same_as_the_whole(seed, has_borders):
+    """Noise has so many runs that a batch ends every few rows, within objects, holes and the islands in those."""
+    shape, cleanup = (90, 30_000), cleanup_of((4, 60), (9, 12))
+    mask = np.array([0, 0, 1, 1, 2, 3, 4][: 7 if has_borders else 5], np.uint8)
+    mask = mask[patchwork(seed, shape, len(mask), 0.8)] * (patchwork(seed + 9, shape, 2, 5) == 1)
+    strips = (Strip(Runs.of(mask[top : top + 3], top=top), top + 3) for top in range(0, shape[0], 3))
+    batches = list(in_batches(strips, cleanup.max_hole))
+    assert len(batches) > 3
+    cleaned = [clean(batch.runs, cleanup, has_borders).pixels(Box(0, 0, shape[1], shape[0])) for batch in batches]
+    assert np.array_equal(sum(cleaned), clean_mask(mask, cleanup, has_borders))
+    for batch, later in zip(batches, cleaned[1:], strict=False):
+        assert not later[: batch.settled].any()
+
+
+def test_an_island_waits_for_the_ring_around_it():
+    mask = np.zeros((12, 140_020), np.uint8)
+    # Enough runs in every row to end a batch there.
+    mask[::2, 20::2] = 2
+    mask[1:11, 1:8], mask[2:10, 2:7], mask[3:5, 4:6] = 1, 0, 1
+    cleanup = cleanup_of((0, 36), (0, 0))
+    batches = in_batches((Strip(Runs.of(mask[y : y + 1], top=y), y + 1) for y in range(12)), cleanup.max_hole)
+    cleaned = sum(clean(batch.runs, cleanup, False).pixels(Box(0, 0, 140_020, 12)) for batch in batches)
+    assert (cleaned[1:11, 1:8] == 1).all()
 
 
 @pytest.mark.parametrize("library", [np, torch])
