@@ -1,8 +1,9 @@
-"""How many of a whole slide's lesions were found, and how many predicted objects are none."""
+"""How many of a whole slide's objects were found, and how many predicted objects are false."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnunet_ext.objects.batches import Strip, in_batches, strips_of
 from nnunet_ext.objects.runs import Runs
@@ -10,13 +11,21 @@ from nnunet_ext.slides.geometry import Box
 from nnunet_ext.slides.tile_store import TiledPlane
 
 
-class LesionCounts(NamedTuple):
-    lesions: int
+class ObjectCounts(NamedTuple):
+    """A slide's annotated objects, those of them that were found, and the predicted objects that are false."""
+
+    annotated: int
     found: int
     false_positives: int
 
 
-def count_lesions(reference: TiledPlane, prediction: TiledPlane, ignored: int) -> LesionCounts:
+def count_objects(reference: TiledPlane, prediction: TiledPlane, ignored: int) -> ObjectCounts:
+    """Counts a slide's objects, which are the connected areas of one class, batch by batch.
+
+    An annotated object is found if a pixel of it gets its class. A predicted one is false if it has no such pixel, and
+    at least half of it lies in what is scored.
+    """
+
     def both(strip: Box) -> Strip:
         truth, predicted = reference.pixels(strip), prediction.pixels(strip)
         # What is not scored matters only under a prediction.
@@ -33,10 +42,10 @@ def count_lesions(reference: TiledPlane, prediction: TiledPlane, ignored: int) -
         is_scored = 2 * _pixels_under(objects, unscored) <= _pixels_under(objects, objects)
         is_found, is_right = (_pixels_under(side, hits) > 0 for side in (annotated, objects))
         counts += len(is_found), is_found.sum(), (is_scored & ~is_right).sum()
-    return LesionCounts(*counts.tolist())
+    return ObjectCounts(*counts.tolist())
 
 
-def _pixels_under(runs: Runs, other: Runs) -> np.ndarray:
+def _pixels_under(runs: Runs, other: Runs) -> NDArray[Any]:
     """For each object in `runs`, how many of its pixels `other` has too."""
     objects = runs.objects()
     own, theirs = runs.overlaps(other)

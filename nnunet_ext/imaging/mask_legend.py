@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.imaging.images import Pixels
-from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME, MAX_CLASSES
-from nnunet_ext.imaging.mask_backgrounds import doubt_about_background
+from nnunet_ext.imaging.label_names import BACKGROUND_NAME, IGNORE_NAME
+from nnunet_ext.imaging.mask_objects import doubt_about_background
 from nnunet_ext.imaging.mask_survey import MaskSurvey
 from nnunet_ext.imaging.mask_values import COLOUR, SMEARED_FROM, is_colour, parse_value, shown_values, spell_value
 
@@ -37,7 +37,7 @@ class Legend:
     shares_values: bool = False
 
     def for_file(self, path: Path) -> "Legend":
-        """Without what concerns only other masks."""
+        """The legend without what concerns only other masks."""
         return replace(self, cuts={file: cut for file, cut in self.cuts.items() if file == str(path)})
 
     def values(self, path: Path, pixels: Pixels, palette: Pixels | None) -> NDArray[Any]:
@@ -47,10 +47,12 @@ class Legend:
         return values if cut is None else (values > cut).astype(np.uint8)
 
     def names_in(self, path: Path, mask: MaskSurvey) -> set[str]:
+        """The names of all that one mask holds."""
         values = {0, 1} if str(path) in self.cuts else _values_of(mask, self.by_index)
         return {name for value in values if (name := self.names.get(value, self.others))}
 
     def numbered(self, values: NDArray[Any], number_of: Mapping[str, int]) -> NDArray[np.uint8]:
+        """Turns `values` into labels, by the number of each name."""
         numbers = np.full(values.shape, number_of[self.others] if self.others else 0, np.uint8)
         for value, name in self.names.items():
             numbers[values == value] = number_of[name]
@@ -59,28 +61,52 @@ class Legend:
 
 @dataclass(frozen=True)
 class FittedLegend:
-    """`problems` are the masks that the legend cannot read, and `warnings` say what it decided."""
+    """A cohort's legend, with the masks that it cannot read and warnings of what it decided."""
 
     legend: Legend
     problems: list[FileError]
     warnings: list[str]
 
 
-def parse_labels(options: Sequence[str]) -> dict[int, str]:
-    """The class name of each value, from texts such as `tumour=1,stroma=#00ff00`."""
+def split_labels(options: Sequence[str], mask_options: Sequence[str]) -> tuple[list[str], dict[int, str]]:
+    """Separates the `--label` texts that give a label, such as `Tumor=1`, from the names of mask values.
+
+    A value is named as in `--label 1=tumour` or, in `mask_options`, as in `--labels tumour=1,stroma=#00ff00`.
+    """
+    naming = {option: pair for option in options if (pair := _value_and_name(option))}
+    # Unless some value has a class, 255=ignore leaves the other values their own numbers, as `ClassMap` reads it.
+    if all(name in NOT_CLASSES for _, name in naming.values()):
+        naming = {}
+    others = [option for option in options if option not in naming]
+    for option in others:
+        text = option.rpartition("=")[0].strip()
+        if any(value == parse_value(text) for value, _ in naming.values()):
+            raise UserError(f"--label gives '{text}' two values. Keep one.")
+    items = [item for option in mask_options for item in re.split(r",(?=[^,]*=)", option)]
     names: dict[int, str] = {}
     spellings = {BACKGROUND_NAME: BACKGROUND_NAME, IGNORE_NAME: IGNORE_NAME}
-    for item in (part for option in options for part in re.split(r",(?=[^,]*=)", option)):
-        name, _, text = (part.strip() for part in item.rpartition("="))
-        value = parse_value(text)
-        if not name or value is None:
-            raise UserError(
-                f"--labels {item}: write NAME=VALUE, with a grey level (2) or a colour (#ff0000 or 255,0,0)."
-            )
-        name = spellings.setdefault(name.casefold(), name)
+    for value, given in [*map(_parse_mask_option, items), *naming.values()]:
+        name = spellings.setdefault(given.casefold(), given)
         if names.setdefault(value, name) != name:
-            raise UserError(f"--labels gives {text} to both {names[value]} and {name}. Keep one.")
-    return names
+            raise UserError(f"The value {spell_value(value)} is given to both {names[value]} and {name}. Keep one.")
+    return others, names
+
+
+def _value_and_name(option: str) -> tuple[int, str] | None:
+    """None unless `option` is like `255=tumour` or `#ff0000=ignore`."""
+    text, _, name = (part.strip() for part in option.rpartition("="))
+    value = parse_value(text)
+    if value is None or parse_value(name) is not None or not any(map(str.isalpha, name)):
+        return None
+    return value, name.lower() if name.lower() in NOT_CLASSES else name
+
+
+def _parse_mask_option(item: str) -> tuple[int, str]:
+    name, _, text = (part.strip() for part in item.rpartition("="))
+    value = parse_value(text)
+    if not name or value is None:
+        raise UserError(f"--labels {item}: write NAME=VALUE, with a grey level (2) or a colour (#ff0000 or 255,0,0).")
+    return value, name
 
 
 def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], instances: bool = False) -> FittedLegend:
@@ -100,7 +126,7 @@ def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], ins
     is_binary = len(named) == 2 and len(classes) == 1 and max(named) in _PLAIN_FOREGROUND
     if not names or is_binary:
         foreground = _PLAIN_FOREGROUND if names else _binary_foreground(list(found.values()))
-        named |= dict.fromkeys(foreground, named[max(named)] if names else only_class)
+        named |= dict.fromkeys(foreground, named[max(named)] if names else FOREGROUND_NAME)
         cuts = _soft_cuts(surveys)
     if cuts:
         soft = some_of((path.name for path in cuts), 3)
@@ -109,7 +135,7 @@ def fit_legend(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str], ins
     problems = []
     for path, values in found.items():
         unnamed = values - named.keys()
-        mixes_conventions = len(values & _PLAIN_FOREGROUND - names.keys()) > 0 and len(values - {0}) > 1
+        mixes_conventions = bool(values & (_PLAIN_FOREGROUND - names.keys())) and len(values - {0}) > 1
         if path not in cuts and (unnamed or mixes_conventions):
             problems.append(FileError(path, _complaint(values, unnamed or values - {0})))
     return FittedLegend(
@@ -168,7 +194,7 @@ def _reads_indices(surveys: Mapping[Path, MaskSurvey], names: Mapping[int, str])
         shown = some_of(sorted(map(spell_value, colours)))
         raise UserError(
             f"The masks' palettes differ from file to file, so an index has no one meaning: they show {shown}. "
-            "Save them all alike, or name each colour, as in --labels tumour=#ff0000."
+            "Save them all alike, or name each colour, as in --label '#ff0000=tumour'."
         )
     return True
 
@@ -188,24 +214,14 @@ def _complaint(values: frozenset[int], unnamed: frozenset[int]) -> str:
     if len(unnamed) >= SMEARED_FROM:
         return (
             f"has {len(values)} different values ({listed}): smeared grey levels from JPEG or resizing, or one "
-            "value an object. Export the mask as PNG with one value a class, name each value with --labels, or give "
+            "value an object. Export the mask as PNG with one value a class, name each value with --label, or give "
             "--instances."
         )
-    return f"has values that mean nothing yet: {listed}. Name them, as in --labels tumour={spell_value(max(unnamed))}."
+    example = spell_value(max(unnamed))
+    return f"has values that mean nothing yet: {listed}. Name each, as in --label '{example}=tumour'."
 
 
 def classes_in_order(named: Mapping[int, str]) -> list[str]:
-    """By grey level, then colours in the order given."""
+    """The classes among the names, in the order of their labels: by grey level, then colours as they were given."""
     ordered = [named[value] for value in sorted(named, key=lambda value: COLOUR if is_colour(value) else value)]
     return [name for name in dict.fromkeys(ordered) if name not in NOT_CLASSES]
-
-
-def number_classes(named: Mapping[int, str], others: str | None = None) -> dict[str, int]:
-    """nnU-Net's `labels`, with the ignore label last."""
-    classes = [others] if others else classes_in_order(named)
-    if not 1 <= len(classes) <= MAX_CLASSES:
-        raise UserError(
-            f"--labels names {len(classes)} classes besides background and ignore. Name 1 to {MAX_CLASSES}."
-        )
-    names = [BACKGROUND_NAME, *classes, *([IGNORE_NAME] if IGNORE_NAME in named.values() else [])]
-    return {name: number for number, name in enumerate(names)}

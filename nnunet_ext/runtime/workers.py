@@ -10,11 +10,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
-from functools import partial
-from importlib import import_module
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import loky
 
@@ -23,73 +20,37 @@ from nnunet_ext.runtime import progress
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-_MAX_PROCESSES = 12
-# So that processes stay busy while the caller deals with a slow result.
-_JOBS_AHEAD_A_PROCESS = 3
-
-
-class Map(Protocol):
-    """Gives the result of each job in order, as `map` does."""
-
-    def __call__(self, work: Callable[[Job], Result], jobs: Iterable[Job], /) -> Iterator[Result]: ...
 
 
 class WorkerCrashed(UserError):
-    pass
+    """The outcome of a job whose process died."""
 
 
 def usable_cores() -> int:
-    """Those given to this process, which on a cluster are fewer than the machine's."""
+    """The number of cores given to this process, which on a cluster are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Not every site binds a job to its cores.
     return min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK") or cores))
 
 
-def in_order(
-    work: Callable[[Job], Result], jobs: Iterable[Job], most_threads: int = 8
-) -> Generator[Result, None, None]:
-    """Like `map`, in threads, and never more than a job a thread ahead. Closing it waits for those under way."""
-    count = min(usable_cores(), most_threads, len(jobs) if isinstance(jobs, Sized) else most_threads)
+def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], max_threads: int = 8) -> Generator[Result, None, None]:
+    """Maps in threads, in order, and never more than a job a thread ahead. Closing it waits for those under way."""
+    count = min(usable_cores(), max_threads, len(jobs) if isinstance(jobs, Sized) else max_threads)
     if count <= 1:
         yield from map(work, jobs)
         return
     with ThreadPoolExecutor(count) as threads:
-        yield from _results_in_order(threads, count, work, jobs)
-
-
-@contextmanager
-def in_processes(modules: Sequence[str]) -> Iterator[Map]:
-    """For work that holds the interpreter's lock. The processes start at once, and import `modules` while they wait."""
-    count = min(usable_cores(), _MAX_PROCESSES)
-    if count == 1:
-        yield in_order
-        return
-    # numpy's own threads would take every core in each of them.
-    with _new_processes(count, {"OMP_NUM_THREADS": "1"}) as processes:
-        for _ in range(count):
-            processes.submit(_import_all, modules)
-        yield partial(_results_in_order, processes, _JOBS_AHEAD_A_PROCESS * count)
-
-
-def _import_all(modules: Sequence[str]) -> None:
-    for name in modules:
-        import_module(name)
-
-
-def _results_in_order(
-    executor: Executor, ahead: int, work: Callable[[Job], Result], jobs: Iterable[Job]
-) -> Iterator[Result]:
-    started: deque[Future[Result]] = deque()
-    for job in jobs:
-        started.append(executor.submit(work, job))
-        if len(started) > ahead:
+        started: deque[Future[Result]] = deque()
+        for job in jobs:
+            started.append(threads.submit(work, job))
+            if len(started) > count:
+                yield started.popleft().result()
+        while started:
             yield started.popleft().result()
-    while started:
-        yield started.popleft().result()
 
 
 def do_all(results: Iterable[object]) -> None:
-    """For mapped work that gives nothing back. Its errors are raised here."""
+    """Runs mapped work that gives nothing back to its end. Its errors are raised here."""
     for _ in results:
         pass
 
@@ -104,19 +65,19 @@ def run_each(
 
     A single job runs in this process, unless `always_apart`.
     """
-    if len(jobs) <= (0 if always_apart else 1):
+    if not jobs or (len(jobs) == 1 and not always_apart):
         yield from ((job, result_or_error(work, job)) for job in jobs)
         return
     idle: queue.SimpleQueue[tuple[dict[str, str], Executor]] = queue.SimpleQueue()
     for environment in environments:
-        idle.put((environment, _new_worker(environment)))
+        idle.put((environment, new_worker(environment)))
 
     def run(job: Job) -> tuple[Job, Result | UserError]:
         environment, worker = idle.get()
         try:
             return job, worker.submit(result_or_error, work, job).result()
         except BrokenProcessPool:
-            worker = _new_worker(environment)
+            worker = new_worker(environment)
             return job, WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.")
         finally:
             idle.put((environment, worker))
@@ -132,6 +93,7 @@ def run_each(
 
 
 def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserError:
+    """Does one job, and returns its error in place of raising it. A full disk is raised, since it ends every job."""
     try:
         return work(job)
     except UserError as error:
@@ -146,14 +108,10 @@ def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserErr
         )
 
 
-def _new_worker(environment: dict[str, str]) -> Executor:
-    return _new_processes(1, environment)
-
-
-def _new_processes(count: int, environment: dict[str, str]) -> Executor:
+def new_worker(environment: dict[str, str]) -> Executor:
     """Unlike Python's own, loky's workers do not run the caller's script again, so that needs no `__main__` guard."""
     variables = {"PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore::FutureWarning"), **environment}
-    return loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),), env=variables)
+    return loky.ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),), env=variables)
 
 
 def _start_worker(parent: int) -> None:

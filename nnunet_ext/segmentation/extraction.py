@@ -33,7 +33,7 @@ from nnunet_ext.segmentation.summary import (
     read_summary,
     stamp_of,
 )
-from nnunet_ext.segmentation.tasks import SlideTask
+from nnunet_ext.segmentation.tasks import EXTRACTION, SlideTask
 from nnunet_ext.slides.annotations.stamps import RESEARCH_ONLY, RUN_DIGITS
 from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patches_of
 from nnunet_ext.slides.reader import Slide
@@ -147,7 +147,7 @@ def _writers(
     task: SlideTask, slide: Slide, survey: Survey, names: dict[int, str], colours: dict[int, Colour], result: Path
 ) -> list[AbstractContextManager[outline_files.Write]]:
     # An outline's stamp does not change with the optional files.
-    run = reuse_key(survey.key, task.method.cleanup)[:RUN_DIGITS]
+    run = reuse_key(EXTRACTION, survey.key, task.method.cleanup)[:RUN_DIGITS]
     editable = task.outputs.editable
     return [
         outline_files.geojson_writer(result / files.OUTLINES_FILE, names, colours, slide.origin, run, editable),

@@ -84,7 +84,7 @@ def test_many_small_objects_are_detections_and_still_read_back(cohort):
     kinds = {(each["classification"]["name"], each["objectType"]) for each in every}
     assert kinds == {("tumour", "detection"), ("stroma", "annotation")}
     assert (
-        len(SlideLabels(Labelling.drawn(read_outlines(file), ClassMap.parse(["tumour=1", "stroma=2"]))).lesions) == 121
+        len(SlideLabels(Labelling.drawn(read_outlines(file), ClassMap.parse(["tumour=1", "stroma=2"]))).objects) == 121
     )
 
 
@@ -94,8 +94,7 @@ def test_tables_depend_neither_on_the_block_size_nor_on_processes(cohort, worksp
     cohort.add("s", picture(boxes[:30], boxes[30:], (1200, 640)))
     write_geojson(cohort.drawn / "s.geojson", [("a", [(3, 5), (1190, 40), (700, 630)]), ("b", square(400, 300, 300))])
     tables = []
-    for size, least_for_processes in ((512, 2**40), (2048, 0)):
-        monkeypatch.setattr("nnunet_ext.segmentation.extraction._WORTH_PROCESSES", least_for_processes)
+    for size in (512, 2048):
         cohort.output = workspace.root / f"out{size}"
         cohort.segment("--block-size", size, "--regions", cohort.drawn)
         files = ("s/objects.csv", "s/outlines.geojson", "by_region.csv", "summary.csv")
