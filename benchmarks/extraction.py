@@ -49,7 +49,7 @@ def time_extraction(kind: str, slide: Path) -> float:
 
     streaming.SlideStream.run = predict  # type: ignore[method-assign,assignment]
     engine: Any = type("Engine", (), {"name": "nothing"})
-    Backend.for_model = lambda _, device, *__: Backend([engine], device, 8)  # type: ignore[method-assign,assignment,misc]
+    Backend.for_model = lambda _, device, *__: Backend([engine], device, 8)  # type: ignore[method-assign]
     area, output = KINDS[kind][2] / 4, tempfile.mkdtemp(dir=slide.parent)
     result = nnunet_ext.segment(slide, slide.with_name("model"), output, min_size=area, max_hole=area, device="cpu")
     assert not result.failures, result.failures

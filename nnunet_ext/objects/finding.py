@@ -88,7 +88,7 @@ class ObjectFinder:
             measure(exact, self._resolution),
             mean_probability=summed / np.maximum(pixels, 1),
             peak_probability=_PROBABILITY_OF_LEVEL[highest.astype(np.intp)],
-            peaks=np.column_stack([peaks % ROW, peaks // ROW]) + 0.5,
+            peaks=np.column_stack([peaks % ROW, peaks // ROW]).astype(np.float64) + 0.5,
         )
 
 

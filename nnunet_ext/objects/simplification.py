@@ -34,7 +34,7 @@ def _keep_corners(corners: Keys, rings: Keys, is_kept: Flags) -> None:
         size = len(own)
         if not own_is_kept.any():
             own_is_kept[own.argmin()] = True
-        start = first = own_is_kept.argmax()
+        start = first = int(own_is_kept.argmax())
         for last in range(start + 1, start + size + 1):
             if own_is_kept[last if last < size else last - size]:
                 # Two arcs between the same ends must not become one line, nor a whole ring a line or a point.

@@ -29,9 +29,15 @@ class Outlines(NamedTuple):
         return Outlines(self.corners[is_kept], self.is_node[is_kept], kept_before[self.rings], self.objects)
 
     def closed(self) -> tuple[NDArray[np.float64], Keys]:
-        """The (x, y) of the corners with each ring's first one again at its end, and where each ring then begins."""
-        y, x = np.divmod(np.insert(self.corners, self.rings[1:], self.corners[self.rings[:-1]]), ROW)
-        return np.column_stack([x, y]).astype(np.float64), self.rings + np.arange(len(self.rings))
+        """The (x, y) of the corners with each ring's first one again at its end, and where each ring then begins.
+
+        These run against the clock. People's rectangles run with it, and so are not taken for copies of a model's.
+        """
+        corners = np.insert(self.corners, self.rings[1:], self.corners[self.rings[:-1]])
+        rings = self.rings + np.arange(len(self.rings))
+        backwards = np.repeat(rings[:-1] + rings[1:] - 1, np.diff(rings)) - np.arange(len(corners))
+        y, x = np.divmod(corners[backwards], ROW)
+        return np.column_stack([x, y]).astype(np.float64), rings
 
     def bounds(self) -> Keys:
         """Each object's left, top, right and bottom."""
@@ -42,7 +48,7 @@ class Outlines(NamedTuple):
     def areas(self) -> NDArray[np.float64]:
         """The area within each object's rings, in pixels."""
         points, rings = self.closed()
-        strips = (points[:-1, 0] + points[1:, 0]) / 2 * np.diff(points[:, 1])
+        strips = -(points[:-1, 0] + points[1:, 0]) / 2 * np.diff(points[:, 1])
         # No edge leads from one ring to the next.
         strips[rings[1:-1] - 1] = 0
         return np.add.reduceat(strips, rings[self.objects[:-1]])

@@ -86,7 +86,7 @@ class TileStore(TiledPlane):
             if part.any():
                 padded = np.zeros((TILE, TILE), np.uint8)
                 padded[: tile.height, : tile.width] = part
-                self._file(tile).write_bytes(imagecodecs.zlibng_encode(padded, level=_LEVEL))
+                self._file(tile).write_bytes(imagecodecs.zlibng_encode(padded.tobytes(), level=_LEVEL))
             else:
                 self._file(tile).unlink(missing_ok=True)
 
