@@ -19,7 +19,7 @@ from nnunet_ext.storage.files import digest_of, reuse_key
 from nnunet_ext.storage.work import locked
 
 # Raise a stage's number when it gives another result from the same input. A new release alone redoes nothing.
-_PREDICTION, _EXTRACTION = 1, 1
+_PREDICTION, EXTRACTION = 1, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,7 @@ class SlideTask:
         drawn = source and source.slide.annotation
         regions = source and drawn and (digest_of([drawn]), source.origin, source.objects)
         looks = (card.has_borders, card.colours)
-        return reuse_key(_EXTRACTION, self.prediction_key(None), self.settings, looks, regions)
+        return reuse_key(EXTRACTION, self.prediction_key(None), self.settings, looks, regions)
 
     def is_done_by(self, summary: SlideSummary) -> bool:
         """Whether that result is what extracting would give."""
