@@ -110,10 +110,7 @@ def _listed(patients: Mapping[str, str]) -> str:
 
 
 def _matches(files: Iterable[str], pattern: str) -> dict[str, str]:
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise UserError(f"--patient-pattern {pattern} is no regular expression: {error}.") from error
+    expression = re.compile(pattern)
     group = expression.groupindex.get("patient", min(expression.groups, 1))
     return {name: found[group] for name in files if (found := expression.search(name)) and found[group]}
 

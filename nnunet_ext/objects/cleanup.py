@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from nnunet_ext.errors import UserError, some_of
+from nnunet_ext.errors import OptionError, some_of
 from nnunet_ext.objects.borders import Mask
 from nnunet_ext.objects.runs import VAST, Runs
 from nnunet_ext.objects.splitting import GAP, split_at_borders
@@ -57,16 +57,15 @@ class Cleanup(BaseModel):
         for key in ClassCleanup.model_fields:
             for text in sorted(getattr(overrides, key), key=lambda text: "=" in text):
                 name, _, value = text.rpartition("=")
-                typed = f"--{key.replace('_', '-')} {text}"
                 chosen = [each for each in classes if not name or class_key(each) == class_key(name)]
                 if not chosen:
-                    raise UserError(f"{typed}: the model has no such class. Choose from: {some_of(classes)}.")
+                    raise _refusal(key, text, f"the model has no such class. Choose from: {some_of(classes)}")
                 try:
                     for each in chosen:
                         classes[each] = ClassCleanup.model_validate(classes[each].model_dump() | {key: value.strip()})
                 except ValidationError as error:
                     wanted = _A_PROBABILITY if key == "threshold" else _AN_AREA
-                    raise UserError(f"{typed}: give {wanted}, alone or after CLASS=.") from error
+                    raise _refusal(key, text, f"give {wanted}, alone or after CLASS=") from error
         return Cleanup(unit=self.unit, classes=classes)
 
     @classmethod
@@ -109,6 +108,10 @@ class Cleanup(BaseModel):
         """What the thresholds take off each output's logit. A border has the threshold of its class."""
         by_class = [math.log(each.threshold / (1 - each.threshold)) for each in self.classes.values()]
         return [by_class[(label - 1) % len(by_class)] if label else 0 for label in output_labels]
+
+
+def _refusal(key: str, text: str, problem: str) -> OptionError:
+    return OptionError(f"{key} {text}: {problem}.", f"--{key.replace('_', '-')} {text}: {problem}.")
 
 
 def clean(runs: Runs, cleanup: Cleanup, has_borders: bool) -> Runs:

@@ -48,6 +48,14 @@ class Declaration:
         return self.option.flags or (f"--{self.keyword.replace('_', '-')}",)
 
 
+def _plain(value: Any) -> Any:
+    """Python's own types for a pandas Series with names, and for one number of numpy's."""
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    has_names = hasattr(value, "to_dict") and any(isinstance(name, str) for name in value.index)
+    return value.to_dict() if has_names else value
+
+
 class Options(BaseModel):
     """The options of a command, or a group of them that commands take on by inheriting from it.
 
@@ -55,14 +63,19 @@ class Options(BaseModel):
     """
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
     )
     heading: ClassVar[str] = "Options"
     positional: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, /, **values: Any) -> None:
         try:
-            super().__init__(**{name: value for name, value in values.items() if value is not None})
+            super().__init__(**{name: _plain(value) for name, value in values.items() if value is not None})
         except ValidationError as error:
             raise self._worded(error.errors()[0], values) from None
         except UserError as error:

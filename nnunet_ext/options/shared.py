@@ -13,6 +13,7 @@ from nnunet_ext.options.values import (
     NumbersByClass,
     Pairs,
     PatientTable,
+    Pattern,
     RecipeKeys,
     Texts,
 )
@@ -33,7 +34,7 @@ FoldsToTrain = Annotated[FoldNumbers, _FOLDS]
 Exact = Annotated[bool, Option("Compute in torch with fp32, which is slower.")]
 Workers = Annotated[int | None, Field(ge=1), Option("Slides at a time. The default suits the machine.")]
 Groups = Annotated[PatientTable, Option("A table with the columns slide, or image, and patient.", "CSV")]
-PatientPattern = Annotated[str | None, Option(r"Finds the patient in a file's name, as in '^(P\d+)_'.", "REGEX")]
+PatientPattern = Annotated[Pattern, Option(r"Finds the patient in a file's name, as in '^(P\d+)_'.", "REGEX")]
 Labels = Annotated[
     Pairs,
     Option(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
@@ -25,11 +26,12 @@ def as_path(value: PathLike) -> Path:
     """A path, with ~ for the home folder."""
     if not isinstance(value, str | os.PathLike):
         raise ValueError("it should be a path")
-    return Path(value).expanduser()
+    # Unlike pathlib's, this leaves a name such as ~old.tif as it is.
+    return Path(os.path.expanduser(value))  # noqa: PTH111
 
 
 def _as_paths(value: PathLike | Iterable[PathLike]) -> tuple[Path, ...]:
-    return tuple(map(as_path, _as_list(value)))
+    return () if isinstance(value, str) and not value else tuple(map(as_path, _as_list(value)))
 
 
 def _as_text(value: PathLike) -> str:
@@ -63,7 +65,11 @@ def _as_settings(value: GivenPairs) -> tuple[str, ...]:
 
 def _as_json(value: Any) -> Any:
     """For a path, or one of numpy's numbers."""
-    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"a recipe has no values such as {value!r}")
+    return value.tolist()
 
 
 def _as_patient_table(value: PathLike | Mapping[str, str]) -> Path | dict[str, str]:
@@ -86,6 +92,13 @@ def _as_fold_numbers(value: int | str | Iterable[int | str]) -> tuple[int, ...]:
     return tuple(map(int, names))
 
 
+def _as_pattern(value: str) -> str:
+    try:
+        return re.compile(value).pattern
+    except (re.error, TypeError) as error:
+        raise ValueError(f"it is no regular expression: {error}") from error
+
+
 def _lowered(value: str) -> str:
     return value.lower() if isinstance(value, str) else value
 
@@ -102,6 +115,7 @@ Pairs = Annotated[tuple[str, ...], BeforeValidator(_as_pairs)]
 NumbersByClass = Annotated[tuple[str, ...], BeforeValidator(_as_numbers_by_class)]
 RecipeKeys = Annotated[tuple[str, ...], BeforeValidator(_as_settings)]
 PatientTable = Annotated[Path | dict[str, str] | None, BeforeValidator(_as_patient_table)]
+Pattern = Annotated[str | None, BeforeValidator(_as_pattern)]
 # Numbers, and nnU-Net's "all". No fold at all means every one.
 FoldNames = Annotated[tuple[str, ...], BeforeValidator(_as_fold_names)]
 FoldNumbers = Annotated[tuple[int, ...], BeforeValidator(_as_fold_numbers)]

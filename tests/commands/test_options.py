@@ -5,6 +5,7 @@ import pickle
 from typing import Annotated
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from pydantic import Field
@@ -45,6 +46,12 @@ def test_one_declaration_gives_a_flag_a_keyword_their_help_and_their_check():
     [
         ({"batch_size": -1}, ["--batch-size", "-1"], "batch_size=-1: it should be greater", "--batch-size -1: it"),
         ({"overlap": float("nan")}, ["--overlap", "nan"], "overlap=nan: it should be a finite", "--overlap nan: it"),
+        (
+            {"patient_pattern": "("},
+            ["--patient-pattern", "("],
+            "patient_pattern='(': it is no",
+            "--patient-pattern (: it",
+        ),
         ({"folds": "a"}, ["-f", "a"], "folds='a': write fold numbers", "--folds a: write fold numbers"),
         ({"forget": "all"}, ["--forget", "all"], "forget='all': it should be 'patients'", "--forget all: it should"),
         ({"slide_mpp": 250}, ["--slide-mpp", "250"], "slide_mpp 250 is no plausible", "--slide-mpp 250 is no"),
@@ -94,3 +101,11 @@ def test_functions_keep_their_positional_parameters_and_can_be_sent_to_workers()
         parameters = inspect.signature(function).parameters.values()
         assert [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == positional.split()
         assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_pandas_and_numpy_values_mean_what_they_say():
+    by_class, names = pd.Series({"tumor": 500, "stroma": 5}), pd.Series(["a", "b"])
+    options = SegmentOptions(model="m", output="o", min_size=by_class, max_hole=np.array(7.0), remove=names, slides="")
+    assert (options.min_size, options.max_hole) == (("tumor=500", "stroma=5"), ("7.0",))
+    assert (options.remove, options.slides) == (("a", "b"), ())
+    assert nnunet_ext.Slurm(memory=32000).memory == "32000"

@@ -50,4 +50,4 @@ def test_real_outlines_give_the_lesions_of_the_challenges_method(real_data, name
     distances = ndimage.distance_transform_edt(truth.rasterize(level5, level5.box) != 1)
     parts = measure.regionprops(measure.label(ndimage.binary_fill_holes(distances < 75 / (0.243 * 64)), connectivity=2))
     expected = sum(part.axis_major_length >= 275 / (0.243 * 32) for part in parts)
-    assert len(match_detections(NOTHING, truth, Box(0, 0, 32 * right, 32 * bottom)).objects) == expected > 0
+    assert len(match_detections(NOTHING, truth, Box(0, 0, 32 * right, 32 * bottom)).lesions) == expected > 0
