@@ -3,24 +3,26 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnunet_ext.datasets.raw import Reference
-from nnunet_ext.errors import UserError
+from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.evaluation.objects import Instances, Overlaps
-from nnunet_ext.evaluation.overlap import Floats, count_pixels, dice, ratio
+from nnunet_ext.evaluation.overlap import Floats, dice, ratio
 from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.evaluation.summary import pooled_by
 from nnunet_ext.imaging.images import resized_labels
 from nnunet_ext.imaging.mask_values import read_instances
 from nnunet_ext.objects import sizes
 from nnunet_ext.objects.borders import Mask
-from nnunet_ext.objects.cleanup import SPECK_PIXELS, ClassCleanup, Cleanup
+from nnunet_ext.objects.cleanup import SPECK_PIXELS, ClassCleanup, Cleanup, clean
+from nnunet_ext.objects.runs import Runs
 from nnunet_ext.runtime.progress import track
-from nnunet_ext.runtime.workers import run_each, usable_cores
+from nnunet_ext.runtime.workers import in_order, run_each, usable_cores
 from nnunet_ext.slides.geometry import Resolution
 
 # Of values that help equally the first is kept, so the mildest come first.
@@ -67,7 +69,7 @@ class CleanupChooser:
         cases = [replace(case, resolution=case.resolution or resolution) for case in cases]
         self.names = rules.class_names[1:]
         self.patient_of = {case.name: case.patient for case in cases}
-        self.annotated = {case.name: self._annotated_in(case) for case in sizes.surveyed(cases)}
+        self.annotated = dict(in_order(lambda case: (case.name, self._annotated_in(case)), sizes.surveyed(cases)))
         tried = self._sample([case for case in cases if case.name in predictions], predictions)
         self.trials = self._trials(with_thresholds=all(each.logits for each in predictions.values()))
         self.counts = self._try(tried, predictions)
@@ -189,24 +191,51 @@ def _count_each(
     rules: Rules, cleanups: Sequence[Cleanup], cases: Sequence[tuple[Reference, Prediction]]
 ) -> dict[str, Floats]:
     """By case, (cleanups, classes, 6): weighted pixel counts, matches and objects of both masks; annotated objects."""
-    classes, counts = len(rules.class_names) - 1, {}
+    counts = {}
     for case, prediction in cases:
-        truth = rules.read_reference(case.labels)
-        objects = _objects_in(case, truth, classes)
+        truth = _Truth(case, rules)
+        by_thresholds: dict[tuple[float, ...], Runs] = {}
         rows = []
-        for cleanup in cleanups:
-            mask = rules.read_prediction(case, replace(prediction, cleanup=cleanup.in_pixels(case.resolution)))
-            rows.append(_count(truth, objects, mask, classes) * [*[case.weight] * 5, 1])
+        for cleanup in (each.in_pixels(case.resolution) for each in cleanups):
+            thresholds = tuple(each.threshold for each in cleanup.classes.values())
+            if thresholds not in by_thresholds:
+                labels = rules.read_labels(case, replace(prediction, cleanup=cleanup))
+                if labels.shape != truth.shape:
+                    raise FileError(Path(prediction.mask), f"is not of the size of {case.labels}. Predict it again.")
+                by_thresholds[thresholds] = Runs.of(labels)
+            predicted = clean(by_thresholds[thresholds], cleanup, prediction.has_borders)
+            rows.append(truth.count(predicted) * [*[case.weight] * 5, 1])
         counts[case.name] = np.array(rows)
     return counts
 
 
-def _count(truth: Mask, objects: Instances, mask: Mask, classes: int) -> Floats:
-    is_ignored = truth > classes
-    pixels = count_pixels(truth, np.where(is_ignored, truth, mask), classes + 1)[1:]
-    predicted = sizes.connected_areas(mask * ~is_ignored)
-    overlaps = Overlaps.between(objects, predicted)
-    own, others = sizes.labels_by_number(objects, truth)[1:], sizes.labels_by_number(predicted, mask)[1:]
-    matches = own[overlaps.own][overlaps.are_matches & (own[overlaps.own] == others[overlaps.others])]
-    matched, annotated, found = (np.bincount(each, minlength=classes + 2)[1:-1] for each in (matches, own, others))
-    return np.column_stack([pixels, matched, annotated + found, annotated]).astype(float)
+class _Truth:
+    """One case's annotation as runs, against which each trial is counted."""
+
+    def __init__(self, case: Reference, rules: Rules) -> None:
+        self._classes = len(rules.class_names) - 1
+        mask = rules.read_reference(case.labels)
+        objects = _objects_in(case, mask, self._classes)
+        self.shape = mask.shape
+        self._labels, self._scored, self._objects = map(Runs.of, (mask, mask <= self._classes, objects))
+        self._label_of_object = sizes.labels_by_number(objects, mask)[1:]
+
+    def count(self, predicted: Runs) -> Floats:
+        """By class: hits, false pixels and missed pixels; matches, objects of both masks, and annotated objects."""
+        predicted = predicted.within(self._scored)
+        own, theirs = self._labels.overlaps(predicted)
+        agree = self._labels.values[own] == predicted.values[theirs]
+        both = self._labels.shared(predicted, own[agree], theirs[agree])
+        hits, guessed, true = (self._by_class(each.values, each.lengths) for each in (both, predicted, self._labels))
+
+        numbers = predicted.objects()
+        labels = np.zeros(numbers.max(initial=-1) + 1, np.int32)
+        labels[numbers] = predicted.values
+        overlaps = Overlaps.between(self._objects, predicted.valued(numbers + 1))
+        paired = self._label_of_object[overlaps.own]
+        matches = paired[overlaps.are_matches & (paired == labels[overlaps.others])]
+        matched, annotated, found = map(self._by_class, (matches, self._label_of_object, labels))
+        return np.column_stack([hits, guessed - hits, true - hits, matched, annotated + found, annotated]).astype(float)
+
+    def _by_class(self, labels: NDArray[Any], weights: NDArray[Any] | None = None) -> NDArray[Any]:
+        return np.bincount(labels, weights, self._classes + 2)[1:-1]

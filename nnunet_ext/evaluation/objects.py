@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage, sparse
-from skimage.segmentation import relabel_sequential
 
 from nnunet_ext.imaging.images import resized_labels
+from nnunet_ext.objects.runs import ROW, Keys, Runs, compiled
 from nnunet_ext.objects.sizes import connected_areas
 
 Instances = NDArray[Any]
@@ -71,15 +70,14 @@ class Overlaps:
     other_areas: NDArray[np.int64]
 
     @classmethod
-    def between(cls, own: Instances, others: Instances) -> "Overlaps":
-        """Finds the pairs of two instance masks. Both are numbered from 1 without gaps."""
-        areas = [np.bincount(each.ravel())[1:] for each in (own, others)]
-        both = (own > 0) & (others > 0)
-        ones = np.ones(np.count_nonzero(both), np.int64)
-        pairs = sparse.csr_array(
-            (ones, (own[both] - 1, others[both] - 1)), (len(areas[0]) + 1, len(areas[1]) + 1)
-        ).tocoo()
-        return cls(pairs.row, pairs.col, pairs.data, *areas)
+    def between(cls, own: Runs, others: Runs) -> "Overlaps":
+        """Finds the pairs of two masks, whose runs have the number of their object, from 1, as their value."""
+        areas = [each.areas(each.values - 1).astype(np.int64) for each in (own, others)]
+        first, second = own.overlaps(others)
+        keys = (own.values[first].astype(np.int64) - 1) * ROW + others.values[second] - 1
+        pairs, pair_of = np.unique(keys, return_inverse=True)
+        shared = np.bincount(pair_of, own.shared(others, first, second).lengths).astype(np.int64)
+        return cls(pairs // ROW, pairs % ROW, shared, *areas)
 
     def swapped(self) -> "Overlaps":
         """The same pairs, seen from the other mask."""
@@ -126,11 +124,10 @@ def compare_objects(reference: Instances, predicted: Instances) -> ObjectSums:
     """The sums of one image, from its two instance masks."""
     if not reference.any() and not predicted.any():
         return ObjectSums()
-    reference, predicted = (relabel_sequential(each.astype(np.int64))[0] for each in (reference, predicted))
-    overlaps = Overlaps.between(reference, predicted)
+    truth, guess = _Objects(reference), _Objects(predicted)
+    overlaps = Overlaps.between(truth.runs, guess.runs)
     most = overlaps.swapped().best_pairs(overlaps.shared)
     covers_half = 2 * overlaps.shared[most] >= overlaps.own_areas[overlaps.own[most]]
-    truth, guess = _Objects(reference), _Objects(predicted)
     return ObjectSums(
         hits=len(np.unique(overlaps.own[most][covers_half])),
         reference=_side(truth, guess, overlaps),
@@ -142,12 +139,20 @@ def compare_objects(reference: Instances, predicted: Instances) -> ObjectSums:
 
 
 class _Objects:
+    """An instance mask as runs, with its objects numbered from 1 without gaps, and the runs and box of each."""
+
     def __init__(self, instances: Instances) -> None:
-        self.instances = instances
-        spans = ndimage.find_objects(instances)
-        self.boxes = np.array(
-            [(rows.start, columns.start, rows.stop, columns.stop) for rows, columns in spans]
-        ).reshape(-1, 4)
+        self.shape = instances.shape
+        runs = Runs.of(instances)
+        rows, lefts = np.divmod(runs.starts, ROW)
+        numbers = np.unique(instances[rows, lefts], return_inverse=True)[1]
+        self.runs = runs.valued(numbers + 1)
+        order = np.argsort(numbers, kind="stable")
+        spans = np.column_stack([rows, lefts, lefts + runs.lengths - 1])[order]
+        firsts = np.flatnonzero(np.diff(numbers[order], prepend=-1))
+        # For each object, the row and the first and last column of each run.
+        self.spans = np.split(spans, firsts[1:])
+        self.boxes = np.hstack([np.minimum.reduceat(spans[:, :2], firsts), np.maximum.reduceat(spans[:, ::2], firsts)])
 
 
 def _side(own: _Objects, others: _Objects, overlaps: Overlaps) -> Side:
@@ -165,7 +170,7 @@ def _side(own: _Objects, others: _Objects, overlaps: Overlaps) -> Side:
 
 def _to_nearest(own: _Objects, index: int, others: _Objects) -> float:
     """The least Hausdorff distance to any of `others`; with none, the image's diagonal."""
-    nearest = math.hypot(*own.instances.shape)
+    nearest = math.hypot(*own.shape)
     # Two shapes are at least as far apart as any two like sides of their bounding boxes.
     bounds = np.abs(others.boxes - own.boxes[index]).max(axis=1, initial=0)
     for other in np.argsort(bounds):
@@ -175,9 +180,26 @@ def _to_nearest(own: _Objects, index: int, others: _Objects) -> float:
 
 
 def _hausdorff(own: _Objects, index: int, others: _Objects, other: int) -> float:
-    boxes = np.stack([own.boxes[index], others.boxes[other]])
-    around = tuple(map(slice, boxes[:, :2].min(0), boxes[:, 2:].max(0)))
-    first, second = own.instances[around] == index + 1, others.instances[around] == other + 1
-    return float(
-        max(ndimage.distance_transform_edt(~to)[start].max() for start, to in ((first, second), (second, first)))
-    )
+    first, second = own.spans[index], others.spans[other]
+    return math.sqrt(max(_farthest_squared(first, second), _farthest_squared(second, first)))
+
+
+@compiled
+def _farthest_squared(spans: Keys, target: Keys) -> int:
+    """The squared distance from `target` of the pixel in `spans` that is farthest from it."""
+    farthest = 0
+    for span in range(len(spans)):
+        y, x, last = spans[span]
+        below = np.searchsorted(target[:, 0], y)
+        while x <= last:
+            nearest = 2**62
+            # Outwards from this row, until a row is farther than the nearest pixel so far.
+            for run, step in ((below, 1), (below - 1, -1)):
+                while 0 <= run < len(target) and (target[run, 0] - y) ** 2 < nearest:
+                    across = max(target[run, 1] - x, x - target[run, 2], 0)
+                    nearest = min(nearest, (target[run, 0] - y) ** 2 + across**2)
+                    run += step
+            farthest = max(farthest, nearest)
+            # The distance grows by at most 1 a pixel, so those that are skipped cannot be farther.
+            x += 1 + int(math.sqrt(farthest) - math.sqrt(nearest))
+    return farthest

@@ -122,12 +122,19 @@ class Rules:
 
     def read_prediction(self, case: Reference, prediction: Prediction) -> Mask:
         """A predicted mask in the real classes, after its clean-up. Without logits, its threshold cannot change."""
-        cleanup, path = prediction.cleanup, Path(prediction.mask)
-        mask = self.read(path)
-        if IGNORE_NAME in self.labels and mask.max() == self.labels[IGNORE_NAME] and cleanup:
-            raise FileError(path, "predicts the ignore label, which is no class. Predict the case again.")
-        if cleanup is None:
+        if prediction.cleanup is None:
+            mask = self.read(Path(prediction.mask))
             return self._split(mask) if self.has_borders else mask
+        mask = Segmenter(prediction.cleanup, prediction.has_borders).mask(self.read_labels(case, prediction), None)
+        return np.array(prediction.relabel, np.uint8)[mask] if prediction.relabel else mask
+
+    def read_labels(self, case: Reference, prediction: Prediction) -> Mask:
+        """The network's labels under the thresholds of the prediction's clean-up, and with glass as background."""
+        cleanup, path = prediction.cleanup, Path(prediction.mask)
+        assert cleanup
+        mask = self.read(path)
+        if IGNORE_NAME in self.labels and mask.max() == self.labels[IGNORE_NAME]:
+            raise FileError(path, "predicts the ignore label, which is no class. Predict the case again.")
         segmenter = Segmenter(cleanup, prediction.has_borders)
         if prediction.logits and (any(cleanup.offsets(segmenter.output_labels)) or prediction.relabel):
             mask = segmenter.labels(read_logits(Path(prediction.logits), len(segmenter.output_labels)))[0]
@@ -136,8 +143,7 @@ class Rules:
             glass = self.glass.of(case, prediction.resolution, mask.shape)
         if glass is not None and glass.shape != mask.shape:
             raise FileError(path, f"is not of the size of {case.images[0]}. Predict that case again.")
-        mask = segmenter.mask(mask, glass)
-        return np.array(prediction.relabel, np.uint8)[mask] if prediction.relabel else mask
+        return mask if glass is None else mask * ~glass
 
     def _split(self, mask: Mask) -> Mask:
         """For any mask in the dataset's labels. One that has no border left stays as it is."""
