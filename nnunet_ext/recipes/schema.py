@@ -131,6 +131,8 @@ class Recipe(Training):
     """How to train a segmentation model."""
 
     trainer: str
+    # Plans and trainers hold the number that was chosen for "auto".
+    epochs: Annotated[Count | Literal["auto"], _Word]  # type: ignore[assignment]
     iterations_per_epoch: Annotated[Count | Literal["pass"], _Word] = 250
     minutes: Positive | None = None
     batch_size: Annotated[Count | Literal["planned"], _Word]

@@ -60,11 +60,14 @@ class Request:
             raise UserError(f"The plans {name} are stale: the dataset was replaced. Run `nnunet-ext plan` again.")
         return recipe
 
-    def checked_plans(self, recipe: Recipe, apply_recipe: Callable[[Recipe, Json, str, Json], Json]) -> Json:
-        """The plans to train with, once every check has passed. They record the data and the split."""
+    def checked_plans(
+        self, recipe: Recipe, apply_recipe: Callable[[Recipe, Json, str, Json], Json]
+    ) -> tuple[Json, Recipe]:
+        """The plans to train with and their recipe, once every check has passed. They record the data and the split."""
         refuse_unfit_configuration(self.trainer, self.plans, self.configuration, self.dataset_json)
         self._refuse_stale_data()
         applied = apply_recipe(recipe, self.plans, self.configuration, self.dataset_json)
+        recipe = stored_recipe(applied, recipe.trainer) or recipe
         self._refuse_edited_plans(applied)
         self._write_missing_split()
         self._refuse_missing_fold()
@@ -73,7 +76,7 @@ class Request:
         trained_on = freshness.identity(self._preprocessed, self.dataset_json)
         model_folder.refuse_other_settings(self._model_folder, recipe, trained_on)
         applied[SECTION]["trained_on"] = trained_on
-        return {"continue_training": False} | applied
+        return {"continue_training": False} | applied, recipe
 
     @property
     def _dataset_id(self) -> int:

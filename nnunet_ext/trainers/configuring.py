@@ -1,7 +1,9 @@
 """Replaces what a recipe leaves to the data or to the hub. The plans keep what was found, so it is found once."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -12,6 +14,7 @@ from nnunet_ext.imaging.label_names import class_names
 from nnunet_ext.networks.encoders import hub
 from nnunet_ext.networks.encoders.catalogue import hub_repository, pathology_encoder
 from nnunet_ext.objects import sizes
+from nnunet_ext.objects.borders import Mask
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 from nnunet_ext.trainers.plans import Json, plans_section
@@ -23,6 +26,10 @@ _SMALLEST_WORKING_SIDE = 128
 _MAX_BATCH_GROWTH = 4
 _PATCH_STEP = 16
 _PAPERS_WEIGHT = 5.0
+# At this rate, batches of 12 crops of 256 pixels show each pixel 200 times. On GlaS, more than 180 gained nothing.
+_PIXELS_A_STEP = 4000
+_MIN_STEPS, _MAX_STEPS = 1250, 10_000
+_MAX_EPOCHS = 40
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,13 @@ class Findings:
             self.found["labels"] = asdict(_survey(self._plans, self._dataset_json))
         return LabelSurvey(**self.found["labels"])
 
+    def count_labelled_pixels(self) -> int:
+        """The pixels of all training cases that are not ignored. A large dataset's are estimated from a sample."""
+        files = _label_files(self._plans, self._dataset_json)
+        sample, outputs = sizes.surveyed(files), len(class_names(_label_values(self._dataset_json), False))
+        counted = sum(int(np.count_nonzero(mask <= outputs)) for mask in _masks(self._plans, sample))
+        return counted * len(files) // len(sample)
+
     def hub_arguments(self, repository: str) -> Json:
         """The network's keys that a model on the hub publishes."""
         key = f"hf-hub:{repository}"
@@ -55,23 +69,35 @@ class Findings:
         return dict(self.found[key])
 
 
-def _survey(plans: Json, dataset_json: Json) -> LabelSurvey:
+def _label_values(dataset_json: Json) -> dict[str, int]:
+    return {name: int(value) for name, value in dataset_json["labels"].items()}
+
+
+def _label_files(plans: Json, dataset_json: Json) -> list[Path]:
+    folder = folders.root(folders.PREPROCESSED) / str(plans["dataset_name"]) / REFERENCE_FOLDER
+    return sorted(folder.glob(f"[!.]*{dataset_json['file_ending']}"))
+
+
+def _masks(plans: Json, files: Sequence[Path]) -> Iterator[Mask]:
     reader = PlansManager(plans).image_reader_writer_class()
-    folder = folders.root(folders.PREPROCESSED) / plans["dataset_name"] / REFERENCE_FOLDER
-    labels = {name: int(value) for name, value in dataset_json["labels"].items()}
+    for file in files:
+        yield from reader.read_seg(str(file))[0][0].astype(np.uint8)
+
+
+def _survey(plans: Json, dataset_json: Json) -> LabelSurvey:
+    labels = _label_values(dataset_json)
     classes, with_borders = len(class_names(labels, has_borders(dataset_json))), len(class_names(labels, False))
     settings = our_section(dataset_json, DESCRIPTION_FILE).get("settings", {})
     has_strokes = settings.get("reading", {}).get("unlabelled") == "ignore"
     areas, sides = [], []
     foreground = counted = 0
-    for file in sizes.surveyed(sorted(folder.glob(f"[!.]*{dataset_json['file_ending']}"))):
-        for mask in reader.read_seg(str(file))[0][0].astype(np.uint8):
-            # Cores stand for their objects, since borders would join those that touch.
-            objects = sizes.connected_areas(mask * (mask <= classes))
-            areas.append(sizes.areas_around_strokes(objects) if has_strokes else sizes.areas_of(objects))
-            sides.append(min(mask.shape))
-            foreground += int(np.count_nonzero((mask > 0) & (mask <= with_borders)))
-            counted += int(np.count_nonzero(mask <= with_borders))
+    for mask in _masks(plans, sizes.surveyed(_label_files(plans, dataset_json))):
+        # Cores stand for their objects, since borders would join those that touch.
+        objects = sizes.connected_areas(mask * (mask <= classes))
+        areas.append(sizes.areas_around_strokes(objects) if has_strokes else sizes.areas_of(objects))
+        sides.append(min(mask.shape))
+        foreground += int(np.count_nonzero((mask > 0) & (mask <= with_borders)))
+        counted += int(np.count_nonzero(mask <= with_borders))
     diameter = sizes.typical_diameter(np.concatenate(areas))
     return LabelSurvey(round(diameter, 1), int(np.median(sides)), round(foreground / max(counted, 1), 4))
 
@@ -82,10 +108,12 @@ def configured(recipe: Recipe, findings: Findings) -> Recipe:
     changes = {}
     if str(network.get("scale")).lower() == "auto":
         network["scale"] = working_scale(findings.labels)
+    scale = network.get("scale")
+    # Any other value is refused when the network's keys are checked.
+    scale = scale if type(scale) is int and scale > 0 else 1
+    if recipe.epochs == "auto":
+        changes["epochs"] = automatic_epochs(recipe, findings.count_labelled_pixels() / scale**2)
     if recipe.patch_size == "auto":
-        scale = network.get("scale")
-        # Any other value is refused when the network's keys are checked.
-        scale = scale if type(scale) is int and scale > 0 else 1
         side = patch_side(findings.labels, recipe.working_patch_size, scale)
         changes["patch_size"] = side
         if recipe.batch_size != "planned":
@@ -119,6 +147,15 @@ def patch_side(labels: LabelSurvey, working_patch: int, scale: int) -> int:
     """The side of an automatic patch, which fits inside a typical case."""
     step = _PATCH_STEP * scale
     return max(2 * step, min(working_patch * scale, labels.case_side // step * step))
+
+
+def automatic_epochs(recipe: Recipe, working_pixels: float) -> int:
+    """The number of epochs that suits so many labelled pixels, counted at the working scale."""
+    if recipe.minutes or recipe.iterations_per_epoch == "pass":
+        # The time or the data then sizes each epoch.
+        return _MAX_EPOCHS
+    steps = min(max(working_pixels / _PIXELS_A_STEP, _MIN_STEPS), _MAX_STEPS)
+    return min(math.ceil(steps / recipe.iterations_per_epoch), _MAX_EPOCHS)
 
 
 def foreground_weight(share: float) -> float:

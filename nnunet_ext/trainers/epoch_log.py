@@ -90,13 +90,13 @@ class Progress(BaseModel):
     @classmethod
     def of(cls, log: EpochLog, recipe: Recipe) -> "Progress":
         """The progress after the last epoch of `log`."""
-        seconds = log.seconds()
+        seconds, total = log.seconds(), int(recipe.epochs)
         if recipe.minutes:
             left = 60 * recipe.minutes - sum(seconds)
         else:
-            left = (recipe.epochs - len(seconds)) * statistics.median(seconds[-_RECENT_EPOCHS:])
+            left = (total - len(seconds)) * statistics.median(seconds[-_RECENT_EPOCHS:])
         loss, dice = (_if_finite(log.values(key)[-1]) for key in ("train_losses", "mean_fg_dice"))
-        return cls(epochs=len(seconds), total=recipe.epochs, loss=loss, dice=dice, seconds_left=max(left, 0))
+        return cls(epochs=len(seconds), total=total, loss=loss, dice=dice, seconds_left=max(left, 0))
 
     @classmethod
     def read(cls, fold: Path) -> "Progress | None":

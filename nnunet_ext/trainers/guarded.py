@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
@@ -28,6 +29,7 @@ from nnunet_ext.models.seen import SEEN_FILE, Seen, read_seen
 from nnunet_ext.models.training_images import describe_training_images
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import reuse_freed_memory
+from nnunet_ext.runtime.spinning import sharing_cores
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.storage.files import atomic_path, write_json
 from nnunet_ext.trainers import checks, fine_tuning, freshness, model_folder, validation
@@ -79,11 +81,10 @@ class GuardedTrainer(nnUNetTrainer):
     ) -> None:
         request = checks.Request(type(self).__name__, plans, configuration, fold, dataset_json)
         with _without_traceback():
-            self.recipe = request.recipe(self.default_recipe)
-            plans = request.checked_plans(self.recipe, self.apply_recipe)
+            plans, self.recipe = request.checked_plans(request.recipe(self.default_recipe), self.apply_recipe)
         super().__init__(plans, configuration, fold, dataset_json, device)
         self.configured = configured(self.recipe, Findings(plans, dataset_json))
-        self.num_epochs = self.recipe.epochs
+        self.num_epochs = int(self.recipe.epochs)
         self.fold_folder = Path(self.output_folder)
         self.split: Fold | None = None
         self.stop_rules: list[Callable[[EpochLog], str | None]] = [self._lack_of_patience]
@@ -92,7 +93,7 @@ class GuardedTrainer(nnUNetTrainer):
         self.save_every = 1
         self.saving = Saving(self.fold_folder, self.recipe.final_weights == "best", Interval.of_checkpoints(device))
         self.epoch_log = self.logger.local_logger = EpochLog(self.saving.is_plot_due)
-        self._budget = TimeBudget(60 * self.recipe.minutes, self.recipe.epochs) if self.recipe.minutes else None
+        self._budget = TimeBudget(60 * self.recipe.minutes, self.num_epochs) if self.recipe.minutes else None
         self._compiled_steps: set[str] = set()
         self._compile_seconds = 0.0
         reuse_freed_memory(device)
@@ -106,12 +107,16 @@ class GuardedTrainer(nnUNetTrainer):
 
     @classmethod
     def apply_recipe(cls, recipe: Recipe, plans: Json, configuration: str, dataset_json: Json) -> Json:
-        """A copy of `plans` that holds `recipe`, and whose `configuration` has its patch, batch and network."""
+        """A copy of `plans` that holds `recipe`, and whose `configuration` has its patch, batch and network.
+
+        They hold automatic epochs as the number that was chosen.
+        """
         checks.refuse_unfit_configuration(cls.__name__, plans, configuration, dataset_json)
         manager = PlansManager(plans)
         resolved = manager.get_configuration(configuration).configuration
         findings = Findings(plans, dataset_json)
         settled = configured(recipe, findings)
+        recipe = recipe.model_copy(update={"epochs": settled.epochs})
         planned = planned_settings(plans, resolved)
         task = Task(
             input_channels=len(resolved["normalization_schemes"]),
@@ -142,7 +147,7 @@ class GuardedTrainer(nnUNetTrainer):
         if self.loaded_checkpoint == FINAL_CHECKPOINT:
             self.print_to_log_file("This fold has finished training.")
             return
-        with self._fold_to_ourselves():
+        with self._fold_to_ourselves(), sharing_cores():
             if self.local_rank == 0:
                 for leftover in self.fold_folder.glob(".partial-*"):
                     leftover.unlink()
@@ -253,7 +258,7 @@ class GuardedTrainer(nnUNetTrainer):
             super().load_checkpoint(str(self.fold_folder / BEST_CHECKPOINT))
 
     def perform_actual_validation(self, save_probabilities: bool = False) -> None:
-        with self._fold_to_ourselves():
+        with self._fold_to_ourselves(), sharing_cores():
             self._validate(save_probabilities)
 
     def _validate(self, save_probabilities: bool) -> None:
@@ -262,15 +267,14 @@ class GuardedTrainer(nnUNetTrainer):
             (self.fold_folder / RECORD_FILE).unlink(missing_ok=True)
             (self.fold_folder / VALIDATION_FOLDER / "summary.json").unlink(missing_ok=True)
         is_batched = validation.has_rgb_images(self)
-        if is_batched:
-            is_saved = self.loaded_checkpoint and not self.disable_checkpointing
-            checkpoint = self.fold_folder / str(self.loaded_checkpoint) if is_saved else None
-            validation.validate(self, self.bare_network(), checkpoint, save_probabilities)
-        else:
-            super().perform_actual_validation(save_probabilities)
+        with self._describing_training_images():
+            if is_batched:
+                is_saved = self.loaded_checkpoint and not self.disable_checkpointing
+                checkpoint = self.fold_folder / str(self.loaded_checkpoint) if is_saved else None
+                validation.validate(self, self.bare_network(), checkpoint, save_probabilities)
+            else:
+                super().perform_actual_validation(save_probabilities)
         if self.local_rank == 0:
-            if raw := self._raw_dataset():
-                describe_training_images(self.fold_folder, raw, self.do_split()[0])
             record = {
                 "format_version": 1,
                 "validated_epoch": self.epoch_log.best_epoch() if self.saving.ships_best else self.current_epoch - 1,
@@ -279,6 +283,17 @@ class GuardedTrainer(nnUNetTrainer):
                 "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
             }
             write_json(self.fold_folder / RECORD_FILE, record)
+
+    @contextmanager
+    def _describing_training_images(self) -> Iterator[None]:
+        """Records their appearance in a thread while the block runs."""
+        if self.local_rank or not (raw := self._raw_dataset()):
+            yield
+            return
+        with ThreadPoolExecutor(1) as thread:
+            described = thread.submit(describe_training_images, self.fold_folder, raw, self.do_split()[0])
+            yield
+            described.result()
 
     def _raw_dataset(self) -> RawDataset | None:
         folder = freshness.raw_folder(self.plans_manager.dataset_name)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.errors import UserError
-from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER
+from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER
 from nnunet_ext.models.seen import SEEN_FILE
 from nnunet_ext.models.training_images import APPEARANCE_FILE
 from nnunet_ext.recipes.schema import Recipe
@@ -13,6 +13,7 @@ from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.work import changed_settings, dated_folder, is_locked, locked
 from nnunet_ext.trainers.plans import Json, plans_section, stored_recipe
 
+LOG_FILE = "run.log"
 _LOCK_FILE = ".training.lock"
 
 
@@ -29,6 +30,11 @@ def fold_lock(fold: Path) -> AbstractContextManager[None]:
 def is_being_trained(fold: Path) -> bool:
     """Whether any process holds the fold's lock."""
     return is_locked(fold / _LOCK_FILE)
+
+
+def is_finished(fold: Path) -> bool:
+    """Whether a fold has been trained and validated."""
+    return all((fold / name).exists() for name in (FINAL_CHECKPOINT, RECORD_FILE, f"{VALIDATION_FOLDER}/summary.json"))
 
 
 def _begun_folds(model: Path) -> list[str]:

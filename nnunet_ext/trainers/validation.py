@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from nnunetv2.evaluation.evaluate_predictions import compute_metrics_on_folder
+from nnunetv2.evaluation.evaluate_predictions import compute_metrics, save_summary_json
 from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.json_export import recursive_fix_for_json_export
 from torch import Tensor, nn
 
 from nnunet_ext.inference.backend import Backend
@@ -20,8 +21,9 @@ from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, VALIDATION_FOLDER
 from nnunet_ext.models.model import Model
 from nnunet_ext.objects.stored_logits import write_logits
-from nnunet_ext.runtime.programs import nnunet_processes
+from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box
+from nnunet_ext.storage.files import atomic_path
 from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 
 _CERTAIN_LOGIT = 30.0
@@ -114,17 +116,25 @@ def _write(trainer: nnUNetTrainer, case: str, logits: Tensor, properties: Any, s
 
 
 def _summarise(trainer: nnUNetTrainer) -> None:
+    """Writes nnU-Net's `summary.json`. Its own function for a folder starts processes, which take far longer."""
     folder = Path(trainer.output_folder) / VALIDATION_FOLDER
-    metrics = compute_metrics_on_folder(
-        str(Path(trainer.preprocessed_dataset_folder_base) / REFERENCE_FOLDER),
-        str(folder),
-        str(folder / "summary.json"),
-        trainer.plans_manager.image_reader_writer_class(),
-        trainer.dataset_json["file_ending"],
-        trainer.label_manager.foreground_labels,
-        trainer.label_manager.ignore_label,
-        nnunet_processes(),
-    )
-    dice = metrics["foreground_mean"]["Dice"]
+    references = Path(trainer.preprocessed_dataset_folder_base) / REFERENCE_FOLDER
+    reader = trainer.plans_manager.image_reader_writer_class()
+    labels, ignored = trainer.label_manager.foreground_labels, trainer.label_manager.ignore_label
+
+    def of_case(file: Path) -> Any:
+        return compute_metrics(str(references / file.name), str(file), reader, labels, ignored)
+
+    cases = list(in_order(of_case, sorted(folder.glob(f"*{trainer.dataset_json['file_ending']}"))))
+    keys = cases[0]["metrics"][labels[0]]
+    means = {
+        label: {key: np.nanmean([case["metrics"][label][key] for case in cases]) for key in keys} for label in labels
+    }
+    foreground = {key: np.mean([means[label][key] for label in labels]) for key in keys}
+    for part in (*cases, means, foreground):
+        recursive_fix_for_json_export(part)
+    with atomic_path(folder / "summary.json") as partial:
+        save_summary_json({"metric_per_case": cases, "mean": means, "foreground_mean": foreground}, str(partial))
+    dice = foreground["Dice"]
     trainer.logger.log_summary("final_val/foreground_dice", dice)
     trainer.print_to_log_file("Mean Validation Dice: ", dice)

@@ -24,7 +24,7 @@ from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.catalogue import TRAINERS
 from nnunet_ext.trainers.configuring import Findings, configured
 from nnunet_ext.trainers.fine_tuning import Start
-from nnunet_ext.trainers.plans import Json, plans_section
+from nnunet_ext.trainers.plans import Json, plans_section, stored_recipe
 from nnunet_ext.trainers.raw_images import RawImages
 from nnunet_ext.training.options import PlanOptions, RunOptions
 
@@ -57,8 +57,7 @@ def plan(options: PlanOptions, announce: Announce = silently) -> Planned:
     planned = Planned(folders.dataset_name(options.dataset), options.name or path.stem, recipe)
     planned = _going_on_from_first_release(planned, options.settings, announce)
     arguments = ["--recipe", options.recipe, *_shared_arguments(options)]
-    _write_plans(options.dataset, planned, arguments, {}, announce)
-    return planned
+    return _write_plans(options.dataset, planned, arguments, {}, announce)
 
 
 def plan_fine_tuning(options: RunOptions, start: Start, announce: Announce) -> Planned:
@@ -66,8 +65,7 @@ def plan_fine_tuning(options: RunOptions, start: Start, announce: Announce) -> P
     name = options.name or start.plans_name
     planned = Planned(folders.dataset_name(options.dataset), name, start.recipe(options.settings))
     arguments = ["--from", str(start.folder), *_shared_arguments(options)]
-    _write_plans(options.dataset, planned, arguments, start.choices, announce)
-    return planned
+    return _write_plans(options.dataset, planned, arguments, start.choices, announce)
 
 
 def _shared_arguments(options: PlanOptions | RunOptions) -> list[str]:
@@ -89,9 +87,21 @@ def _going_on_from_first_release(planned: Planned, settings: Sequence[str], anno
     return replace(planned, recipe=recipe)
 
 
-def _write_plans(dataset_id: int, planned: Planned, arguments: list[str], choices: Json, announce: Announce) -> None:
-    """`arguments` are those of the command that asks for this, and `choices` replace what the data would decide."""
-    name, recipe = planned.plans_name, planned.recipe
+def _with_begun_epochs(planned: Planned, announce: Announce) -> Recipe:
+    """Automatic epochs are chosen once for a model, so that all of its folds train alike."""
+    recipe = planned.recipe
+    if recipe.epochs != "auto" or not (begun := model_folder.begun_recipe(planned.model_folder, recipe.trainer)):
+        return recipe
+    announce(f"{planned.plans_name} keeps the {begun.epochs} epochs that its folds were begun with.")
+    return recipe.model_copy(update={"epochs": begun.epochs})
+
+
+def _write_plans(dataset_id: int, planned: Planned, arguments: list[str], choices: Json, announce: Announce) -> Planned:
+    """Writes the plans, and returns `planned` with the recipe as they hold it.
+
+    `arguments` are those of the command that asks for this, and `choices` replace what the data would decide.
+    """
+    name, recipe = planned.plans_name, _with_begun_epochs(planned, announce)
     if not re.fullmatch(r"[A-Za-z0-9]+([-_.][A-Za-z0-9]+)*", name):
         raise UserError(f"'{name}' cannot name plans. Give --name with letters, digits and single - _ or . between.")
     model_folder.refuse_other_settings(planned.model_folder, recipe)
@@ -113,8 +123,10 @@ def _write_plans(dataset_id: int, planned: Planned, arguments: list[str], choice
         plans = TRAINERS[recipe.trainer].apply_recipe(recipe, plans, CONFIGURATION, dataset_json)
         _build_once(plans, dataset_json, recipe)
         write_json(target, plans)
+    stored = stored_recipe(plans, recipe.trainer) or recipe
     if not choices:
-        _announce_choices(recipe, configured(recipe, Findings(plans, dataset_json)), announce)
+        _announce_choices(recipe, configured(stored, Findings(plans, dataset_json)), announce)
+    return replace(planned, recipe=stored)
 
 
 def _check_encoder(recipe: Recipe, announce: Announce) -> None:

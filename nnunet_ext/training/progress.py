@@ -15,15 +15,19 @@ _SECONDS_BETWEEN_LINES = 20
 
 @contextmanager
 def showing_progress(jobs: Sequence[FoldJob], announce: Announce) -> Iterator[None]:
-    """Shows each fold's progress while the block runs: as a bar on a terminal, and elsewhere as a line now and then."""
+    """Shows each fold's progress while the block runs: as a bar on a terminal, and elsewhere as a line now and then.
+
+    A fold that has finished gets a line in either case.
+    """
+    unfinished = dict(enumerate(jobs))
     known = [Progress.read(job.folder) for job in jobs]
     next_line_at = [0.0] * len(jobs)
     with bars(with_counts=False) as display:
-        tasks = [display.add_task(str(job), total=job.planned.recipe.epochs, visible=False) for job in jobs]
+        tasks = [display.add_task(str(job), total=int(job.planned.recipe.epochs), visible=False) for job in jobs]
 
         def show() -> None:
-            for index, job in enumerate(jobs):
-                progress = Progress.read(job.folder)
+            for index, job in list(unfinished.items()):
+                is_finished, progress = job.is_finished, Progress.read(job.folder)
                 if progress and progress != known[index]:
                     known[index] = progress
                     text = f"{job}: {progress}"
@@ -32,11 +36,13 @@ def showing_progress(jobs: Sequence[FoldJob], announce: Announce) -> Iterator[No
                     if display.disable and is_due:
                         next_line_at[index] = time.monotonic() + _SECONDS_BETWEEN_LINES
                         announce(text)
-                elif job.is_finished:
+                if is_finished:
                     display.update(tasks[index], visible=False)
+                    announce(f"{unfinished.pop(index)}: finished")
 
         with polling(show):
             yield
+        show()
 
 
 @contextmanager

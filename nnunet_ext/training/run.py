@@ -14,10 +14,10 @@ from nnunet_ext.recipes.loading import load_recipe, recipe_path
 from nnunet_ext.runtime.devices import pick_device, worker_environments
 from nnunet_ext.runtime.progress import Announce, silently
 from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
-from nnunet_ext.runtime.workers import result_or_error, run_each
+from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.trainers import freshness, model_folder
 from nnunet_ext.trainers.fine_tuning import Start
-from nnunet_ext.training.folds import FoldJob, train_fold
+from nnunet_ext.training.folds import FoldJob, train_each, train_fold
 from nnunet_ext.training.options import PlanOptions, RunOptions
 from nnunet_ext.training.plan import Planned, plan, plan_fine_tuning
 from nnunet_ext.training.progress import showing_progress
@@ -76,12 +76,12 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
         announce(f"Submitted to Slurm, with logs in {logs}. The jobs go on and write the report if you stop waiting.")
         outcomes = wait_for(training, waiting)
     else:
-        outcomes = run_each(train_fold, waiting, environments)
+        outcomes = train_each(waiting, environments)
     failures = []
     with showing_progress(waiting, announce):
         for job, error in outcomes:
-            announce(f"{job}: {'failed' if error else 'finished'}")
             if error:
+                announce(f"{job}: failed")
                 failures.append(f"{job}: {error}")
     announce("Choosing the clean-up, predicting the test set and writing the report.")
     if slurm:

@@ -147,6 +147,12 @@ def test_aji_and_panoptic_quality_equal_their_definitions_on_sets_of_pixels(seed
     assert scores["panoptic_quality"] == pytest.approx(sum(matched) / (len(matched) + errors / 2))
 
 
+def test_the_farthest_pixel_may_lie_inside_an_object():
+    disc = np.hypot(*np.mgrid[-40:41, -40:41]) <= 40
+    ring = disc & ~ndimage.binary_erosion(disc, iterations=3)
+    assert compare_objects(disc * 7, ring * 2**40).scores()["hausdorff"] == hausdorff_distance(disc, ring)
+
+
 def test_neighbours_of_different_classes_are_different_objects():
     assert predicted_instances(np.array([[1, 2, 0, 2]], np.uint8), (1, 8)).tolist() == [[1, 1, 2, 2, 0, 0, 3, 3]]
 

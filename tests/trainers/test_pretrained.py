@@ -1,6 +1,7 @@
 """The recommended model: what it chooses by itself, how it learns, and that it ships what it scored."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import Image
 import nnunet_ext
 from nnunet_ext.recipes.loading import load_recipe, shipped_recipes
 from nnunet_ext.recipes.schema import Augmentation
-from nnunet_ext.trainers.configuring import LabelSurvey, foreground_weight, patch_side, working_scale
+from nnunet_ext.trainers.configuring import LabelSurvey, automatic_epochs, foreground_weight, patch_side, working_scale
 from tests.encoders import tiny_convnext
 from tests.workspace import TINY, checkpoint, load
 
@@ -31,6 +32,41 @@ TRAINER = "nnUNetTrainerPretrained"
 def test_scale_and_patch_follow_the_objects_and_fit_the_cases(diameter, side, scale, patch):
     labels = LabelSurvey(diameter, side, 0.5)
     assert (working_scale(labels), patch_side(labels, 160, scale)) == (scale, patch)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "settings", "epochs"),
+    [
+        (1e4, (), 5),
+        (8.4e6, (), 9),
+        (1e10, (), 40),
+        (1e10, ("iterations_per_epoch=1000",), 10),
+        (8.4e6, ("iterations_per_epoch=2",), 40),
+        (1e4, ("minutes=60",), 40),
+    ],
+)
+def test_the_budget_follows_the_labelled_pixels_between_its_limits(pixels, settings, epochs):
+    assert automatic_epochs(load_recipe("pretrained", settings), pixels) == epochs
+
+
+def test_automatic_epochs_are_announced_stored_and_kept_by_a_begun_model(prepared, monkeypatch):
+    # Ten cases of 80 x 80 pixels, of which a scale of 2 leaves 16,000: 3,200 steps.
+    monkeypatch.setattr("nnunet_ext.trainers.configuring._PIXELS_A_STEP", 5)
+    settings = [f"--set={each}" for each in (*tiny_convnext(prepared.root)[0], "network.scale=2")]
+    planning = ("plan", "-d", 1, "--recipe", "pretrained", *settings)
+    assert "epochs = 13" in prepared.ext(*planning)
+    assert prepared.trainer(TRAINER, "pretrained").num_epochs == 13
+
+    assert "epochs =" not in prepared.ext(*planning, "--set=epochs=40")
+    model = prepared.model(TRAINER, "pretrained")
+    shutil.copy(prepared.preprocessed() / "pretrained.json", model / "plans.json")
+    (model / "fold_0" / "checkpoint_latest.pth").touch()
+    assert "keeps the 40 epochs" in prepared.ext(*planning)
+    assert prepared.trainer(TRAINER, "pretrained", fold=1).num_epochs == 40
+    assert "from other settings: epochs" in prepared.refusal(*planning, "--set=epochs=13")
+    # nnU-Net's own plans hold no recipe, so the trainer chooses.
+    trainer = prepared.trainer(TRAINER, "nnUNetPlans")
+    assert trainer.num_epochs == trainer.plans_manager.plans["nnunet_ext"]["recipes"][TRAINER]["epochs"] == 40
 
 
 def test_the_foreground_weight_comes_from_the_labels(prepared):

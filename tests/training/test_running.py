@@ -6,15 +6,20 @@ import subprocess
 import blosc2
 import pytest
 import tifffile
+import torch
+from nnunetv2.evaluation.evaluate_predictions import compute_metrics_on_folder
+from nnunetv2.imageio.natural_image_reader_writer import NaturalImage2DIO
 from PIL import Image
 
+import nnunet_ext
+from nnunet_ext.runtime import programs
 from nnunet_ext.runtime.slurm import Slurm
 from nnunet_ext.trainers.model_folder import is_being_trained
 from tests.encoders import TINY_DINOV3
 from tests.marked_slides import CONVERTING, write_cohort
 from tests.pyramids import painted_slide, write_pyramid
 from tests.stand_ins import stand_in
-from tests.workspace import TINY, checkpoint, load, wait_for
+from tests.workspace import TINY, checkpoint, load, same_weights, wait_for
 
 BUDGET = [f"--set={setting}" for setting in TINY]
 
@@ -41,6 +46,38 @@ def test_a_failed_fold_stops_no_other_and_finished_ones_are_passed_over(prepared
     assert "0 folds to train, 1 finished" in prepared.ext(*shlex.split(result["commands"][0])[1:])
     assert "no fold 5" in prepared.refusal("run", "-d", 1, "--recipe", "stock-cpu", "--folds", "0,5", *BUDGET)
     assert "takes only numbers" in prepared.refusal("run", "-d", 1, "--recipe", "stock", "--set", "optimizer.name=adam")
+
+
+def test_folds_share_a_process_until_one_fails_and_learn_as_they_would_alone(prepared, monkeypatch):
+    started, run_program = [], programs.run_program
+
+    def watched(name, arguments, *others):
+        started.append(arguments[arguments.index("cpu") + 2 :])
+        return run_program(name, arguments, *others)
+
+    monkeypatch.setattr(programs, "run_program", watched)
+    monkeypatch.setattr("nnunet_ext.training.run.report", lambda request: None)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    model = prepared.model("nnUNetTrainerHistology", "histology-cpu")
+    (model / "fold_2").mkdir(parents=True)
+    (model / "fold_2" / "debug.json").mkdir()
+    with prepared.activated():
+        outcome = nnunet_ext.run(1, "histology-cpu", folds=[0, 1, 2], settings=[*TINY, "network.width=2"], device="cpu")
+    assert started == [["0", "1", "2"], ["2"]]
+    (failure,) = outcome.failures
+    assert failure.startswith("histology-cpu fold 2: nnU-Net failed") and "debug.json" in failure
+    assert [(model / f"fold_{fold}" / "run.log").read_text().count("Training done") for fold in (0, 1)] == [1, 1]
+
+    prepared.plan("histology-cpu", "network.width=2")
+    alone = prepared.trainer("nnUNetTrainerHistology", fold=1)
+    alone.run_training()
+    shared = checkpoint(model / "fold_1" / "checkpoint_final.pth")["network_weights"]
+    assert same_weights(shared, alone.network.state_dict())
+
+    validation, stock = model / "fold_1" / "validation", prepared.root / "stock.json"
+    references = prepared.preprocessed() / "gt_segmentations"
+    compute_metrics_on_folder(str(references), str(validation), str(stock), NaturalImage2DIO(), ".png", [1], None, 1)
+    assert (validation / "summary.json").read_text() == stock.read_text()
 
 
 @pytest.mark.parametrize(

@@ -126,9 +126,11 @@ def _job(options: TuneOptions, folder: Path, announce: Announce) -> TuningJob:
             "A dataset of another tool gets its folds when it is first trained."
         )
     name = f"tuning-{reuse_key(folder)[:12]}"
-    planned = plan(
-        PlanOptions(dataset=options.dataset, recipe=options.recipe, settings=options.settings, name=name), announce
-    )
+    settings = options.settings
+    if (folder / _SEARCH_FILE).exists() and load_recipe(options.recipe, settings).epochs == "auto":
+        # Trials are compared epoch by epoch, so a search keeps the number that it began with.
+        settings = (*settings, f"epochs={read_json(folder / _SEARCH_FILE)['recipe']['epochs']}")
+    planned = plan(PlanOptions(dataset=options.dataset, recipe=options.recipe, settings=settings, name=name), announce)
     preprocessed = folders.root(folders.PREPROCESSED) / dataset.folder.name
     plans = read_json(preprocessed / f"{planned.plans_name}.json")
     (preprocessed / f"{planned.plans_name}.json").unlink()
@@ -145,7 +147,7 @@ def _job(options: TuneOptions, folder: Path, announce: Announce) -> TuningJob:
         keys = dict.fromkeys(key.removeprefix("recipe.") for key in changed if not key.startswith("cases."))
         raise FileError(folder, f"holds a search with another {', '.join(keys)}. Choose another name with -o.")
     ranges = ranges_of(configured(recipe, Findings(plans, dataset.description)))
-    search = Search(folder, ranges, recipe.epochs, recipe.seed)
+    search = Search(folder, ranges, int(recipe.epochs), recipe.seed)
     return TuningJob(search, options.trials, dataset, recipe, plans, fold, split, options.device)
 
 
