@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 def training_step() -> Callable[[], None]:
     """With `pretrained-cpu`'s batch, at the working scale."""
     layout = memory_layout(CPU)
-    network = PretrainedNet(3, 2, scale=1, frozen_stride=4).to(memory_format=layout)  # type: ignore[call-overload]
+    network = PretrainedNet(3, 2, scale=1, frozen_stride=4).to(memory_format=layout)
     optimizer = torch.optim.AdamW(network.parameters(), fused=True)
     images = torch.rand(6, 3, 160, 160).contiguous(memory_format=layout)
 

@@ -24,7 +24,7 @@ from nnunet_ext.objects.stored_logits import write_logits
 from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box
 from nnunet_ext.storage.files import atomic_path
-from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
+from nnunet_ext.trainers.freshness import REFERENCE_FOLDER, raw_folder
 
 _CERTAIN_LOGIT = 30.0
 # Fewer are predicted in torch before a network has been converted for OpenVINO.
@@ -64,7 +64,7 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
     processes = dist.get_world_size() if trainer.is_ddp else 1
     names = trainer.do_split()[1][trainer.local_rank :: processes]
     cases = trainer.dataset_class(trainer.preprocessed_dataset_folder, names)
-    if checkpoint and trainer.device.type == "cpu" and _pixels_to_predict(cases, card) > PIXELS_WORTH_CONVERTING:
+    if checkpoint and trainer.device.type == "cpu" and _is_worth_converting(trainer, cases, card):
         backend = Backend.for_model(Model(checkpoint.parent, card, [checkpoint]), trainer.device)
     else:
         backend = Backend.for_engines([TorchEngine(network, trainer.device)], card.patch_size, trainer.device)
@@ -78,6 +78,12 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
             writing = writer.submit(_write, trainer, name, logits.cpu(), properties, save_probabilities)
     if writing:
         writing.result()
+
+
+def _is_worth_converting(trainer: nnUNetTrainer, cases: Any, card: ModelCard) -> bool:
+    """Where there is a test set, the report needs the conversion anyway, and finds it done."""
+    raw = raw_folder(trainer.plans_manager.dataset_name)
+    return bool(raw and any(raw.glob("imagesTs/[!.]*"))) or _pixels_to_predict(cases, card) > PIXELS_WORTH_CONVERTING
 
 
 def _pixels_to_predict(cases: Any, card: ModelCard) -> float:

@@ -126,6 +126,8 @@ def _write_plans(dataset_id: int, planned: Planned, arguments: list[str], choice
     stored = stored_recipe(plans, recipe.trainer) or recipe
     if not choices:
         _announce_choices(recipe, configured(stored, Findings(plans, dataset_json)), announce)
+    elif recipe.epochs == "auto":
+        announce(f"Chosen from the training labels: epochs = {stored.epochs}.")
     return replace(planned, recipe=stored)
 
 
