@@ -169,7 +169,7 @@ def nuclei(stage: Stage) -> Figures:
     seconds, results = _segmented(stage, NUCLEI, [file])
     shutil.rmtree(file.parent)
     area = json.loads((results / file.stem / "summary.json").read_text())["tissue_area_mm2"]
-    with (results / "objects.csv").open() as table:
+    with (results / file.stem / "objects.csv").open() as table:
         objects = sum(1 for _ in table) - 1
     return {"seconds_a_square_millimetre": seconds / area, "seconds": seconds, "tissue_mm2": area, "nuclei": objects}
 
