@@ -1,5 +1,6 @@
 """Trains the network of one fold, from its last checkpoint if it has one."""
 
+import logging
 import math
 import pickle
 import time
@@ -19,11 +20,13 @@ from nnunet_ext.recipes.schema import ClassifierRecipe
 from nnunet_ext.runtime.devices import memory_layout, mixed_precision, reuse_freed_memory
 from nnunet_ext.runtime.progress import bars
 from nnunet_ext.storage.files import atomic_path
-from nnunet_ext.trainers.augmentation import histology_transforms
-from nnunet_ext.trainers.batches import Batch, loader_workers, stream
+from nnunet_ext.trainers.batches import Batch, loader_workers
+from nnunet_ext.trainers.graphs import GraphedSteps
 from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
 from nnunet_ext.trainers.saving import Interval
 from nnunet_ext.trainers.stepping import Stepper, finite_losses
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -68,11 +71,12 @@ class Fitting:
         """Trains the remaining epochs on the images' layer files, under a progress bar with this `title`."""
         recipe, history = self.recipe, self.history
         steps = self._steps_per_epoch(files_by_class)
-        transform = histology_transforms(recipe.augmentation, channels=3, unit_rgb=True, square=True)
-        batches = BalancedBatches(files_by_class, recipe.input_size, recipe.batch_size, transform, seed)
+        batches = BalancedBatches(files_by_class, recipe, seed, self.device)
         remaining = range(history.steps, recipe.epochs * steps)
-        loader = stream(batches, remaining, loader_workers(self.device), self.device.type == "cuda")
-        stepper = Stepper(self.network, self.optimizer, recipe.optimizer.gradient_clip)
+        loader = batches.stream(remaining, self.device, loader_workers(self.device))
+        step = GraphedSteps(
+            Stepper(self.network, self.optimizer, recipe.optimizer.gradient_clip), self._loss, _log.info
+        )
         interval = Interval.of_checkpoints(self.device)
         with closing(loader), bars() as progress:
             task = progress.add_task(title, total=remaining.stop, completed=remaining.start)
@@ -83,7 +87,7 @@ class Fitting:
                 torch.manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
                 EpochSchedule(self.optimizer, recipe).step(epoch)
                 for _ in range(steps):
-                    losses.append(stepper.step(lambda: self._loss(next(loader))))
+                    losses.append(step(next(loader)))
                     progress.advance(task)
                 history.losses.append(float(np.mean(finite_losses(losses, epoch))))
                 history.seconds += time.perf_counter() - started
@@ -101,8 +105,7 @@ class Fitting:
 
     def _loss(self, batch: Batch) -> torch.Tensor:
         layout, settings = memory_layout(self.device), self.recipe.loss
-        image, mask = (batch[key].to(self.device, non_blocking=True, memory_format=layout) for key in ("image", "mask"))
+        image, mask = (batch[key].contiguous(memory_format=layout) for key in ("image", "mask"))
         with mixed_precision(self.device):
             output = self.network(image, mask)
-        labels = batch["label"].to(self.device, non_blocking=True)
-        return danet_loss(output, labels, settings.dcca_weight, settings.dcca_dimensions)
+        return danet_loss(output, batch["label"], settings.dcca_weight, settings.dcca_dimensions)

@@ -2,22 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from nnunet_ext.classification.nuclei import NucleiMasks, refuse_if_too_large
+from nnunet_ext.recipes.schema import ClassifierRecipe
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.reader import Slide
-from nnunet_ext.trainers.augmentation import transformed
-from nnunet_ext.trainers.batches import Batch
+from nnunet_ext.trainers.augmentation import Augmenter
+from nnunet_ext.trainers.batches import Batch, Batches
+from nnunet_ext.trainers.cases import MAX_RESIDENT_BYTES
+from nnunet_ext.trainers.warping import Cutout, Cutouts, Resampling, Warp, preparing_device, sent
 
 # (height, width, 4): red, green, blue, and the share of the pixel that is nucleus.
 Layers = NDArray[np.uint8]
@@ -54,23 +54,40 @@ def cut(layers: Layers, box: Box) -> tuple[Tensor, Tensor]:
     return patch[:3], patch[3:]
 
 
-@dataclass(frozen=True)
-class BalancedBatches(Dataset[Batch]):
-    """Random crops, with the classes taking turns. Batch number `step` depends only on `seed` and `step`."""
+class BalancedBatches(Batches):
+    """Random, augmented crops, with the classes taking turns. Files that are small together are kept on `device`."""
 
-    files_by_class: Sequence[Sequence[Path]]
-    side: int
-    batch_size: int
-    transform: BasicTransform
-    seed: int
+    def __init__(
+        self, files_by_class: Sequence[Sequence[Path]], recipe: ClassifierRecipe, seed: int, device: torch.device
+    ) -> None:
+        self._files_by_class, self._recipe, self._seed = files_by_class, recipe, seed
+        files = {file for files in files_by_class for file in files}
+        is_small = sum(file.stat().st_size for file in files) <= MAX_RESIDENT_BYTES
+        home = preparing_device(device)
+        self._kept = {file: torch.from_numpy(np.load(file)).to(home) for file in files} if is_small else {}
 
-    def __getitem__(self, step: int) -> Batch:
-        generator = np.random.default_rng([self.seed, step])
-        labels = (step * self.batch_size + torch.arange(self.batch_size)) % len(self.files_by_class)
-        images, masks = zip(*(self._sample(self.files_by_class[label], generator) for label in labels), strict=True)
-        return {"image": torch.stack(images), "mask": torch.stack(masks), "label": labels}
+    @property
+    def are_resident(self) -> bool:
+        return bool(self._kept)
 
-    def _sample(self, files: Sequence[Path], generator: np.random.Generator) -> tuple[Tensor, Tensor]:
-        layers = np.load(files[int(generator.integers(len(files)))], mmap_mode="r")
-        top, left = (int(generator.integers(length - self.side + 1)) for length in layers.shape[:2])
-        return transformed(self.transform, *cut(layers, Box(left, top, self.side, self.side)), generator)
+    def _labels(self, step: int) -> NDArray[np.int64]:
+        size = self._recipe.batch_size
+        return (step * size + np.arange(size, dtype=np.int64)) % len(self._files_by_class)
+
+    def cut(self, step: int) -> list[Cutout]:
+        generator = np.random.default_rng([self._seed, 1, step])
+        return [self._cutout(self._files_by_class[label], generator) for label in self._labels(step)]
+
+    def _cutout(self, files: Sequence[Path], generator: np.random.Generator) -> Cutout:
+        file, side = files[int(generator.integers(len(files)))], self._recipe.input_size
+        layers = self._kept[file] if self._kept else torch.from_numpy(np.load(file, mmap_mode="c"))
+        top, left = (int(generator.integers(length - side + 1)) for length in layers.shape[:2])
+        crop = layers[top : top + side, left : left + side].permute(2, 0, 1)
+        return Cutout(crop, Box(left, top, side, side), Warp.drawn(self._recipe.augmentation, True, generator))
+
+    def finish(self, step: int, cutouts: Cutouts, device: torch.device) -> Batch:
+        patches = Resampling(cutouts, (self._recipe.input_size,) * 2, device)
+        images, masks = (patches.of(layers, "bilinear").div_(255) for layers in (slice(3), slice(3, 4)))
+        augment = Augmenter(self._recipe.augmentation, unit_rgb=True)
+        images = augment(images, patches.inside, np.random.default_rng([self._seed, 2, step]))
+        return {"image": images, "mask": masks, "label": sent(self._labels(step), device)}

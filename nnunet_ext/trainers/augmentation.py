@@ -1,167 +1,186 @@
-"""Histology augmentation as batchgenerators transforms, on (channels, height, width) tensors."""
+"""Changes of colour and sharpness for a whole batch of (batch, channels, height, width), on its device.
 
-from typing import Any
+The host draws every choice, so nothing here waits for a GPU. `warping.py` has the changes of geometry.
+"""
 
-import imagecodecs
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
 import numpy as np
 import torch
-from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform, ImageOnlyTransform
-from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
-from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
-from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
-from batchgeneratorsv2.transforms.utils.random import RandomTransform
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from torchvision.transforms import v2
+from torch.nn import functional
 
 from nnunet_ext.recipes.schema import Augmentation, SegmentationAugmentation
+from nnunet_ext.trainers.jpeg import compressed
+from nnunet_ext.trainers.warping import sent
 
 # Optical densities of haematoxylin, eosin and DAB in red, green and blue (Ruifrok and Johnston, 2001).
-_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
-_AMOUNTS_FROM_DENSITY = torch.linalg.inv(_STAINS)
-_PRIMARY_HUES = torch.tensor([0.0, 2, -2]).view(3, 1, 1)
+_STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+_AMOUNTS_FROM_DENSITY = np.linalg.inv(_STAINS)
+_PRIMARY_HUES = np.array([0.0, 2, -2])
 _DARKEST = 1 / 255
-_TYPICAL_MEAN = torch.tensor([0.72, 0.55, 0.72]).view(3, 1, 1)
+_TYPICAL_MEAN = np.array([[0.72, 0.55, 0.72]])
 _TYPICAL_DEVIATION = 0.12
 _JPEG_QUALITIES = (30, 91)
 _BLUR_PIXELS = (0.5, 1.5)
+_BLUR_RADIUS = 4
 # As a share of a typical image's deviation.
 _MAX_NOISE = 0.25
+_CONTRAST, _SATURATION = 1, 2
+
+Numbers = NDArray[np.float64]
+# Takes images, the mask of their pixels that are no padding, and the generator to draw from.
+Change = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
 
 
-class Reorient(BasicTransform):
-    """Right-angle turns and mirrors in one copy, where batchgenerators' two transforms make up to two."""
+@dataclass(frozen=True)
+class Augmenter:
+    """A recipe's changes to pixel values. Colours change only on three channels.
 
-    def __init__(self, rotate: bool, flip: bool, square: bool) -> None:
-        super().__init__()
-        # A mirror is an odd number of flips and transpositions, and a turn an even one.
-        self.choices = [
-            {"flips": flips, "transposed": transposed}
-            for flips in ((), (1,), (2,), (1, 2))
-            for transposed in ((False, True) if rotate and square else (False,))
-            if flip or ((len(flips) + transposed) % 2 == 0 and (rotate or not flips))
+    The images are `scale` times coarser than the dataset, in whose pixels blur, noise and JPEG are defined.
+    """
+
+    settings: Augmentation
+    unit_rgb: bool
+    scale: int = 1
+
+    def __call__(self, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+        """Changes the images, perhaps in place. Pixels that are not `inside` count in no mean, and end as zeros."""
+        settings = self.settings
+        if images.shape[1] == 3:
+            recolour = self._recolour if self.unit_rgb else partial(_on_standardized, self._recolour)
+            images = recolour(images, inside, generator)
+        if isinstance(settings, SegmentationAugmentation):
+            for change, chance in ((_blur, settings.blur_probability), (self._noise, settings.noise_probability)):
+                images = _on_some(partial(self._on_full_size, change), chance, images, inside, generator)
+        return images.mul_(inside)
+
+    def _recolour(self, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+        settings = self.settings
+        chances: list[tuple[Change, float]] = [
+            (self._stain, settings.stain_probability),
+            (self._colour, settings.colour_probability),
         ]
+        if isinstance(settings, SegmentationAugmentation):
+            chances.append((partial(self._on_full_size, _jpeg), settings.jpeg_probability))
+        for change, chance in chances:
+            images = _on_some(change, chance, images, inside, generator)
+        return images
 
-    def get_parameters(self, **data_dict: Any) -> dict[str, Any]:
-        return self.choices[np.random.randint(len(self.choices))]
+    def _stain(self, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+        changes, shifts = self.settings.stain * generator.uniform(-1, 1, (2, len(images), 3))
+        return jitter_stains(images, 1 + changes, shifts)
 
-    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
-        flipped = img.flip(params["flips"]) if params["flips"] else img
-        return flipped.mT if params["transposed"] else flipped
+    def _colour(self, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+        settings, count = self.settings, len(images)
+        factors = 1 + generator.uniform(-1, 1, (count, 3)) * (
+            settings.brightness,
+            settings.contrast,
+            settings.saturation,
+        )
+        orders = generator.permuted(np.tile(np.arange(3), (count, 1)), axis=1)
+        return turn_hue(jitter_colours(images, inside, factors, orders), settings.hue * generator.uniform(-1, 1, count))
 
-    _apply_to_segmentation = _apply_to_image
+    def _noise(self, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+        deviations = generator.uniform(0, _MAX_NOISE * (_TYPICAL_DEVIATION if self.unit_rgb else 1), len(images))
+        source = torch.Generator(images.device).manual_seed(int(generator.integers(2**32)))
+        return images + torch.randn(images.shape, generator=source, device=images.device) * _each(deviations, images)
+
+    def _on_full_size(self, change: Change, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+        """Gives the images as much of a change of the dataset's own pixels as shrinking would leave."""
+        if self.scale == 1:
+            return change(images, inside, generator)
+        large = functional.interpolate(images, scale_factor=self.scale, mode="bilinear")
+        mask = functional.interpolate(inside.float(), scale_factor=self.scale)
+        return images + functional.avg_pool2d(change(large, mask, generator) - large, self.scale)
 
 
-class ColourJitter(ImageOnlyTransform):
-    """Brightness, contrast, saturation and hue, for RGB in 0 to 1."""
-
-    def __init__(self, brightness: float, contrast: float, saturation: float, hue: float) -> None:
-        super().__init__()
-        self.jitter, self.hue = v2.ColorJitter(brightness, contrast, saturation), hue
-
-    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
-        return turn_hue(self.jitter(img), self.hue * (2 * torch.rand(()).item() - 1))
+def _on_some(change: Change, chance: float, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+    """Changes each image with this chance, in place."""
+    chosen = np.flatnonzero(generator.random(len(images)) < chance)
+    if len(chosen):
+        index = sent(chosen, images.device)
+        images.index_copy_(0, index, change(images.index_select(0, index), inside.index_select(0, index), generator))
+    return images
 
 
-def turn_hue(image: Tensor, turns: float) -> Tensor:
-    """Turns the hue as torchvision's `adjust_hue` does, without its slow detour through HSV."""
-    red, green, blue = image
-    brightest, darkest = image.amax(0), image.amin(0)
+def _each(values: ArrayLike, images: Tensor) -> Tensor:
+    """One value for each image, or for each of its channels, shaped to combine with the images."""
+    tensor = sent(values, images.device, torch.float32)
+    return tensor.reshape(len(tensor), -1, 1, 1)
+
+
+def _mean(images: Tensor, inside: Tensor) -> Tensor:
+    return (images * inside).sum((2, 3), keepdim=True) / inside.sum((2, 3), keepdim=True)
+
+
+def jitter_stains(images: Tensor, scales: Numbers, shifts: Numbers) -> Tensor:
+    """Scales and shifts the amounts of the three stains in each image (Tellez et al., 2018), for RGB in 0 to 1."""
+    # Unmixing, scaling and mixing again are one linear map of the optical density.
+    mixing = sent((_AMOUNTS_FROM_DENSITY * scales[:, None]) @ _STAINS, images.device, torch.float32)
+    light = (mixing.mT @ images.clamp_min(_DARKEST).log_().flatten(2)).view(images.shape)
+    return light.sub_(_each(shifts @ _STAINS, images)).exp_().clamp_max_(1)
+
+
+def jitter_colours(images: Tensor, inside: Tensor, factors: Numbers, orders: NDArray[np.integer]) -> Tensor:
+    """Scales brightness, contrast and saturation (0, 1 and 2) as torchvision does, for each image in its own order."""
+    for kinds in orders.T:
+        # Each blends the image with another: black, its mean grey, or its own greys.
+        factor = factors[np.arange(len(kinds)), kinds]
+        weights = [factor, (1 - factor) * (kinds == _CONTRAST), (1 - factor) * (kinds == _SATURATION)]
+        of_image, of_mean, of_grey = _each(np.stack(weights, axis=1), images).split(1, dim=1)
+        red, green, blue = images.split(1, dim=1)
+        grey = (0.2989 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+        images = (images * of_image).add_(grey * of_grey + _mean(grey, inside) * of_mean).clamp_(0, 1)
+    return images
+
+
+def turn_hue(images: Tensor, turns: Numbers) -> Tensor:
+    """Turns each image's hue as torchvision's `adjust_hue` does, without its slow detour through HSV."""
+    red, green, blue = images.split(1, dim=1)
+    brightest, darkest = images.amax(1, keepdim=True), images.amin(1, keepdim=True)
     chroma = brightest - darkest
     # In sixths of a turn from red, from -3 to 3.
     hue = (green + blue).sub_(red).sub_(darkest).add_(chroma).div_(chroma.clamp_min(1e-12)).copysign_(green - blue)
-    from_primaries = (hue + (6 * turns - _PRIMARY_HUES)).abs_().sub_(3).abs_().sub_(3).abs_()
+    from_primaries = (hue + _each(6 * turns[:, None] - _PRIMARY_HUES, images)).abs_().sub_(3).abs_().sub_(3).abs_()
     return from_primaries.sub_(1).clamp_(0, 1).mul_(chroma.neg_()).add_(brightest)
 
 
-class StainJitter(ImageOnlyTransform):
-    """Scales and shifts the amount of each stain by up to `strength` (Tellez et al., 2018), for RGB in 0 to 1."""
-
-    def __init__(self, strength: float) -> None:
-        super().__init__()
-        self.strength = strength
-
-    def get_parameters(self, **data_dict: Any) -> dict[str, Tensor]:
-        change, shift = (2 * torch.rand(2, 3) - 1) * self.strength
-        return {"scale": 1 + change, "shift": shift}
-
-    def _apply_to_image(self, img: Tensor, **params: Tensor) -> Tensor:
-        # Unmixing, scaling and mixing again are one linear map of the optical density.
-        mixing = (_AMOUNTS_FROM_DENSITY * params["scale"]) @ _STAINS
-        light = img.clamp_min(_DARKEST).log_().flatten(1)
-        light = torch.addmm(-(params["shift"] @ _STAINS)[:, None], mixing.T, light)
-        return light.exp_().clamp_max_(1).view(img.shape)
+def _jpeg(images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+    return compressed(images, generator.integers(*_JPEG_QUALITIES, len(images)).tolist())
 
 
-class JpegArtefacts(ImageOnlyTransform):
-    """Compresses as JPEG at a random quality, for RGB in 0 to 1."""
+def _blur(images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+    offsets = np.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1)
+    kernels = np.exp(-0.5 * (offsets / generator.uniform(*_BLUR_PIXELS, (len(images), 1))) ** 2)
+    weights = _each(kernels / kernels.sum(1, keepdims=True), images).split(1, dim=1)
+    blurred = functional.pad(images, [_BLUR_RADIUS] * 4, mode="replicate")
+    # Sums of shifted images, since cuDNN would try its kernels anew for each number of images.
+    for axis in (2, 3):
+        shifted = [blurred.narrow(axis, start, images.shape[axis]) for start in range(len(offsets))]
+        blurred = torch.zeros_like(shifted[0])
+        for weight, each in zip(weights, shifted, strict=True):
+            blurred.addcmul_(each, weight)
+    return blurred
 
-    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
-        pixels = img.mul(255).round_().clamp_(0, 255).to(torch.uint8)
-        quality = int(np.random.randint(*_JPEG_QUALITIES))
-        encoded = imagecodecs.jpeg8_encode(pixels.permute(1, 2, 0).contiguous().numpy(), quality)
-        return torch.from_numpy(imagecodecs.jpeg8_decode(encoded)).permute(2, 0, 1).contiguous() / 255
 
+def _on_standardized(change: Change, images: Tensor, inside: Tensor, generator: np.random.Generator) -> Tensor:
+    """Runs a change of RGB on images that nnU-Net has z-scored, whose true colours are gone.
 
-class OnStandardized(ImageOnlyTransform):
-    """Runs an RGB transform on an image that nnU-Net has z-scored, whose true colours are gone.
-
-    The image is dressed in typical H&E colours for the transform. Its channel means and deviations are
+    An image is dressed in typical H&E colours for the change. Its channel means and deviations are
     then restored, as a z-score after a real change of colour would restore them.
     """
-
-    def __init__(self, transform: BasicTransform) -> None:
-        super().__init__()
-        self.transform = transform
-
-    def _apply_to_image(self, img: Tensor, **params: Any) -> Tensor:
-        scores, mean, deviation = _z_scores(img)
-        dressed = scores * _TYPICAL_DEVIATION + _TYPICAL_MEAN
-        in_range = dressed.clamp(_DARKEST, 1)
-        changed = dressed + self.transform(image=in_range)["image"] - in_range
-        return _z_scores(changed)[0] * deviation + mean
+    scores, mean, deviation = _z_scores(images, inside)
+    dressed = scores * _TYPICAL_DEVIATION + _each(_TYPICAL_MEAN, images)
+    in_range = dressed.clamp(_DARKEST, 1)
+    changed = dressed - in_range + change(in_range.clone(), inside, generator)
+    return _z_scores(changed, inside)[0] * deviation + mean
 
 
-def _z_scores(image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    deviation, mean = torch.std_mean(image, dim=(1, 2), keepdim=True, correction=0)
-    return (image - mean) / deviation.clamp_min(1e-6), mean, deviation
-
-
-def histology_transforms(settings: Augmentation, channels: int, unit_rgb: bool, square: bool) -> BasicTransform:
-    """A recipe's augmentations. Colours change only on three channels, and only `square` patches turn by 90 degrees."""
-    transforms: list[BasicTransform] = []
-    if channels == 3:
-        jitter = ColourJitter(settings.brightness, settings.contrast, settings.saturation, settings.hue)
-        changes = [
-            RandomTransform(StainJitter(settings.stain), settings.stain_probability),
-            RandomTransform(jitter, settings.colour_probability),
-        ]
-        if isinstance(settings, SegmentationAugmentation) and settings.jpeg_probability:
-            changes.append(RandomTransform(JpegArtefacts(), settings.jpeg_probability))
-        colours = ComposeTransforms(changes)
-        transforms.append(colours if unit_rgb else OnStandardized(colours))
-    if isinstance(settings, SegmentationAugmentation):
-        transforms += _blur_and_noise(settings, _TYPICAL_DEVIATION if unit_rgb else 1)
-    # Last, since a turned image is no longer contiguous, which would slow the colour changes.
-    transforms.append(Reorient(settings.rotate, settings.flip, square))
-    return ComposeTransforms(transforms)
-
-
-def _blur_and_noise(settings: SegmentationAugmentation, deviation: float) -> list[BasicTransform]:
-    """nnU-Net's own, alike in all channels. One that is off is left out, so that it draws no random number."""
-    blur = GaussianBlurTransform(_BLUR_PIXELS, synchronize_channels=True, synchronize_axes=True)
-    # Despite its name, this is the noise's deviation.
-    noise = GaussianNoiseTransform(noise_variance=(0, _MAX_NOISE * deviation), synchronize_channels=True)
-    chances = ((blur, settings.blur_probability), (noise, settings.noise_probability))
-    return [RandomTransform(transform, chance) for transform, chance in chances if chance]
-
-
-def transformed(
-    transform: BasicTransform, image: Tensor, target: Tensor, generator: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """Applies `transform`. It draws from the global generators, which are seeded here from `generator`."""
-    seed = int(generator.integers(2**32))
-    np.random.seed(seed)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        changed = transform(image=image, segmentation=target)
-    return changed["image"], changed["segmentation"]
+def _z_scores(images: Tensor, inside: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    mean = _mean(images, inside)
+    deviation = _mean((images - mean).square(), inside).sqrt()
+    return (images - mean) / deviation.clamp_min(1e-6), mean, deviation

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -17,16 +19,10 @@ from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import memory_layout, mixed_precision
-from nnunet_ext.trainers.augmentation import histology_transforms
-from nnunet_ext.trainers.batches import (
-    Batch,
-    Patches,
-    Shard,
-    TrainingBatches,
-    ValidationBatches,
-    loader_workers,
-    stream,
-)
+from nnunet_ext.trainers.batches import Batch, Shard, TrainingBatches, ValidationBatches, loader_workers
+from nnunet_ext.trainers.cases import Cases, Encoding
+from nnunet_ext.trainers.depthwise import quicken_depthwise_gradients
+from nnunet_ext.trainers.graphs import GraphedSteps
 from nnunet_ext.trainers.guarded import GuardedTrainer
 from nnunet_ext.trainers.loss_choice import build_loss
 from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
@@ -58,16 +54,35 @@ class RecipeTrainer(GuardedTrainer):
         self.initial_lr = self.recipe.optimizer.learning_rate
         self.weight_decay = self.recipe.optimizer.weight_decay
         torch.manual_seed(self._seed)
-        self._steps = itertools.count()
+        self._steps_in_epoch = itertools.count()
         super().initialize()
+
+    @property
+    def working_scale(self) -> int:
+        """By how much the training batches are shrunk. Above 1, they have soft labels."""
+        return 1
+
+    def training_outputs(self, images: Tensor) -> list[Tensor]:
+        """What the loss gets for images at the `working_scale`."""
+        return list(self.network(images))
+
+    def validation_loss(self, outputs: list[Tensor], target: Tensor) -> Tensor:
+        """The loss of the outputs for images in the dataset's own pixels."""
+        return self.loss(outputs, target)
+
+    def _do_i_compile(self) -> bool:
+        """A CUDA graph takes the place of compiling, which takes minutes."""
+        return False
 
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
         self.bare_network().deep_supervision = enabled
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, EpochSchedule]:
-        # nnU-Net asks for these after it has compiled the network, and before it wraps it for DDP.
-        network: Any = getattr(self.network, "_orig_mod", self.network)
+        # nnU-Net asks for these before it wraps the network for DDP.
+        network: Any = self.network
         network.to(memory_format=memory_layout(self.device))
+        if self.device.type == "cpu":
+            quicken_depthwise_gradients(network)
         settings = self.recipe.optimizer
         encoder = network.encoder_parameters() if isinstance(network, SegmentationNetwork) else []
         optimizer = build_optimizer(network.parameters(), settings, encoder, settings.encoder_rate)
@@ -82,54 +97,55 @@ class RecipeTrainer(GuardedTrainer):
     def get_dataloaders(self) -> tuple[Any, Any]:
         configuration, recipe = self.configuration_manager, self.recipe
         height, width = configuration.patch_size
-        training, validation = (
-            Patches(cases, (height, width), self.label_manager.ignore_label) for cases in self.get_tr_and_val_datasets()
-        )
+        size, unit_rgb = (height, width), is_unit_rgb(configuration.configuration)
+        labels = self.label_manager
+        full_size = Encoding(self.num_input_channels, labels.num_segmentation_heads, labels.ignore_label, unit_rgb)
+        training, validation = self.get_tr_and_val_datasets()
         shard = Shard(configuration.batch_size, self.local_rank, dist.get_world_size() if self.is_ddp else 1)
-        one_pass = math.ceil(len(training.cases.identifiers) / shard.batch_size)
+        one_pass = math.ceil(len(training.identifiers) / shard.batch_size)
         steps = one_pass if recipe.iterations_per_epoch == "pass" else recipe.iterations_per_epoch
-        transform = histology_transforms(
-            recipe.augmentation,
-            self.num_input_channels,
-            is_unit_rgb(configuration.configuration),
-            height == width,
-        )
-        crops = TrainingBatches(
-            training, shard, steps, recipe.foreground_share, transform, self._seed, recipe.augmentation
-        )
-        tiles = ValidationBatches(
-            validation, shard, None if recipe.chooses_on_validation else recipe.validation_iterations
-        )
+        cases = Cases(training, replace(full_size, scale=self.working_scale), self.device)
+        crops = TrainingBatches(cases, size, shard, steps, recipe.foreground_share, recipe.augmentation, self._seed)
+        limit = None if recipe.chooses_on_validation else recipe.validation_iterations
+        tiles = ValidationBatches(Cases(validation, full_size, self.device), size, shard, limit)
         self.num_iterations_per_epoch = steps
         self.num_val_iterations_per_epoch = len(tiles)
         self.inference_allowed_mirroring_axes = (0, 1) if recipe.augmentation.flip else None
 
         workers = loader_workers(self.device)
-        pin = self.device.type == "cuda"
         return (
-            stream(crops, itertools.count(self.current_epoch * steps), workers, pin),
-            stream(tiles, itertools.cycle(range(len(tiles))), workers // 2, pin),
+            crops.stream(itertools.count(self.current_epoch * steps), self.device, workers),
+            tiles.stream(itertools.cycle(range(len(tiles))), self.device, workers // 2),
         )
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, the full-size logits and the target."""
-        layout = memory_layout(self.device)
-        data = batch["data"].to(self.device, non_blocking=True, memory_format=layout)
-        target = batch["target"].to(self.device, non_blocking=True)
+    def _outputs(self, forward: Callable[[Tensor], list[Tensor]], batch: Batch) -> list[Tensor]:
         with mixed_precision(self.device):
-            outputs = self.network(data)
-        outputs = [output.float().contiguous() for output in outputs]
-        loss = self.loss(outputs, target)
-        return loss, outputs[0], target
+            outputs = forward(batch["data"].contiguous(memory_format=memory_layout(self.device)))
+        return [output.float().contiguous() for output in outputs]
+
+    def _training_loss(self, batch: Batch) -> Tensor:
+        return self.loss(self._outputs(self.training_outputs, batch), batch["target"])
 
     @cached_property
-    def _stepper(self) -> Stepper:
-        return Stepper(self.network, self.optimizer, self.recipe.optimizer.gradient_clip, self.grad_scaler)
+    def _step(self) -> GraphedSteps:
+        stepper = Stepper(self.network, self.optimizer, self.recipe.optimizer.gradient_clip, self.grad_scaler)
+        return GraphedSteps(stepper, self._training_loss, self.print_to_log_file)
+
+    def _forget_step(self) -> None:
+        """Frees the graph's memory. The next step captures a new one."""
+        vars(self).pop("_step", None)
+
+    def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
+        # A graph would go on updating the optimiser's former tensors.
+        self._forget_step()
+        super().load_checkpoint(filename_or_checkpoint)
 
     def learn_from(self, batch: Batch) -> Json:
         if self.recipe.schedule.warm_up:
-            self.lr_scheduler.step(self.current_epoch + (next(self._steps) + 0.5) / self.num_iterations_per_epoch)
-        return {"loss": self._stepper.step(lambda: self._forward(batch)[0])}
+            self.lr_scheduler.step(
+                self.current_epoch + (next(self._steps_in_epoch) + 0.5) / self.num_iterations_per_epoch
+            )
+        return {"loss": self._step(batch)}
 
     def on_train_epoch_end(self, train_outputs: list[Json]) -> None:
         losses = finite_losses([each["loss"] for each in train_outputs], self.current_epoch)
@@ -138,7 +154,8 @@ class RecipeTrainer(GuardedTrainer):
         super().on_train_epoch_end([{"loss": float(np.mean(losses))}])
 
     def score(self, batch: Batch) -> Json:
-        loss, logits, target = self._forward(batch)
+        outputs, target = self._outputs(self.network, batch), batch["target"]
+        loss, logits = self.validation_loss(outputs, target), outputs[0]
         classes = logits.shape[1]
         truth, predicted = target[:, 0].long(), logits.max(1).indices
         if has_borders(self.dataset_json):
@@ -162,7 +179,7 @@ class RecipeTrainer(GuardedTrainer):
         # Dropout then draws the same numbers in a resumed run.
         seeds = np.random.SeedSequence([self._seed, self.current_epoch, self.local_rank])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
-        self._steps = itertools.count()
+        self._steps_in_epoch = itertools.count()
         super().on_train_epoch_start()
 
     def on_train_start(self) -> None:
@@ -182,5 +199,6 @@ class RecipeTrainer(GuardedTrainer):
         try:
             super().run_training()
         finally:
+            self._forget_step()
             for loader in filter(None, (self.dataloader_train, self.dataloader_val)):
                 loader.close()

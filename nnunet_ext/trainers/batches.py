@@ -7,25 +7,23 @@ cannot make one pass over the data, or cover a validation fold exactly once.
 import itertools
 import math
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform
-from nnunetv2.training.dataloading.nnunet_dataset import nnUNetBaseDataset
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from nnunet_ext.losses.targets import IGNORED
-from nnunet_ext.recipes.schema import SegmentationAugmentation
+from nnunet_ext.recipes.schema import Augmentation
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.slides.geometry import Box
-from nnunet_ext.trainers.augmentation import transformed
-from nnunet_ext.trainers.warping import Warp
+from nnunet_ext.trainers.augmentation import Augmenter
+from nnunet_ext.trainers.cases import Case, Cases
+from nnunet_ext.trainers.warping import Cutout, Cutouts, Resampling, Warp, preparing_device
 
 Batch = dict[str, Tensor]
 
@@ -55,106 +53,128 @@ class Shard:
         return range(step * self.batch_size + self.rank, (step + 1) * self.batch_size, self.world_size)
 
 
+class Batches(Dataset[tuple[int, Cutouts]], ABC):
+    """Batches that are made in two halves. `cut` only copies stored pixels, and `finish` does the rest on the device.
+
+    Both depend on nothing but the step, so a resumed run sees the same data.
+    """
+
+    @property
+    @abstractmethod
+    def are_resident(self) -> bool:
+        """Whether the data stay on the device, so that no worker can or need read them."""
+
+    @abstractmethod
+    def cut(self, step: int) -> list[Cutout]: ...
+
+    @abstractmethod
+    def finish(self, step: int, cutouts: Cutouts, device: torch.device) -> Batch: ...
+
+    def __getitem__(self, step: int) -> tuple[int, Cutouts]:
+        return step, Cutouts.of(self.cut(step))
+
+    def stream(self, steps: Iterable[int], device: torch.device, workers: int) -> Generator[Batch, None, None]:
+        """Yields the batches of `steps` on the device. Closing the generator ends the `workers` that read them."""
+        loaded: Iterable[tuple[int, Cutouts]] = (self[step] for step in steps)
+        if workers and not self.are_resident:
+            loaded = DataLoader(
+                self,
+                batch_size=None,
+                sampler=steps,
+                num_workers=workers,
+                # Other ways of starting would run the caller's script again.
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                pin_memory=device.type == "cuda",
+                generator=torch.Generator(),
+            )
+        for step, cutouts in loaded:
+            batch = self.finish(step, cutouts, preparing_device(device))
+            yield {key: value.to(device) for key, value in batch.items()}
+
+
 @dataclass(frozen=True)
-class Patches:
-    """Cuts patches of one size from preprocessed cases, and stacks them into batches."""
-
-    cases: nnUNetBaseDataset
-    size: tuple[int, int]
-    ignore_label: int | None
-
-    def cut(self, data: Any, labels: Any, window: Window, warp: Warp | None = None) -> tuple[Tensor, Tensor]:
-        """The image and the target in `window`. Pixels that do not count are `IGNORED`."""
-        case = Box(0, 0, data.shape[3], data.shape[2])
-        patch = Box(window.left, window.top, self.size[1], self.size[0]).overlap(case)
-        rows, columns = (warp.source(patch, case) if warp else patch).within(case)
-        image = torch.as_tensor(data[:, window.plane, rows, columns], dtype=torch.float32)
-        # nnU-Net marks black background as -1, but scores it as background.
-        target = torch.tensor(labels[:, window.plane, rows, columns], dtype=torch.int16).clamp_min_(0)
-        if self.ignore_label is not None:
-            target[target == self.ignore_label] = IGNORED
-        target[:, : window.seen_rows] = IGNORED
-        target[:, :, : window.seen_columns] = IGNORED
-        return warp.applied(image, target, patch) if warp else (image, target)
-
-    def collate(self, samples: Iterable[tuple[Tensor, Tensor]]) -> Batch:
-        """Stacks a batch. Small cases are padded as nnU-Net does when it predicts: with zeros, on both sides."""
-        images, targets = [], []
-        for image, target in samples:
-            rows, columns = self.size[0] - image.shape[1], self.size[1] - image.shape[2]
-            margins = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
-            images.append(functional.pad(image, margins) if any(margins) else image)
-            targets.append(functional.pad(target, margins, value=IGNORED) if any(margins) else target)
-        return {"data": torch.stack(images), "target": torch.stack(targets)}
-
-
-@dataclass(frozen=True)
-class TrainingBatches(Dataset[Batch]):
-    """Random, augmented batches. Each depends only on `seed` and its step, so a resumed run sees the same data.
+class TrainingBatches(Batches):
+    """Random, augmented batches at the cases' working scale. `patch_size` is in the dataset's pixels.
 
     Cases come in shuffled passes, and each epoch starts a new pass.
     """
 
-    patches: Patches
+    cases: Cases
+    patch_size: tuple[int, int]
     shard: Shard
     steps_per_epoch: int
     foreground_share: float
-    transform: BasicTransform
+    augmentation: Augmentation
     seed: int
-    warps: SegmentationAugmentation | None = None
 
-    def __getitem__(self, step: int) -> Batch:
+    @property
+    def are_resident(self) -> bool:
+        return self.cases.are_resident
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        height, width = map(self.cases.encoding.cells, self.patch_size)
+        return height, width
+
+    def cut(self, step: int) -> list[Cutout]:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        names = self.patches.cases.identifiers
+        names = self.cases.names
         orders: dict[int, Any] = {}
-        samples = []
+        cutouts = []
         for position in self.shard.of(step_in_epoch):
             lap, index = divmod(position, len(names))
             if lap not in orders:
                 orders[lap] = np.random.default_rng([self.seed, 0, epoch, lap]).permutation(len(names))
-            samples.append(
-                self._sample(names[orders[lap][index]], np.random.default_rng([self.seed, 1, epoch, position]))
-            )
-        return self.patches.collate(samples)
+            generator = np.random.default_rng([self.seed, 1, epoch, position])
+            cutouts.append(self._cutout(self.cases[names[orders[lap][index]]], generator))
+        return cutouts
 
-    def _sample(self, case: str, generator: np.random.Generator) -> tuple[Tensor, Tensor]:
-        data, labels, _, properties = self.patches.cases.load_case(case)
-        window = self._window(case, data.shape[1:], properties["class_locations"], generator)
-        warp = Warp.drawn(self.warps, generator) if self.warps else None
-        return transformed(self.transform, *self.patches.cut(data, labels, window, warp), generator)
+    def _cutout(self, case: Case, generator: np.random.Generator) -> Cutout:
+        height, width = self._size
+        plane, top, left = self._corner(case, generator)
+        patch = Box(left, top, width, height).overlap(case.box)
+        warp = Warp.drawn(self.augmentation, height == width, generator)
+        return Cutout(case.read(plane, warp.source(patch, case.box)), patch, warp)
 
-    def _window(
-        self, case: str, shape: tuple[int, ...], locations: dict[Any, Any], generator: np.random.Generator
-    ) -> Window:
-        # With an ignore label, nnU-Net lists all annotated pixels under a tuple of labels.
-        classes = [points for key, points in locations.items() if len(points) and not isinstance(key, tuple)]
-        annotated = [points for key, points in locations.items() if len(points) and isinstance(key, tuple)]
-        wanted = classes if classes and generator.random() < self.foreground_share else annotated
-        size = np.array(self.patches.size)
-        last = np.maximum(np.array(shape[1:]) - size, 0)
+    def _corner(self, case: Case, generator: np.random.Generator) -> tuple[int, int, int]:
+        """The plane, top and left of a random patch."""
+        is_on_a_class = case.class_points and generator.random() < self.foreground_share
+        wanted = case.class_points if is_on_a_class else case.annotated_points
+        size = np.array(self._size)
+        last = np.maximum((case.box.height, case.box.width) - size, 0)
         if not wanted:
             top, left = generator.integers(last + 1)
-            return Window(case, int(generator.integers(shape[0])), int(top), int(left))
+            return int(generator.integers(case.shape[0])), int(top), int(left)
         points = wanted[generator.integers(len(wanted))]
-        _, plane, *point = points[generator.integers(len(points))]
-        top, left = np.clip(point - size // 2, 0, last)
-        return Window(case, int(plane), int(top), int(left))
+        point = points[generator.integers(len(points))]
+        top, left = np.clip(point[1:] // self.cases.encoding.scale - size // 2, 0, last)
+        return int(point[0]), int(top), int(left)
+
+    def finish(self, step: int, cutouts: Cutouts, device: torch.device) -> Batch:
+        encoding, patches = self.cases.encoding, Resampling(cutouts, self._size, device)
+        augment = Augmenter(self.augmentation, encoding.unit_rgb, encoding.scale)
+        generator = np.random.default_rng([self.seed, 2, step, self.shard.rank])
+        images = augment(encoding.images(patches), patches.inside, generator)
+        return {"data": images, "target": encoding.targets(patches)}
 
 
-class ValidationBatches(Dataset[Batch]):
+class ValidationBatches(Batches):
     """Batches of the same windows every epoch: each pixel of the fold once, or a fixed sample of `limit` batches."""
 
-    def __init__(self, patches: Patches, shard: Shard, limit: int | None) -> None:
-        self.patches = patches
-        self.shard = shard
-        self.windows = [window for case in patches.cases.identifiers for window in self._windows_of(case)]
+    def __init__(self, cases: Cases, size: tuple[int, int], shard: Shard, limit: int | None) -> None:
+        self.cases, self.size, self.shard = cases, size, shard
+        self.windows = [window for case in cases.names for window in self._windows_of(case)]
         if limit is not None and limit * shard.batch_size < len(self.windows):
             kept = np.random.default_rng(0).choice(len(self.windows), limit * shard.batch_size, replace=False)
             self.windows = [self.windows[index] for index in sorted(kept)]
 
+    @property
+    def are_resident(self) -> bool:
+        return self.cases.are_resident
+
     def _windows_of(self, case: str) -> list[Window]:
-        _, planes, height, width = self.patches.cases.load_case(case)[0].shape
-        rows, columns = _starts(height, self.patches.size[0]), _starts(width, self.patches.size[1])
+        planes, height, width = self.cases[case].shape
+        rows, columns = _starts(height, self.size[0]), _starts(width, self.size[1])
         return [
             Window(case, plane, top, left, seen_rows, seen_columns)
             for plane, (top, seen_rows), (left, seen_columns) in itertools.product(range(planes), rows, columns)
@@ -163,16 +183,26 @@ class ValidationBatches(Dataset[Batch]):
     def __len__(self) -> int:
         return math.ceil(len(self.windows) / self.shard.batch_size)
 
-    def __getitem__(self, step: int) -> Batch:
+    def cut(self, step: int) -> list[Cutout]:
         # DDP needs batches of one size in every process, so the last is filled with windows that count nowhere.
-        filler = Window(self.windows[0].case, 0, 0, 0, seen_rows=self.patches.size[0])
-        windows = [
-            self.windows[position] if position < len(self.windows) else filler for position in self.shard.of(step)
+        filler = Window(self.windows[0].case, 0, 0, 0, seen_rows=self.size[0])
+        return [
+            self._cutout(self.windows[position] if position < len(self.windows) else filler)
+            for position in self.shard.of(step)
         ]
-        loaded = [self.patches.cases.load_case(window.case) for window in windows]
-        return self.patches.collate(
-            self.patches.cut(case[0], case[1], window) for case, window in zip(loaded, windows, strict=True)
-        )
+
+    def _cutout(self, window: Window) -> Cutout:
+        case = self.cases[window.case]
+        patch = Box(window.left, window.top, self.size[1], self.size[0]).overlap(case.box)
+        layers = case.read(window.plane, patch).clone()
+        labels = layers[self.cases.encoding.channels :]
+        labels[:, : window.seen_rows].zero_()
+        labels[:, :, : window.seen_columns].zero_()
+        return Cutout(layers, patch, Warp())
+
+    def finish(self, step: int, cutouts: Cutouts, device: torch.device) -> Batch:
+        encoding, patches = self.cases.encoding, Resampling(cutouts, self.size, device)
+        return {"data": encoding.images(patches).mul_(patches.inside), "target": encoding.targets(patches)}
 
 
 def _starts(length: int, size: int) -> list[tuple[int, int]]:
@@ -182,20 +212,6 @@ def _starts(length: int, size: int) -> list[tuple[int, int]]:
 
 
 def loader_workers(device: torch.device) -> int:
-    """How many processes make batches. On a CPU, the network needs the cores far more than they do."""
+    """How many processes read batches. On a CPU, the network needs the cores far more than they do."""
     allowed: int = get_allowed_n_proc_DA()
     return min(allowed, usable_cores() // 8) if device.type == "cpu" else allowed
-
-
-def stream(batches: Dataset[Batch], steps: Iterable[int], workers: int, pin: bool) -> Generator[Batch, None, None]:
-    """Yields the batches of `steps`, made by `workers` processes. Closing the generator ends them."""
-    yield from DataLoader(
-        batches,
-        batch_size=None,
-        sampler=steps,
-        num_workers=workers,
-        # Other ways of starting would run the caller's script again.
-        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
-        pin_memory=pin,
-        generator=torch.Generator(),
-    )

@@ -1,13 +1,12 @@
 """The trainers that `-tr` can name."""
 
-from torch import nn
+from torch import Tensor
 
 from nnunet_ext import networks
 from nnunet_ext.errors import UserError
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.trainers.base import RecipeTrainer
 from nnunet_ext.trainers.guarded import GuardedTrainer
-from nnunet_ext.trainers.loss_choice import OnLastOutput
 from nnunet_ext.trainers.plans import Json, Task, planned_unet
 
 
@@ -17,8 +16,23 @@ class nnUNetTrainerPretrained(RecipeTrainer):
     network_class = networks.PretrainedNet
     default_recipe = "pretrained"
 
-    def _build_loss(self) -> nn.Module:
-        return OnLastOutput(super()._build_loss())
+    @property
+    def working_scale(self) -> int:
+        return int(self.configuration_manager.network_arch_init_kwargs.get("scale", 1))
+
+    def training_outputs(self, images: Tensor) -> list[Tensor]:
+        # The images are shrunk already. The call still goes through DDP's wrapper, which must see it.
+        network = self.bare_network()
+        usual = network.scale, network.stride, network.deep_supervision
+        network.scale, network.stride, network.deep_supervision = 1, network.stride // network.scale, False
+        try:
+            return [self.network(images)]
+        finally:
+            network.scale, network.stride, network.deep_supervision = usual
+
+    def validation_loss(self, outputs: list[Tensor], target: Tensor) -> Tensor:
+        # The last output is at the working scale, and the first only enlarges it.
+        return super().validation_loss(outputs[-1:], target)
 
 
 class nnUNetTrainerHTNet(RecipeTrainer):
@@ -98,10 +112,6 @@ class nnUNetTrainerVMUNet(RecipeTrainer):
     network_class = networks.VMUNet
     default_recipe = "vmunet"
     losses = ("dice_bce", "dice_ce", "weighted_ce")
-
-    def _do_i_compile(self) -> bool:
-        """The scan's loops unroll into a graph that had not compiled after seven minutes."""
-        return False
 
 
 class nnUNetTrainerDeepLabV3Plus(RecipeTrainer):

@@ -1,4 +1,4 @@
-"""The loss that a recipe names. Each takes a list of outputs and one full-size target."""
+"""The loss that a recipe names. Each takes a list of outputs, and one target of the first one's size."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,27 +32,22 @@ class DeeplySupervised(nn.Module):
             # nnU-Net leaves the coarsest output out, but DDP needs a gradient for its head.
             weights[-1] = 1e-6
         terms = [
-            weight * self.term(output, functional.interpolate(target.float(), output.shape[2:], mode="nearest-exact"))
+            weight * self.term(output, _sampled(target, output))
             for weight, output in zip(weights, outputs, strict=True)
         ]
         return torch.stack(terms).sum() / sum(weights)
 
 
-class OnLastOutput(nn.Module):
-    """Applies a loss to the last output alone, which costs far less where the first only enlarges it."""
-
-    def __init__(self, loss: nn.Module) -> None:
-        super().__init__()
-        self.loss = loss
-
-    def forward(self, outputs: Sequence[Tensor], target: Tensor) -> Tensor:
-        return self.loss(outputs[-1:], target)
+def _sampled(target: Tensor, output: Tensor) -> Tensor:
+    if target.shape[2:] == output.shape[2:]:
+        return target
+    return functional.interpolate(target.float(), output.shape[2:], mode="nearest-exact")
 
 
 class DiceAndEntropy(nn.Module):
     """nnU-Net's Dice plus cross-entropy, without its wait for a GPU to learn whether all pixels are ignored.
 
-    On the [0, z] of a one-logit network, it is Dice plus binary cross-entropy of z.
+    On the [0, z] of a one-logit network, it is Dice plus binary cross-entropy of z. It takes soft labels too.
     """
 
     def __init__(self, batch_dice: bool, ddp: bool, dice_weight: float = 1.0) -> None:
@@ -61,8 +56,13 @@ class DiceAndEntropy(nn.Module):
         self.dice = MemoryEfficientSoftDiceLoss(partial(torch.softmax, dim=1), batch_dice, False, 1e-5, ddp)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        dice = self.dice(logits, target.clamp_min(0), loss_mask=target != IGNORED)
-        return self.dice_weight * dice + main_loss(logits, target, foreground_weight=1)
+        if target.shape[1] == 1:
+            dice = self.dice(logits, target.clamp_min(0), loss_mask=target != IGNORED)
+            return self.dice_weight * dice + main_loss(logits, target, foreground_weight=1)
+        counted = target.sum(1, keepdim=True)
+        dice = self.dice(logits, target / counted.clamp_min(1e-8), loss_mask=counted)
+        entropy = -(logits.log_softmax(1) * target).sum() / counted.sum().clamp_min(1e-8)
+        return self.dice_weight * dice + entropy
 
 
 def build_loss(settings: Loss, batch_dice: bool, ddp: bool) -> nn.Module:

@@ -20,36 +20,52 @@ class Stepper:
     def __init__(
         self, network: nn.Module, optimizer: torch.optim.Optimizer, clip: float, scaler: torch.GradScaler | None = None
     ) -> None:
-        self._optimizer, self._clip = optimizer, clip
+        self.network, self.optimizer, self._clip = network, optimizer, clip or torch.finfo(torch.float32).max
         self._parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        device = self._parameters[0].device
-        self._is_scaled = precision(device) == torch.float16
-        if self._is_scaled:
-            self._scaler = scaler or torch.GradScaler(device.type)
-        else:
-            # At a scale of 1, it only tells the optimiser which steps to skip.
-            self._scaler = torch.GradScaler(device.type, init_scale=1.0, enabled=device.type != "mps")
+        self.device = self._parameters[0].device
+        is_scaled = precision(self.device) == torch.float16
+        self.scaler = (scaler or torch.GradScaler(self.device.type)) if is_scaled else None
         self._statistics = [each for name, each in network.named_buffers() if ".running_" in name]
+        self._counters = [each for name, each in network.named_buffers() if name.endswith(".num_batches_tracked")]
         _prepare_state(optimizer)
 
     def step(self, forward: Callable[[], Tensor]) -> Tensor:
         """Takes one step on the loss that `forward` gives, and returns that loss. No gradients are left behind."""
-        before = torch.cat(self._statistics) if self._statistics else None
+        buffers = [each for each in (self._statistics, [each.view(1) for each in self._counters]) if each]
+        before = [torch.cat(each) for each in buffers]
         loss = forward()
-        self._scaler.scale(loss).backward()
-        self._scaler.unscale_(self._optimizer)
-        if self._clip:
-            nn.utils.clip_grad_norm_(self._parameters, self._clip)
-        if self._scaler.is_enabled() or loss.isfinite():
-            self._scaler.step(self._optimizer)
-        self._scaler.update(None if self._is_scaled else 1.0)
-        self._optimizer.zero_grad(set_to_none=True)
-        if before is not None:
+        # Through the gradients, the optimisers of all processes learn that one's loss is not finite.
+        marked = loss * torch.where(loss.isfinite(), 1.0, math.nan)
+        if self.scaler:
+            self._scaled_update(marked, self.scaler)
+        else:
+            self._update(marked)
+        self.optimizer.zero_grad(set_to_none=True)
+        if buffers:
             # BatchNorm would keep a NaN for ever.
-            after = torch.cat(self._statistics)
-            kept = torch.where(after.isfinite().all(), after, before)
-            torch._foreach_copy_(self._statistics, kept.split([len(each) for each in self._statistics]))
+            after = [torch.cat(each) for each in buffers]
+            counts = loss.isfinite() & after[0].isfinite().all()
+            for tensors, new, old in zip(buffers, after, before, strict=True):
+                torch._foreach_copy_(tensors, torch.where(counts, new, old).split([len(each) for each in tensors]))
         return loss.detach()
+
+    def _update(self, loss: Tensor) -> None:
+        loss.backward()
+        is_finite = nn.utils.clip_grad_norm_(self._parameters, self._clip).isfinite()
+        if self.optimizer.defaults["fused"]:
+            # This is how torch's scaler tells a fused optimiser to skip a step, without asking the host.
+            self.optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+            del self.optimizer.found_inf  # type: ignore[attr-defined]
+        elif is_finite:
+            self.optimizer.step()
+
+    def _scaled_update(self, loss: Tensor, scaler: torch.GradScaler) -> None:
+        scaler.scale(loss).backward()
+        scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self._parameters, self._clip)
+        scaler.step(self.optimizer)
+        scaler.update()
 
 
 def _prepare_state(optimizer: torch.optim.Optimizer) -> None:

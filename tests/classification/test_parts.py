@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from nnunet_ext.classification.classifier import ImagePrediction
 from nnunet_ext.classification.metrics import Decisions
 from nnunet_ext.classification.patches import BalancedBatches, patch_grid
 from nnunet_ext.classification.sources import Collection, LabelledImage, assign_folds, read_collection
 from nnunet_ext.errors import UserError
-from nnunet_ext.recipes.schema import Augmentation
-from nnunet_ext.trainers.augmentation import histology_transforms
+from nnunet_ext.recipes.schema import Augmentation, ClassifierRecipe
 
 
 def test_the_vote_beats_the_mean_and_the_mean_breaks_ties():
@@ -83,13 +83,23 @@ def test_patches_lie_inside_and_cover_all_but_a_rim(seed):
     assert covered.any(0).sum() >= width - 4 and covered.any(1).sum() >= height - 4
 
 
-def test_batches_are_balanced_and_masks_turn_with_their_images(tmp_path):
+def test_batches_are_balanced_and_masks_turn_with_their_images(tmp_path, monkeypatch):
     layers = np.random.default_rng(0).integers(2, size=(50, 70, 1), dtype=np.uint8).repeat(4, axis=2) * 255
     np.save(tmp_path / "a.npy", layers)
-    transform = histology_transforms(Augmentation(stain_probability=0.0, colour_probability=0.0), 3, True, True)
-    batch = BalancedBatches([[tmp_path / "a.npy"] * 30, [tmp_path / "a.npy"]], 32, 8, transform, 0)[3]
+    plain, cpu = Augmentation(stain_probability=0.0, colour_probability=0.0), torch.device("cpu")
+    arguments = (
+        [[tmp_path / "a.npy"] * 30, [tmp_path / "a.npy"]],
+        ClassifierRecipe(epochs=1, batch_size=8, input_size=32, augmentation=plain),
+        0,
+        cpu,
+    )
+    kept = BalancedBatches(*arguments)
+    monkeypatch.setattr("nnunet_ext.classification.patches.MAX_RESIDENT_BYTES", 0)
+    read = BalancedBatches(*arguments)
+    batch, from_disk = (next(each.stream([3], cpu, 0)) for each in (kept, read))
     assert batch["label"].sum() == 4
     assert (batch["image"] == batch["mask"]).all()
+    assert kept.are_resident and not read.are_resident and torch.equal(batch["image"], from_disk["image"])
 
 
 @pytest.fixture

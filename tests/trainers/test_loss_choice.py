@@ -45,3 +45,14 @@ def test_without_deep_supervision_only_the_first_output_counts_and_dice_takes_it
     entropy, chance = torch.nn.functional.cross_entropy(outputs[0], target[:, 0]), outputs[0].softmax(1)[:, 1:]
     dice = 2 * (chance * target).sum() / (chance.sum() + target.sum())
     assert torch.allclose(torch.stack(losses), torch.stack([entropy, entropy - 3 * dice]), atol=1e-4)
+
+
+def test_soft_labels_give_the_loss_of_the_pixels_that_they_sum_up():
+    torch.manual_seed(0)
+    logits, target = torch.randn(2, 3, 4, 4), torch.randint(-1, 3, (2, 1, 8, 8))
+    target[0, :, :2] = -1
+    shares = functional.avg_pool2d((target == torch.arange(3).view(3, 1, 1)).float(), 2)
+    loss = build_loss(Loss(), True, False)
+    assert torch.allclose(
+        loss([logits], shares), loss([functional.interpolate(logits, scale_factor=2)], target), atol=1e-5
+    )

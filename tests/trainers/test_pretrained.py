@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch.nn import functional
 
 import nnunet_ext
 from nnunet_ext.recipes.loading import load_recipe, shipped_recipes
@@ -83,6 +85,18 @@ def test_the_encoder_starts_pretrained_and_learns_more_slowly_after_a_warm_up(pr
         for stage in (0, 2)
     ]
     assert moved[0] == 0 < moved[1] < 0.005
+
+
+def test_training_on_shrunk_images_teaches_the_network_that_predicts(prepared):
+    prepared.plan("pretrained-cpu", *tiny_convnext(prepared.root)[0], "network.scale=2", "patch_size=70")
+    trainer = prepared.trainer(TRAINER)
+    trainer.on_train_start()
+    batch, whole = next(trainer.dataloader_train), next(trainer.dataloader_val)["data"]
+    assert batch["data"].shape[1:] == (3, 35, 35) and batch["target"].shape[1:] == (2, 35, 35)
+    trainer.network.eval()
+    whole = whole[..., :64, :64]
+    (taught,) = trainer.training_outputs(functional.avg_pool2d(whole, 2))
+    assert torch.allclose(taught, trainer.network(whole)[-1], atol=1e-5)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from torch import nn
 
 from nnunet_ext.networks.blocks import conv_norm_act, recomputed
 from nnunet_ext.recipes.schema import Optimizer
+from nnunet_ext.trainers.depthwise import quicken_depthwise_gradients
 from nnunet_ext.trainers.optimization import build_optimizer
 from nnunet_ext.trainers.stepping import Stepper
 from tests.workspace import same_weights
@@ -32,9 +33,33 @@ def test_steps_that_are_not_finite_leave_no_trace(name):
     clean = learn(first, build_optimizer(first.parameters(), Optimizer(name=name)), IMAGES)
     batches = [broken, IMAGES[0], broken, *IMAGES[1:]]
     skipping = learn(second, build_optimizer(second.parameters(), Optimizer(name=name)), batches)
-    del clean["0.1.num_batches_tracked"], skipping["0.1.num_batches_tracked"]
     assert same_weights(clean, skipping)
     assert not torch.equal(clean["0.0.weight"], small_network().state_dict()["0.0.weight"])
+
+
+def test_an_infinite_loss_with_finite_gradients_leaves_no_trace():
+    network = small_network()
+    stepper = Stepper(network, build_optimizer(network.parameters(), Optimizer()), clip=0)
+    stepper.step(lambda: network(IMAGES[0]).mean() + torch.inf)
+    assert same_weights(network.state_dict(), small_network().state_dict())
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize(("kernel", "padding", "bias"), [(7, 3, True), ((5, 7), (0, 2), False)])
+def test_quick_depthwise_gradients_are_torchs(kernel, padding, bias, is_mixed):
+    torch.manual_seed(0)
+    usual = nn.Conv2d(4, 4, kernel, padding=padding, groups=4, bias=bias)
+    quick, maps, results = deepcopy(usual), torch.randn(3, 4, 9, 12, requires_grad=True), []
+    quicken_depthwise_gradients(quick)
+    if type(quick) is nn.Conv2d:
+        pytest.skip("This processor keeps torch's gradients")
+    for layer in (usual, quick):
+        with torch.autocast("cpu", enabled=is_mixed):
+            output = layer(maps)
+        results.append([output, *torch.autograd.grad(output.float().sin().sum(), [maps, *layer.parameters()])])
+    assert type(results[0][0].grad_fn) is not type(results[1][0].grad_fn)
+    for wanted, found in zip(*results, strict=True):
+        assert found.dtype == wanted.dtype and (found - wanted).norm() < (0.02 if is_mixed else 1e-5) * wanted.norm()
 
 
 @both_optimisers
