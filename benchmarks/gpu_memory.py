@@ -1,4 +1,4 @@
-"""The GPU memory of one training step of each recipe, in bf16: the peak of all live tensors, without compiling.
+"""The GPU memory of one training step of each recipe, in bf16: the peak of all live tensors in an eager step.
 
 With a GPU it is measured. Without one it is estimated, on tensors that have a size but no data. Both leave out CUDA's
 own context and fragmentation.

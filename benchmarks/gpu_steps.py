@@ -1,85 +1,104 @@
-"""Training steps a second on a GPU, for each recipe on a dataset that `nnunet-ext plan` has planned them for.
+"""Training steps a second, with the loader, for recipes that `nnunet-ext plan` has planned for a dataset.
 
-The recipes warm up side by side, and are then timed one at a time: with the loader, as a user trains, and on one
-repeated batch. They are compiled unless nnUNet_compile is false, which takes minutes.
+With `--release`, an earlier release takes turns with this one, uncompiled. Each contestant has a process of its own,
+which warms up once. `--device cpu` gives the figure for a processor, on all of its cores.
 """
 
 import argparse
 import contextlib
-import io
-import multiprocessing
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Generator
-from multiprocessing.synchronize import Barrier, Lock
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
-from measuring import print_hardware
-from nnunetv2.run.run_training import get_trainer_from_args
+from measuring import alternating, print_hardware
 
-from nnunet_ext.recipes.loading import load_recipe
-
-_SECONDS = 1
-# More batches than the loader's workers have ready when the clock starts.
+# More batches than a loader's workers have ready, and enough to have read a small dataset.
 _LOADED_AHEAD = 30
 
 
-def steps_a_second(step: Callable[[], object], device: torch.device) -> float:
+def serve(options: argparse.Namespace) -> None:
+    """Answers each line of input with the seconds that a step takes. It uses only what every release has."""
+    import torch
+    from nnunetv2.run.run_training import get_trainer_from_args
+
+    from nnunet_ext.recipes.loading import load_recipe
+
+    device, (recipe,) = torch.device(options.device), options.recipes
+    if device.type == "cuda":
+        # As nnU-Net's command sets them.
+        torch.set_num_threads(1)
+        torch.backends.cudnn.benchmark = True
     synchronize = torch.get_device_module(device).synchronize
-    step()
-    synchronize()
-    started, steps = time.perf_counter(), 0
-    while time.perf_counter() - started < _SECONDS:
-        step()
-        steps += 1
-    synchronize()
-    return steps / (time.perf_counter() - started)
-
-
-def time_recipe(dataset: str, recipe: str, device: torch.device, warm: Barrier, turn: Lock) -> None:
-    # As nnU-Net's command sets them.
-    torch.set_num_threads(1)
-    torch.backends.cudnn.benchmark = True
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer: Any = get_trainer_from_args(dataset, "2d", 0, load_recipe(recipe).trainer, recipe, device=device)
-            trainer.initialize()
-            loader, _ = trainer.get_dataloaders()
-        batch = next(loader)
-        trainer.learn_from(batch)
-        torch.cuda.empty_cache()
-    finally:
-        warm.wait()
-    with turn:
-        repeated = steps_a_second(lambda: trainer.learn_from(batch), device)
+    with contextlib.redirect_stdout(sys.stderr):
+        trainer: Any = get_trainer_from_args(
+            options.dataset, "2d", 0, load_recipe(recipe).trainer, recipe, device=device
+        )
+        trainer.initialize()
+        loader, _ = trainer.get_dataloaders()
+        for _ in range(3):
+            trainer.train_step(next(loader))
+    print("warm", flush=True)
+    for _ in sys.stdin:
         for _ in range(_LOADED_AHEAD):
             next(loader)
-        loaded = steps_a_second(lambda: trainer.learn_from(next(loader)), device)
-        size = " x ".join(map(str, batch["data"].shape))
-        print(f"{recipe}, {size}: {loaded:.1f} with the loader, {repeated:.1f} on one batch", flush=True)
-        torch.cuda.empty_cache()
-        if isinstance(loader, Generator):
-            loader.close()
+        synchronize()
+        started, steps = time.perf_counter(), 0
+        while time.perf_counter() - started < options.seconds:
+            trainer.train_step(next(loader))
+            steps += 1
+        synchronize()
+        print((time.perf_counter() - started) / steps, flush=True)
+
+
+def answer(process: "subprocess.Popen[str]") -> str:
+    assert process.stdout
+    return process.stdout.readline() or sys.exit("A contestant has failed.")
+
+
+def seconds_a_step(process: "subprocess.Popen[str]") -> float:
+    print(file=process.stdin, flush=True)
+    return float(answer(process))
+
+
+def race(recipe: str, options: argparse.Namespace) -> None:
+    sources = {"this": Path(__file__).resolve().parents[1]} | ({"release": options.release} if options.release else {})
+    command = [sys.executable, __file__, options.dataset, recipe, "--serve"]
+    command += ["--device", options.device, "--seconds", str(options.seconds)]
+    with contextlib.ExitStack() as stack:
+        contestants = {}
+        for name, source in sources.items():
+            variables = os.environ | {"PYTHONPATH": str(source), "nnUNet_compile": "false"}
+            pipe = subprocess.PIPE
+            process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables))
+            answer(process)
+            contestants[name] = partial(seconds_a_step, process)
+        seconds = alternating(contestants, options.rounds)
+    line = f"{recipe}: {1 / seconds['this']:.2f} steps a second"
+    if options.release:
+        line += f", the release {1 / seconds['release']:.2f}, ratio {seconds['release'] / seconds['this']:.2f}"
+    print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset")
     parser.add_argument("recipes", nargs="+")
-    parser.add_argument("--device", type=torch.device, default="cuda", help="cpu only tries out this script")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--release", type=Path, help="the source folder of an earlier release")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=8, help="of each contestant in each round")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.serve:
+        serve(options)
+        return
     print_hardware()
-    context = multiprocessing.get_context("spawn")
-    warm, turn = context.Barrier(len(options.recipes)), context.Lock()
-    processes = [
-        context.Process(target=time_recipe, args=(options.dataset, recipe, options.device, warm, turn))
-        for recipe in options.recipes
-    ]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    raise SystemExit(any(process.exitcode for process in processes))
+    for recipe in options.recipes:
+        race(recipe, options)
 
 
 if __name__ == "__main__":

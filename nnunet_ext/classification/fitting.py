@@ -1,8 +1,8 @@
 """Trains the network of one fold, from its last checkpoint if it has one."""
 
-import logging
 import math
 import pickle
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -18,15 +18,13 @@ from nnunet_ext.losses.dcca import danet_loss
 from nnunet_ext.networks.danet.network import DANet
 from nnunet_ext.recipes.schema import ClassifierRecipe
 from nnunet_ext.runtime.devices import memory_layout, mixed_precision, reuse_freed_memory
-from nnunet_ext.runtime.progress import bars
+from nnunet_ext.runtime.progress import bars, is_shown
 from nnunet_ext.storage.files import atomic_path
 from nnunet_ext.trainers.batches import Batch, loader_workers
 from nnunet_ext.trainers.graphs import GraphedSteps
 from nnunet_ext.trainers.optimization import EpochSchedule, build_optimizer
 from nnunet_ext.trainers.saving import Interval
 from nnunet_ext.trainers.stepping import Stepper, finite_losses
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,6 +34,11 @@ class History:
     losses: list[float] = field(default_factory=list)
     seconds: float = 0.0
     steps: int = 0
+
+
+def _say(message: str) -> None:
+    if is_shown():
+        print(message, file=sys.stderr)
 
 
 class Fitting:
@@ -74,9 +77,7 @@ class Fitting:
         batches = BalancedBatches(files_by_class, recipe, seed, self.device)
         remaining = range(history.steps, recipe.epochs * steps)
         loader = batches.stream(remaining, self.device, loader_workers(self.device))
-        step = GraphedSteps(
-            Stepper(self.network, self.optimizer, recipe.optimizer.gradient_clip), self._loss, _log.info
-        )
+        step = GraphedSteps(Stepper(self.network, self.optimizer, recipe.optimizer.gradient_clip), self._loss, _say)
         interval = Interval.of_checkpoints(self.device)
         with closing(loader), bars() as progress:
             task = progress.add_task(title, total=remaining.stop, completed=remaining.start)

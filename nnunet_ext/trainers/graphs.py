@@ -113,7 +113,7 @@ class _Start:
     """Everything that a step changes, as it is now. It is kept on the host, and restored in place."""
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+        self._stepper, self._buffers = stepper, list(stepper.network.buffers())
         self._values = {each: each.detach().to("cpu", copy=True) for kind in self._tensors().values() for each in kind}
         self._on_host = torch.get_rng_state()
         self._on_device = torch.cuda.get_rng_state(stepper.device) if stepper.device.type == "cuda" else None
@@ -121,7 +121,7 @@ class _Start:
     def _tensors(self) -> dict[str, list[Tensor]]:
         optimizer = self._stepper.optimizer
         tensors = {"weights": [each for group in optimizer.param_groups for each in group["params"]]}
-        for buffer in self._stepper.network.buffers():
+        for buffer in self._buffers:
             tensors.setdefault("buffers" if buffer.is_floating_point() else "counters", []).append(buffer)
         for state in optimizer.state.values():
             for key, value in state.items():

@@ -107,7 +107,7 @@ class WithoutFusedKernels(TorchDispatchMode):
 
 
 def take_a_fake_step(network, settings, loss_of):
-    """A whole step, in which reading any value raises. The tensors claim the CPU, as `backward` would ask the driver."""
+    """A whole step, in which reading any value raises. It claims the CPU, as `backward` would ask the driver."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     for tensors in (each for module in network.modules() for each in (module._parameters, module._buffers)):
         tensors.update({name: mode.from_tensor(each) for name, each in tensors.items() if each is not None})

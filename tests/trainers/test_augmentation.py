@@ -109,4 +109,4 @@ def test_blur_noise_and_jpeg_change_the_detail_and_keep_the_colours(kind, is_rou
 def test_at_a_working_scale_they_are_as_strong_as_in_the_datasets_pixels(kind):
     settings, small = SegmentationAugmentation(**NEVER, **{f"{kind}_probability": 1}), functional.avg_pool2d(IMAGE, 2)
     wanted = (functional.avg_pool2d(augmented(settings, IMAGE), 2) - small).std()
-    assert (augmented(settings, small, scale=2) - small).std() == pytest.approx(wanted, rel=0.35)
+    assert (augmented(settings, small, scale=2) - small).std().item() == pytest.approx(wanted.item(), rel=0.35)

@@ -1,5 +1,7 @@
 """Steps as a graph, with a tape of operations in place of CUDA's. `tests/networks/test_cuda.py` has the real one."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -126,7 +128,6 @@ def test_a_trainer_resumes_exactly_with_graphs_and_saves_plain_rates(prepared, m
     second = prepared.trainer(resume=True)
     assert second.current_epoch == 1
     second.run_training()
-    with open(second.log_file) as log:
-        assert IS_A_GRAPH[0] in log.read()
+    assert IS_A_GRAPH[0] in Path(second.log_file).read_text()
     assert same_weights(wanted["network_weights"], second.network.state_dict())
     assert not isinstance(wanted["optimizer_state"]["param_groups"][0]["lr"], torch.Tensor)
