@@ -1,7 +1,7 @@
 """Training steps a second, with the loader, for recipes that `nnunet-ext plan` has planned for a dataset.
 
-With `--release`, an earlier release takes turns with this one, uncompiled. Each contestant has a process of its own,
-which warms up once. `--device cpu` gives the figure for a processor, on all of its cores.
+With `--release`, an earlier release takes turns with this one, uncompiled. That release must have converted and planned
+the dataset. Each contestant has a process of its own, which warms up once. `--device cpu` uses all of the cores.
 """
 
 import argparse

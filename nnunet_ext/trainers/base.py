@@ -133,7 +133,7 @@ class RecipeTrainer(GuardedTrainer):
 
     def _forget_step(self) -> None:
         """Frees the graph's memory. The next step captures a new one."""
-        vars(self).pop("_step", None)
+        self.__dict__.pop("_step", None)
 
     def load_checkpoint(self, filename_or_checkpoint: Any) -> None:
         # A graph would go on updating the optimiser's former tensors.
