@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,10 @@ from nnunet_ext.inference.engines.choice import Engine, engines_for
 from nnunet_ext.inference.engines.openvino_engine import OpenVinoEngine
 from nnunet_ext.models.model import Model
 
-_PIXELS_A_BATCH = {"cuda": 2**21, "mps": 2**19, "cpu": 2**17}
+# In working pixels. On CUDA that is 64 windows of the recommended model, which run four times as fast as 8.
+_PIXELS_A_BATCH = {"cuda": 2**22, "mps": 2**19, "cpu": 2**17}
+# Of a card's memory. A card with under 16 GiB gets smaller batches, which leave room for the blocks.
+_BYTES_A_PIXEL = 2**12
 # Streams wait for each other at the end of a batch, so each gets several windows.
 _WINDOWS_A_STREAM = 8
 
@@ -22,6 +26,11 @@ class Backend:
 
     def __init__(self, engines: Sequence[Engine], device: torch.device, batch_size: int) -> None:
         self.engines, self.device, self.batch_size = engines, device, batch_size
+
+    @property
+    def scale(self) -> int:
+        """How many of the model's pixels lie along one working pixel, in which windows and logits are given."""
+        return _scale_of(self.engines)
 
     @classmethod
     def for_model(
@@ -35,14 +44,17 @@ class Backend:
         cls, engines: Sequence[Engine], patch_size: tuple[int, int], device: torch.device, batch_size: int | None = None
     ) -> "Backend":
         """With a batch size that suits the engines, unless one is given."""
-        suitable = max(1, _PIXELS_A_BATCH[device.type] // math.prod(patch_size))
+        pixels = _PIXELS_A_BATCH[device.type]
+        if device.type == "cuda":
+            pixels = min(pixels, torch.cuda.get_device_properties(device).total_memory // _BYTES_A_PIXEL)
+        suitable = max(1, pixels * _scale_of(engines) ** 2 // math.prod(patch_size))
         if isinstance(engines[0], OpenVinoEngine):
             suitable = engines[0].streams * min(_WINDOWS_A_STREAM, 4 * suitable)
         return cls(engines, device, batch_size or suitable)
 
     @torch.inference_mode()
     def logits(self, windows: Tensor, mirror_axes: Sequence[int]) -> Tensor:
-        """Runs every fold on the windows.
+        """Runs every fold on the windows, which are in working pixels.
 
         (windows, folds, outputs, height, width), as the mean over every combination of `mirror_axes`. 8-bit windows are
         taken to 0 to 1 on the device, to which they travel at a quarter of the size.
@@ -58,8 +70,7 @@ class Backend:
             torch.cuda.empty_cache()
 
     def _mirrored(self, batch: Tensor, mirror_axes: Sequence[int]) -> Tensor:
-        batch = batch.to(self.device, non_blocking=batch.is_pinned())
-        batch = batch.float().div_(255) if batch.dtype == torch.uint8 else batch
+        batch = _as_floats(batch.to(self.device))
         axes = [axis - 2 for axis in mirror_axes]
         flips = [flip for count in range(1, len(axes) + 1) for flip in itertools.combinations(axes, count)]
         total = self._each_fold(batch)
@@ -69,4 +80,14 @@ class Backend:
 
     def _each_fold(self, batch: Tensor) -> Tensor:
         folds = [engine(batch) for engine in self.engines]
-        return torch.stack(folds, dim=1) if len(folds) > 1 else folds[0][:, None]
+        return torch.stack(folds, dim=1) if len(folds) > 1 else folds[0].unsqueeze(1)
+
+
+def _scale_of(engines: Sequence[Engine]) -> int:
+    return int(getattr(engines[0], "scale", 1))
+
+
+def _as_floats(batch: Tensor) -> Tensor:
+    if batch.dtype != torch.uint8:
+        return batch
+    return torch.from_numpy(batch.numpy() / np.float32(255)) if batch.is_cpu else batch / 255

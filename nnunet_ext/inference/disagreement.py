@@ -20,13 +20,13 @@ def class_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None) -> Tensor
 
 
 def sample_of(logits: Tensor) -> Tensor:
-    """Some of a window's pixels, as (folds, outputs, pixels)."""
-    return logits[..., ::_STEP, ::_STEP].flatten(2).clone()
+    """Some of each window's pixels, as (windows, folds, outputs, pixels)."""
+    return logits[..., ::_STEP, ::_STEP].flatten(3).clone()
 
 
 def marked_and_dissenting(samples: Sequence[Tensor], card: ModelCard, cleanup: Cleanup | None) -> list[float]:
     """The share of pixels that any fold marks, and the share on which one dissents, summed over the windows."""
-    by_fold = torch.stack(list(samples), dim=2)
+    by_fold = torch.cat(list(samples)).movedim(0, 2)
     agreed = class_of(by_fold.mean(0), card, cleanup)
     own = torch.stack([class_of(fold, card, cleanup) for fold in by_fold])
     return torch.stack([(own > 0) | (agreed > 0), own != agreed]).float().mean((1, 3)).sum(1).tolist()

@@ -1,7 +1,8 @@
 """Predicts a slide block by block, in bounded memory, so that a killed run can go on where it was.
 
-A block runs the windows that start in it. What they predict beyond its right and lower edge waits on disk for
-the neighbouring blocks, so no window runs twice and the result does not depend on the size of the blocks.
+A block runs the windows that start in it. What they predict beyond its right and lower edge waits in memory for the
+neighbouring blocks, so no window runs twice and the result does not depend on the size of the blocks. A run that goes
+on makes those overhangs again, from the last row of blocks that it had finished.
 """
 
 import math
@@ -9,30 +10,35 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from threading import Event
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from nnunet_ext.inference.arrays import Array, in_bytes, library_of, on_host, staged
+from nnunet_ext.inference.confidence import encode_log_odds, log_odds_and_peak, probabilities_of
 from nnunet_ext.inference.disagreement import class_of, marked_and_dissenting, sample_of
-from nnunet_ext.inference.normalizing import WholeImage, network_input
-from nnunet_ext.inference.windows import Blender, Canvas, Cut, WindowGrid, labels_of, mean_of_folds, probabilities_of
+from nnunet_ext.inference.normalizing import WholeImage
+from nnunet_ext.inference.windows import Blender, Canvas, mean_of_folds
+from nnunet_ext.inference.working_scale import enlarged_box, shrunk_box
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.runtime.progress import track
 from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.slides.geometry import Box, Frame
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.regions import Regions
-from nnunet_ext.slides.tile_store import LOG_ODDS_STEP, TILE, TileStore
+from nnunet_ext.slides.tile_store import TILE, TileStore
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.files import read_json, write_json
 
 PROGRESS_FILE = "progress.json"
 _LARGEST_WHOLE_IMAGE = 2**26
 _MAX_WRITERS = 4
+# Of what is labelled at a time. A CPU is fastest on arrays that fit its cache, and a GPU with few trips.
+_CPU_PART_SIDE, _GPU_PART_SIDE = TILE, 4 * TILE
 
 
 @dataclass
@@ -74,20 +80,13 @@ class Planes:
         )
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Predicted:
-    """A block on its way to the disk. `earlier` tell when the blocks before it have saved their overhangs."""
+    """A block on its way to the disk. It has no `sums` if no window reached it. `samples` are of each fold's logits."""
 
-    block: Box
-    canvas: Box
-    windows: list[Box]
-    earlier: list[Event]
-    sums: Tensor | None = None
-    samples: list[Tensor] = field(default_factory=list)
-    overhang_saved: Event = field(default_factory=Event)
-
-    def watch(self, logits: Tensor) -> None:
-        self.samples.append(sample_of(logits))
+    canvas: Canvas
+    sums: Tensor | None
+    samples: list[Tensor]
 
 
 class SlideStream:
@@ -114,13 +113,21 @@ class SlideStream:
         """
         self.slide, self.frame, self.tissue, self.regions = slide, frame, tissue, regions
         self.blender, self.planes, self.work, self.cleanup = blender, planes, work, cleanup
-        card = blender.card
+        self.scale = blender.backend.scale
+        # In working pixels: how far beyond a block the blend must be final before the block can be enlarged.
+        self.halo = int(self.scale > 1)
         # A block must be whole tiles, and so large that its windows reach only its direct neighbours.
-        self.side = math.ceil(max(block_size, *card.patch_size) / TILE) * TILE
-        is_whole = slide.is_plain_image and frame.width * frame.height <= _LARGEST_WHOLE_IMAGE
-        self.image = WholeImage(slide.read(frame, frame.box), card) if is_whole else None
-        self.keeps_glass = as_nnunet and is_whole
-        self.grid = WindowGrid.over(self.image.region if self.image else frame.box, card.patch_size, overlap)
+        min_side = max(blender.card.patch_size) // self.scale + 2 * self.halo
+        self.side = math.ceil(max(block_size, min_side) / TILE) * TILE * self.scale
+        self.image: Canvas | None = None
+        if slide.is_plain_image and frame.width * frame.height <= _LARGEST_WHOLE_IMAGE:
+            image = WholeImage(slide.read(frame, frame.box), blender.card)
+            self.image = blender.canvas(frame.box, image.region, image.cut, overlap)
+        self.keeps_glass = as_nnunet and self.image is not None
+        self.grid = self.image.grid if self.image else blender.grid(frame.box, overlap)
+        self.box = shrunk_box(frame.box, self.scale)
+        # So many blocks lie between one and the last that its windows reach.
+        self.reach = math.ceil(frame.width / self.side) + 1
 
     def run(self, show_progress: bool, rows_done: Callable[[int], None] | None = None) -> Progress:
         """Predicts the blocks that are left. Threads read ahead, this one runs the network, and others write.
@@ -130,12 +137,14 @@ class SlideStream:
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
         is_all_glass = not (self.tissue.mask.any() or self.tissue.is_crop)
-        blocks = [] if is_all_glass else list(self.frame.box.tiles(self.side))[progress.blocks :]
+        every_block = [] if is_all_glass else list(self.frame.box.tiles(self.side))
+        blocks = every_block[progress.blocks :]
+        repeated = every_block[: progress.blocks][-self.reach :] if blocks else []
         started = time.perf_counter() - progress.seconds
         # Closing waits for the reads that are under way, which must end before the slide is closed.
         with (
-            closing(in_order(self._prepare, blocks)) as prepared,
-            closing(in_order(self._finish, self._predicted(prepared), _MAX_WRITERS)) as finished,
+            closing(in_order(self._prepare, repeated + blocks)) as prepared,
+            closing(in_order(self._finish, self._predicted(prepared, len(repeated)), _MAX_WRITERS)) as finished,
         ):
             for block, gained in track(finished, self.slide.path.name, len(blocks)) if show_progress else finished:
                 progress.blocks += 1
@@ -143,112 +152,99 @@ class SlideStream:
                     progress.add(gained)
                     progress.seconds = time.perf_counter() - started
                     write_json(record, asdict(progress))
-                    # This block was the last to need it.
-                    self._overhangs_into(block)[0].unlink(missing_ok=True)
                 if rows_done and block.right == self.frame.width:
                     rows_done(block.bottom)
         return progress
 
-    def _prepare(self, block: Box) -> tuple[Box, list[Box], Cut]:
-        windows = self.grid.starting_in(block)
-        if self.regions:
-            windows = [window for window in windows if self.regions.meeting(self.frame, window)]
+    def _prepare(self, block: Box) -> Canvas:
+        own = shrunk_box(block, self.scale)
+        # The windows that start in a block's halo are that block's.
+        left, top = (start + self.halo if start else 0 for start in (own.left, own.top))
+        starts = Box(left, top, own.right + self.halo - left, own.bottom + self.halo - top)
+        windows = list(filter(self._is_needed, self.grid.starting_in(starts)))
+        box = Box.around([own.grown(self.halo), *windows]).overlap(self.box)
         if self.image:
-            return block, windows, self.image.cut
-        if not self.tissue.is_crop:
-            windows = [window for window in windows if self.tissue.share_of(self.frame.extent(window)) > 0]
-        area = Box.around(windows).overlap(self.frame.box) if windows else Box(0, 0, 0, 0)
-        pixels = self.slide.read(self.frame, area)
-        return block, windows, lambda box: network_input(pixels[box.within(area)], self.blender.card)
+            return replace(self.image, part=block, box=box, windows=windows)
+        area = Box.around(windows).overlap(self.box) if windows else Box(0, 0, 0, 0)
+        pixels = staged(self.slide.read_shrunk(self.frame, area, self.scale), self.blender.backend.device)
+        return Canvas(block, box, self.grid, windows, area, pixels, raw=True)
 
-    def _overhang_file(self, left: int, top: int) -> Path:
-        return self.work / f"overhang_{left}_{top}.npz"
+    def _is_needed(self, window: Box) -> bool:
+        covered = enlarged_box(window, self.scale)
+        if self.regions and not self.regions.meeting(self.frame, covered):
+            return False
+        return bool(self.image) or self.tissue.is_crop or self.tissue.share_of(self.frame.extent(covered)) > 0
 
-    def _overhangs_into(self, block: Box) -> list[Path]:
-        return [
-            self._overhang_file(block.left - x * self.side, block.top - y * self.side)
-            for x, y in ((1, 1), (0, 1), (1, 0))
-        ]
+    def _predicted(self, prepared: Iterable[Canvas], repeated: int) -> Iterator[_Predicted]:
+        """The first `repeated` blocks are on disk already, and run only for their overhangs."""
+        overhangs: deque[list[tuple[Box, Tensor]]] = deque(maxlen=self.reach)
+        for number, canvas in enumerate(prepared):
+            predicted = self._predict(canvas, overhangs)
+            if number >= repeated:
+                yield predicted
 
-    def _predicted(self, prepared: Iterable[tuple[Box, list[Box], Cut]]) -> Iterator[_Predicted]:
-        # At most this many blocks wait for a writer thread.
-        recent: deque[Event] = deque(maxlen=_MAX_WRITERS + 1)
-        has_folds = len(self.blender.card.folds) > 1
-        for block, windows, cut in prepared:
-            predicted = _Predicted(block, Box.around([block, *windows]).overlap(self.frame.box), windows, list(recent))
-            if windows:
-                canvas = Canvas(predicted.canvas, self.grid, windows, cut)
-                (predicted.sums,) = self.blender.sums([canvas], predicted.watch if has_folds else None)
-            recent.append(predicted.overhang_saved)
-            yield predicted
+    @torch.inference_mode()
+    def _predict(self, canvas: Canvas, overhangs: deque[list[tuple[Box, Tensor]]]) -> _Predicted:
+        """Runs a block's windows, adds the `overhangs` of the blocks before it, and appends its own."""
+        final = shrunk_box(canvas.part, self.scale).grown(self.halo).overlap(self.box)
+        arriving = [(box, values) for strips in overhangs for box, values in strips if not box.overlap(final).is_empty]
+        if not (canvas.windows or arriving):
+            overhangs.append([])
+            return _Predicted(canvas, None, [])
+        samples: list[Tensor] = []
+        watch = (lambda logits: samples.append(sample_of(logits))) if len(self.blender.card.folds) > 1 else None
+        (sums,) = self.blender.sums([canvas], watch)
+        overhangs.append([(strip, sums[:, *strip.within(canvas.box)].clone()) for strip in self._overhangs(canvas)])
+        for box, values in arriving:
+            shared = box.overlap(final)
+            sums[:, *shared.within(canvas.box)].add_(values[:, *shared.within(box)])
+        return _Predicted(canvas, sums, samples)
+
+    def _overhangs(self, canvas: Canvas) -> list[Box]:
+        """Where a block's windows reach what later blocks need: a strip beside it, and one below."""
+        if not canvas.windows:
+            return []
+        own, covered = shrunk_box(canvas.part, self.scale), Box.around(canvas.windows).overlap(self.box)
+        right, bottom = own.right - self.halo, own.bottom - self.halo
+        strips = Box(right, 0, self.box.width, self.box.height), Box(0, bottom, right, self.box.height)
+        return [shared for strip in strips if not (shared := strip.overlap(covered)).is_empty]
 
     @torch.inference_mode()
     def _finish(self, predicted: _Predicted) -> tuple[Box, Progress | None]:
         """The block and, if any window reached it, what it adds."""
-        block, canvas, sums = predicted.block, predicted.canvas, predicted.sums
-        try:
-            if sums is not None and canvas != block:
-                self._save_overhang(block, canvas, sums)
-        finally:
-            predicted.overhang_saved.set()
-        for earlier in predicted.earlier:
-            earlier.wait()
-        arriving = list(filter(Path.exists, self._overhangs_into(block)))
-        if sums is None and not arriving:
-            return block, None
+        canvas, sums = predicted.canvas, predicted.sums
         if sums is None:
-            sums = torch.zeros((self.blender.planes + 1, block.height, block.width), device=self.blender.backend.device)
-        gained = Progress(windows=len(predicted.windows))
+            return canvas.part, None
+        gained = Progress(windows=len(canvas.windows))
         if predicted.samples:
             gained.marked, gained.dissenting = marked_and_dissenting(predicted.samples, self.blender.card, self.cleanup)
-        for file in arriving:
-            _add_overhang(file, block, canvas, sums)
-        # A CPU is fastest on arrays that fit its cache, and a GPU with few trips.
-        parts = block.tiles(TILE) if sums.is_cpu else [block]
-        gained.peak_probability = max(self._keep(part, sums[:, *part.within(canvas)]) for part in parts)
-        return block, gained
+        for part in canvas.part.tiles(_CPU_PART_SIDE if sums.is_cpu else _GPU_PART_SIDE):
+            peak = self._keep(part, self.blender.logits(sums, canvas.box, part, self._allowed(part)))
+            gained.peak_probability = max(gained.peak_probability, peak)
+        return canvas.part, gained
 
-    def _save_overhang(self, block: Box, canvas: Box, sums: Tensor) -> None:
-        beside = Box(block.right, canvas.top, canvas.right - block.right, canvas.height)
-        below = Box(block.left, block.bottom, block.width, canvas.bottom - block.bottom)
-        strips = [sums[:, *strip.within(canvas)].contiguous().cpu().numpy() for strip in (beside, below)]
-        np.savez(self._overhang_file(block.left, block.top), *strips, boxes=[astuple(beside), astuple(below)])
-
-    def _keep(self, part: Box, sums: Tensor) -> float:
-        """Returns the highest probability of any class."""
-        card, planes = self.blender.card, self.planes
-        # Glass becomes as if no window had reached it, which is background.
-        masks = [] if self.keeps_glass else [~self.tissue.glass(self.frame, part)]
+    def _allowed(self, part: Box) -> NDArray[np.bool_] | None:
+        """The pixels that may be a class, being no glass and in the regions. None if all may."""
+        has_glass = not self.keeps_glass and self.tissue.share_of(self.frame.extent(part)) < 1
+        masks = [~self.tissue.glass(self.frame, part)] if has_glass else []
         masks += [self.regions.within(self.frame, part)] if self.regions else []
-        for mask in (mask for mask in masks if not mask.all()):
-            sums[-1] *= torch.from_numpy(mask).to(sums.device)
-        by_fold = self.blender.logits(sums)
-        logits = mean_of_folds(by_fold)
-        probabilities, (labels, outputs) = probabilities_of(logits, card), labels_of(logits, card, self.cleanup)
-        foreground = [output for output, label in enumerate(card.class_outputs) if label]
-        own = probabilities[foreground[0]] if len(foreground) == 1 else probabilities.gather(0, outputs[None].long())[0]
-        log_odds = own.logit(eps=1e-7)
-        confidence = _in_bytes(log_odds.div_(LOG_ODDS_STEP).add_(128))
+        masks = [mask for mask in masks if not mask.all()]
+        return np.logical_and.reduce(masks) if masks else None
+
+    def _keep(self, part: Box, by_fold: Array) -> float:
+        """Writes the planes of `part`. Returns the highest probability of any class."""
+        card, planes, logits = self.blender.card, self.planes, mean_of_folds(by_fold)
+        labels, outputs = card.segmenter(self.cleanup).labels(logits, library_of(logits))
+        log_odds, peak = log_odds_and_peak(logits, outputs, card)
+        confidence = encode_log_odds(log_odds)
         # Background has no confidence, which keeps its tiles empty.
-        confidence.mul_(labels.clamp_max(1))
+        confidence *= labels > 0
         kept = [(planes.labels, labels), (planes.confidence, confidence)]
-        kept += [(store, _in_bytes(255 * probabilities[output])) for output, store in enumerate(planes.probabilities)]
+        if planes.probabilities:
+            kept += zip(planes.probabilities, in_bytes(255 * probabilities_of(logits, card)), strict=True)
         if planes.disagreement:
-            agreed = class_of(logits, card, self.cleanup)
-            dissent = torch.stack([class_of(fold, card, self.cleanup) != agreed for fold in by_fold])
-            kept.append((planes.disagreement, _in_bytes(255 * dissent.float().mean(0))))
+            agreed, *own = (class_of(torch.as_tensor(fold), card, self.cleanup) for fold in (logits, *by_fold))
+            kept.append((planes.disagreement, in_bytes(255 * (torch.stack(own) != agreed).float().mean(0))))
         for store, values in kept:
-            store.write(part, values.cpu().numpy())
-        return float(torch.stack([probabilities[output].max() for output in foreground]).max())
-
-
-def _add_overhang(file: Path, block: Box, canvas: Box, sums: Tensor) -> None:
-    with np.load(file) as overhang:
-        for number, strip in enumerate(Box(*box) for box in overhang["boxes"].tolist()):
-            if not (shared := strip.overlap(block)).is_empty:
-                arriving = overhang[f"arr_{number}"][:, *shared.within(strip)]
-                sums[:, *shared.within(canvas)] += torch.from_numpy(arriving).to(sums.device)
-
-
-def _in_bytes(values: Tensor) -> Tensor:
-    return values.round_().clamp_(0, 255).to(torch.uint8)
+            store.write(part, on_host(values))
+        return float(peak)

@@ -1,9 +1,10 @@
 """One grid of windows over a whole image, blended with Gaussian weights."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -16,8 +17,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from nnunet_ext.errors import UserError
+from nnunet_ext.inference.arrays import Array, array_of, beside, library_of, sent, staged
 from nnunet_ext.inference.backend import Backend
-from nnunet_ext.inference.normalizing import Channels, WholeImage
+from nnunet_ext.inference.normalizing import Channels, WholeImage, normalized_windows
+from nnunet_ext.inference.window_batches import add_windows, cut_windows
+from nnunet_ext.inference.working_scale import enlarged, enlarged_box, shrunk, shrunk_box
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.recipes.schema import PredictionSettings
@@ -27,7 +31,7 @@ NNUNET_OVERLAP = 0.5
 DEFAULT_OVERLAP = PredictionSettings().overlap
 Cut = Callable[[Box], Channels]
 Key = TypeVar("Key")
-# Is shown each window's logits, as (folds, outputs, height, width) without any padding.
+# Is shown each batch's logits, as (windows, folds, outputs, height, width) without any padding.
 Watch = Callable[[Tensor], None]
 
 
@@ -86,12 +90,19 @@ def window_weights(height: int, width: int, overlap: float, device: torch.device
 
 @dataclass(frozen=True)
 class Canvas:
-    """Some `windows` of a grid, to be blended over `box`. `cut` gives the normalised pixels of a box in the grid."""
+    """Some `windows` of a grid, to be blended over `box`. The grid and the boxes are in working pixels.
 
+    `part` is what the canvas is for, in the model's pixels. `pixels` are those of `area`, as (height, width, 3) and
+    `staged`. If they are `raw`, each window is normalised on its own.
+    """
+
+    part: Box
     box: Box
     grid: WindowGrid
     windows: Sequence[Box]
-    cut: Cut
+    area: Box
+    pixels: Tensor
+    raw: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,59 +122,92 @@ class Blender:
     def planes(self) -> int:
         return len(self.card.output_labels) * (len(self.card.folds) if self.keeps_folds else 1)
 
+    def grid(self, region: Box, overlap: float) -> WindowGrid:
+        """The windows over a region of the model's pixels, in working pixels."""
+        scale, (height, width) = self.backend.scale, self.card.patch_size
+        return WindowGrid.over(shrunk_box(region, scale), (height // scale, width // scale), overlap)
+
     @torch.inference_mode()
     def sums(self, canvases: Sequence[Canvas], watch: Watch | None = None) -> list[Tensor]:
         """The weighted sums of each canvas. Canvases share batches, and nothing here waits for a GPU."""
         device = self.backend.device
-        sums = [torch.zeros((self.planes + 1, each.box.height, each.box.width), device=device) for each in canvases]
-        waiting = [(each, own, window) for each, own in zip(canvases, sums, strict=True) for window in each.windows]
-        done = 0
-        while done < len(waiting):
-            batch = waiting[done : done + self.backend.batch_size]
-            done += len(batch)
-            inputs = self._padded([(canvas, window) for canvas, _, window in batch])
-            logits = self.backend.logits(inputs, self.card.mirror_axes if self.mirror else ())
-            planes = logits.flatten(1, 2) if self.keeps_folds or logits.shape[1] == 1 else logits.mean(1)
-            for number, (canvas, own, window) in enumerate(batch):
-                part = window.overlap(canvas.grid.region)
-                target, source = own[:, *part.within(canvas.box)], part.within(window)
-                weights = window_weights(window.height, window.width, canvas.grid.overlap, device)[source]
-                target[:-1].addcmul_(planes[number, :, *source], weights)
-                target[-1].add_(weights)
-                if watch:
-                    watch(logits[number, ..., *source])
+        sums = [_zeros((self.planes + 1, canvas.box.height, canvas.box.width), device) for canvas in canvases]
+        canvases = [replace(canvas, pixels=sent(canvas.pixels, device)) for canvas in canvases]
+        waiting = ((number, window) for number, canvas in enumerate(canvases) for window in canvas.windows)
+        while batch := list(itertools.islice(waiting, self.backend.batch_size)):
+            shares: dict[int, list[Box]] = {}
+            for number, window in batch:
+                shares.setdefault(number, []).append(window)
+            inputs = [self._inputs(canvases[number], windows) for number, windows in shares.items()]
+            joined = torch.cat(inputs) if len(inputs) > 1 else inputs[0]
+            logits = self.backend.logits(joined.permute(0, 3, 1, 2), self.card.mirror_axes if self.mirror else ())
+            for (number, windows), own in zip(shares.items(), logits.split(list(map(len, inputs))), strict=True):
+                self._add(sums[number], canvases[number], windows, own, watch)
         return sums
 
-    def _padded(self, windows: Sequence[tuple[Canvas, Box]]) -> Tensor:
-        """Channels-last and, for a GPU, pinned, so that it travels while the previous batch is computed."""
-        boxes = [window.overlap(canvas.grid.region) for canvas, window in windows]
-        parts = [canvas.cut(box) for (canvas, _), box in zip(windows, boxes, strict=True)]
-        inputs = torch.zeros(
-            (len(parts), windows[0][1].height, windows[0][1].width, 3),
-            dtype=torch.uint8 if parts[0].dtype == np.uint8 else torch.float32,
-            pin_memory=self.backend.device.type == "cuda",
+    def _inputs(self, canvas: Canvas, windows: Sequence[Box]) -> Tensor:
+        """Normalised and padded, as (windows, height, width, 3). All windows of a grid have the same padding."""
+        parts = [window.overlap(canvas.grid.region) for window in windows]
+        inputs = cut_windows(canvas.pixels, canvas.area, parts)
+        inputs = normalized_windows(inputs, self.card) if canvas.raw else inputs
+        window, part = windows[0], parts[0]
+        if part == window:
+            return inputs
+        margins = (
+            part.left - window.left,
+            window.right - part.right,
+            part.top - window.top,
+            window.bottom - part.bottom,
         )
-        for pixels, part, box, (_, window) in zip(inputs.numpy(), parts, boxes, windows, strict=True):
-            pixels[box.within(window)] = part.transpose(1, 2, 0)
-        return inputs.permute(0, 3, 1, 2)
+        return functional.pad(inputs, (0, 0, *margins))
 
-    def logits(self, sums: Tensor) -> Tensor:
-        """Blended logits, as (folds or 1, outputs, height, width). Pixels that no window reached are background."""
-        logits = (sums[:-1] / sums[-1]).unflatten(0, (-1, len(self.card.output_labels)))
-        total, least_weight = torch.stack([sums.sum(), sums[-1].min()]).tolist()
-        if not math.isfinite(total):
+    def _add(self, sums: Tensor, canvas: Canvas, windows: Sequence[Box], logits: Tensor, watch: Watch | None) -> None:
+        grid = canvas.grid
+        parts = [window.overlap(grid.region) for window in windows]
+        unpadded = parts[0].within(windows[0])
+        logits = logits[..., *unpadded]
+        weights = window_weights(grid.height, grid.width, grid.overlap, self.backend.device)[unpadded]
+        planes = logits.flatten(1, 2) if self.keeps_folds or logits.shape[1] == 1 else logits.mean(1)
+        add_windows(sums, canvas.box, parts, planes, weights)
+        if watch:
+            watch(logits)
+
+    def logits(self, sums: Tensor, box: Box, part: Box, allowed: NDArray[np.bool_] | None = None) -> Array:
+        """The blended logits of `part`, as (folds or 1, outputs, height, width), from the `sums` of a canvas's `box`.
+
+        Pixels that no window reached, or that are not `allowed`, are background.
+        """
+        scale = self.backend.scale
+        # Enlarging looks one working pixel beyond the part.
+        source = shrunk_box(part, scale).grown(int(scale > 1)).overlap(box)
+        totals, inside = array_of(sums)[:, *source.within(box)], part.within(enlarged_box(source, scale))
+        library, weights = library_of(totals), totals[-1:]
+        reached = None if weights.min() > 0 else weights > 0
+        logits = totals[:-1] / (weights if reached is None else library.where(reached, weights, 1))
+        if not library.isfinite(logits).all():
             raise UserError(
                 f"The model {self.card.name} gave numbers that are not finite. Try `segment --exact`, or --device cpu."
             )
-        if least_weight > 0:
+        if scale > 1:
+            logits = enlarged(logits, scale)[:, *inside]
+            if reached is not None:
+                # What was not reached must not leak into its neighbours.
+                share = enlarged(reached * library.ones_like(weights), scale)[:, *inside]
+                logits, reached = logits / share.clip(0.5, 1), share > 0.5
+        logits = logits.reshape(-1, len(self.card.output_labels), part.height, part.width)
+        if allowed is not None:
+            reached = beside(allowed, logits) if reached is None else reached & beside(allowed, logits)
+        if reached is None:
             return logits
-        background = torch.tensor([-30.0 if label else 30.0 for label in self.card.output_labels], device=sums.device)
-        return torch.where(sums[-1] > 0, logits, background[:, None, None])
+        background = np.array([-30 if label else 30 for label in self.card.output_labels], np.float32)
+        return library.where(reached, logits, beside(background[:, None, None], logits))
 
     def canvas(self, whole: Box, region: Box, cut: Cut, overlap: float) -> Canvas:
-        """A canvas for all of `whole`, which is background outside `region`."""
-        grid = WindowGrid.over(region, self.card.patch_size, overlap)
-        return Canvas(whole, grid, grid.starting_in(whole), cut)
+        """A canvas for all of `whole`, which is background outside `region`. `cut` gives a box's normalised pixels."""
+        scale, grid = self.backend.scale, self.grid(region, overlap)
+        pixels = staged(shrunk(np.moveaxis(cut(region), 0, 2), region, scale), self.backend.device)
+        box = shrunk_box(whole, scale)
+        return Canvas(whole, box, grid, grid.starting_in(box), grid.region, pixels)
 
     def image_canvas(self, pixels: NDArray[np.uint8], resolution: Resolution | None, overlap: float) -> Canvas:
         """A canvas at the model's resolution, for an image at `resolution`. Without one, it has the model's."""
@@ -186,8 +230,8 @@ class Blender:
         yield from self._group_logits(group)
 
     def _group_logits(self, group: Sequence[tuple[Key, Canvas]]) -> Iterator[tuple[Key, Tensor]]:
-        for (key, _), sums in zip(group, self.sums([canvas for _, canvas in group]), strict=True):
-            yield key, mean_of_folds(self.logits(sums))
+        for (key, canvas), sums in zip(group, self.sums([canvas for _, canvas in group]), strict=True):
+            yield key, torch.as_tensor(mean_of_folds(self.logits(sums, canvas.box, canvas.part))).contiguous()
 
     def image_logits(self, pixels: NDArray[np.uint8], overlap: float, resolution: Resolution | None = None) -> Tensor:
         """An image's logits as (outputs, height, width), at its own size."""
@@ -195,7 +239,12 @@ class Blender:
         return resized(logits, pixels.shape[:2])
 
 
-def mean_of_folds(logits: Tensor) -> Tensor:
+def _zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    # numpy asks the system for large pages, which are zero already.
+    return torch.from_numpy(np.zeros(shape, np.float32)) if device.type == "cpu" else torch.zeros(shape, device=device)
+
+
+def mean_of_folds(logits: Array) -> Array:
     """The ensemble's logits, from (folds, outputs, height, width)."""
     return logits.mean(0) if len(logits) > 1 else logits[0]
 
@@ -207,21 +256,8 @@ def resized(logits: Tensor, shape: Sequence[int]) -> Tensor:
     return functional.interpolate(logits[None].cpu(), tuple(shape), mode="bilinear", antialias=True)[0]
 
 
-def probabilities_of(logits: Tensor, card: ModelCard) -> Tensor:
-    """The probability of each of `card.class_outputs`. A class's includes its border's."""
-    if card.region_labels:
-        return logits.sigmoid()
-    probabilities, classes = logits.softmax(0), len(card.classes)
-    if card.has_borders:
-        probabilities[1:classes] += probabilities[classes:]
-    return probabilities[:classes]
-
-
 def labels_of(logits: Tensor, card: ModelCard, cleanup: Cleanup | None = None) -> tuple[Tensor, Tensor]:
     """`Segmenter.labels` for tensors, on the device where they lie."""
-    segmenter = card.segmenter(cleanup)
-    if not logits.is_cpu:
-        return segmenter.labels(logits, torch)
-    # numpy's comparisons are vectorised, which torch's are not.
-    labels, outputs = segmenter.labels(logits.numpy())
-    return torch.from_numpy(labels), torch.from_numpy(outputs)
+    planes = array_of(logits)
+    labels, outputs = card.segmenter(cleanup).labels(planes, library_of(planes))
+    return torch.as_tensor(labels), torch.as_tensor(outputs)

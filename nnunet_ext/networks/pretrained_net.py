@@ -1,5 +1,8 @@
 """The recommended network: a pretrained encoder under a light decoder, at a scale that suits the objects."""
 
+import copy
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -93,6 +96,12 @@ class PretrainedNet(SegmentationNetwork):
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         return list(self.encoder.parameters())
+
+    def at_working_scale(self) -> Self:
+        """The same layers and weights for an image that is shrunk already. Its logits are not enlarged."""
+        network = copy.copy(self)
+        network.scale, network.stride = 1, self.stride // self.scale
+        return network
 
     def logits(self, image: Tensor) -> list[Tensor]:
         working = functional.avg_pool2d(image, self.scale) if self.scale > 1 else image

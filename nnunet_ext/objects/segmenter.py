@@ -49,7 +49,8 @@ class Segmenter:
         best = planes[0]
         for label, plane in enumerate(planes[1:], start=1):
             labels = library.maximum(labels, (plane > best).view(library.uint8) * label)
-            best = library.maximum(best, plane)
+            if label < len(planes) - 1:
+                best = library.maximum(best, plane)
         return labels, without_borders(labels, len(self.cleanup.classes)) if self.has_borders else labels
 
     def mask(self, labels: Mask, glass: NDArray[np.bool_] | None) -> Mask:

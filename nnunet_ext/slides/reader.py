@@ -75,6 +75,15 @@ class Slide:
 
         Unless read `directly`, every pixel comes from the format's own reader at the full size of its level.
         """
+        return self._read(frame, box, directly, as_means=False)
+
+    def read_shrunk(self, frame: Frame, box: Box, scale: int) -> NDArray[np.uint8]:
+        """The means of `scale` by `scale` pixels of `frame`, nearly, for the work of as few. `box` counts in means."""
+        width, height = math.ceil(frame.width / scale), math.ceil(frame.height / scale)
+        shrunk = Frame(width, height, frame.scale_x * scale, frame.scale_y * scale)
+        return self._read(shrunk, box, directly=True, as_means=scale > 1)
+
+    def _read(self, frame: Frame, box: Box, directly: bool, as_means: bool) -> NDArray[np.uint8]:
         finest = min(frame.scale_x, frame.scale_y)
         downsamples = self._source.downsamples if directly else self._source.thumbnail_downsamples
         max_downsample = finest * (1 + LEVEL_TOLERANCE)
@@ -82,16 +91,18 @@ class Slide:
         too_fine_by = finest / downsamples[number] if directly else None
         level = _Level(self._source, number, downsamples[number], self.box, too_fine_by)
         step_x, step_y = frame.scale_x / level.downsample, frame.scale_y / level.downsample
-        block_side = max(1, int(_MAX_READ_SIDE / max(step_x, step_y, 1)))
+        # What needs no resampling is read in one piece, which saves a copy.
+        is_as_stored = step_x == step_y == 1 and level.is_decoded_directly
+        block_side = 2 * _MAX_READ_SIDE if is_as_stored else max(1, int(_MAX_READ_SIDE / max(step_x, step_y, 1)))
         blocks = list(box.overlap(frame.box).tiles(block_side))
         with naming_failures(self.path):
             if blocks == [box]:
-                return level.resampled(box, step_x, step_y)
+                return level.resampled(box, step_x, step_y, as_means)
             pixels = np.empty((box.height, box.width, 3), np.uint8)
             if box.overlap(frame.box) != box:
                 pixels[:] = self._source.background
             for block in blocks:
-                pixels[block.within(box)] = level.resampled(block, step_x, step_y)
+                pixels[block.within(box)] = level.resampled(block, step_x, step_y, as_means)
         return pixels
 
 
@@ -101,6 +112,7 @@ class _Level:
     def __init__(self, source: Source, number: int, downsample: float, level0: Box, too_fine_by: float | None) -> None:
         self._source, self._number = source, number
         self._tiles = source.jpeg_tiles.get(number) if too_fine_by else None
+        self.is_decoded_directly = self._tiles is not None
         self._reduction = 1
         if self._tiles and too_fine_by:
             self._reduction = max((factor for factor in REDUCTIONS if factor <= too_fine_by * _ENLARGEMENT), default=1)
@@ -110,16 +122,21 @@ class _Level:
         height = min(source.sizes[number][1] // self._reduction, int(level0.height / self.downsample))
         self._box = Box(0, 0, max(width, 1), max(height, 1))
 
-    def resampled(self, box: Box, step_x: float, step_y: float) -> NDArray[np.uint8]:
+    def resampled(self, box: Box, step_x: float, step_y: float, as_means: bool) -> NDArray[np.uint8]:
         if step_x == step_y == 1:
             return self._with_edges_repeated(box)
+        if as_means and step_x == step_y == (step := round(step_x)):
+            under = Box(*(side * step for side in astuple(box)))
+            return np.asarray(Image.fromarray(self._with_edges_repeated(under)).reduce(step))
+        # Hamming's filter is about as sharp as a mean, and the bilinear one blurs more.
+        kind = Image.Resampling.HAMMING if as_means and min(step_x, step_y) > 1 else Image.Resampling.BILINEAR
         # With the filter's whole reach in hand, a pixel is the same whichever box it is read in.
         margin = math.ceil(max(step_x, step_y)) + 1
         left, top = math.floor(box.left * step_x) - margin, math.floor(box.top * step_y) - margin
         right, bottom = math.ceil(box.right * step_x) + margin, math.ceil(box.bottom * step_y) + margin
         pixels = Image.fromarray(self._with_edges_repeated(Box(left, top, right - left, bottom - top)))
         exact = (box.left * step_x - left, box.top * step_y - top, box.right * step_x - left, box.bottom * step_y - top)
-        return np.asarray(pixels.resize((box.width, box.height), Image.Resampling.BILINEAR, box=exact))
+        return np.asarray(pixels.resize((box.width, box.height), kind, box=exact))
 
     def _with_edges_repeated(self, box: Box) -> NDArray[np.uint8]:
         if box.overlap(self._box) == box:

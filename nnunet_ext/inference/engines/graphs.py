@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -50,6 +49,9 @@ def write_graph(network: nn.Module, card: ModelCard, path: Path) -> float:
     if has_openvino():
         logits = OpenVinoEngine(path, card.patch_size, exact=True)(window).numpy()
     else:
+        # Slow to import.
+        from onnx.reference import ReferenceEvaluator
+
         logits = np.concatenate(list(ReferenceEvaluator(str(path)).run(None, {"windows": window.numpy()})))
     expected = network(window).numpy()
     return float(np.abs(logits - expected).max() / max(np.ptp(expected), 1))

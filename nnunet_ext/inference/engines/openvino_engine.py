@@ -2,10 +2,12 @@
 
 import importlib.util
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,16 +31,18 @@ class OpenVinoEngine:
     """Runs an ONNX graph on the CPU.
 
     bf16 where the processor has it, unless `exact`. `cache` is a folder for the compiled model. Windows run one at a
-    time in parallel streams, which is faster than batches and keeps each in a core's cache.
+    time in parallel streams, which is faster than batches and keeps each in a core's cache. With a `scale`, the graph
+    takes and gives working pixels.
     """
 
     def __init__(
-        self, graph: Path, patch_size: tuple[int, int], exact: bool = False, cache: Path | None = None
+        self, graph: Path, patch_size: tuple[int, int], exact: bool = False, cache: Path | None = None, scale: int = 1
     ) -> None:
+        self.scale, self._lock = scale, threading.Lock()
         openvino, precision = import_openvino(), "bf16" if cpu_has_bf16() and not exact else "f32"
         core = openvino.Core()
         model = core.read_model(graph)
-        model.reshape([1, 3, *patch_size])
+        model.reshape([1, 3, *(side // scale for side in patch_size)])
         settings = {
             "INFERENCE_PRECISION_HINT": precision,
             "PERFORMANCE_HINT": "THROUGHPUT",
@@ -56,9 +60,10 @@ class OpenVinoEngine:
 
     def __call__(self, windows: Tensor) -> Tensor:
         logits = torch.empty(len(windows), *self._output_shape)
-        for window, target in zip(windows.contiguous().numpy(), logits.numpy(), strict=True):
-            self._requests.start_async(window[None], target)
-        self._requests.wait_all()
+        with self._lock:
+            for window, target in zip(windows.numpy(), logits.numpy(), strict=True):
+                self._requests.start_async(np.ascontiguousarray(window[None]), target)
+            self._requests.wait_all()
         return logits
 
 

@@ -1,6 +1,7 @@
 """Runs one network in torch."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +12,26 @@ from nnunet_ext.runtime.devices import memory_layout, mixed_precision, precision
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
+def at_scale(network: Any, scale: int) -> nn.Module:
+    """The network for windows that are shrunk by `scale` already, which must be 1 or its own."""
+    assert scale == 1 or scale == network.scale
+    shrunk: nn.Module = network.at_working_scale() if scale > 1 else network
+    return shrunk
+
+
 class TorchEngine:
     """Runs a network on any device.
 
     Half precision on CUDA, unless `exact`, and fp32 elsewhere. It never compiles: that takes longer than most slides
-    do, and would make results depend on the size of the job.
+    do, and would make results depend on the size of the job. With a `scale`, the network is a `PretrainedNet` of that
+    scale, and windows and logits are in its working pixels.
     """
 
-    def __init__(self, network: nn.Module, device: torch.device, exact: bool = False) -> None:
+    def __init__(self, network: nn.Module, device: torch.device, exact: bool = False, scale: int = 1) -> None:
+        self.scale = scale
         self._device, self._is_half = device, device.type == "cuda" and not exact
-        self._network = network.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
+        network = network.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
+        self._network = at_scale(network, scale)
         self.name = f"torch {_NAMES[precision(device) if self._is_half else torch.float32]}"
 
     def __call__(self, windows: Tensor) -> Tensor:
