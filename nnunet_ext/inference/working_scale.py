@@ -81,7 +81,8 @@ def _enlarge(planes: NDArray[np.float32], scale: int, result: NDArray[np.float32
                     between[x] = row[x] + share * (row[x + 1] - row[x])
             start = above if y else below
             for phase in range(scale):
-                if 0 <= (line := (y - 1) * scale + first + phase) < height * scale:
+                line = (y - 1) * scale + first + phase
+                if 0 <= line < height * scale:
                     share, target = shares[phase], result[plane, line]
                     for x in range(width * scale):
                         target[x] = start[x] + share * (below[x] - start[x])

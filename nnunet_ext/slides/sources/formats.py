@@ -1,4 +1,7 @@
-"""Recognises a slide's format by its content, and opens it with the reader that suits."""
+"""Recognises a slide's format by its content, and opens it with the reader that suits.
+
+The readers of DICOM and OME-Zarr are slow to import, so that waits for such a slide.
+"""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -16,8 +19,6 @@ from nnunet_ext.imaging.images import read_rgb, refuse_rotation, refuse_stack
 from nnunet_ext.slides.geometry import Box, Resolution
 from nnunet_ext.slides.levels import Size
 from nnunet_ext.slides.sources.base import Scene, Source
-from nnunet_ext.slides.sources.dicom import DicomSource, series_of, suits_openslide
-from nnunet_ext.slides.sources.ome_zarr import ZarrSource, zarr_scenes
 from nnunet_ext.slides.sources.scanners import FastSlideSource, OpenSlideSource, fastslide_scenes
 from nnunet_ext.slides.sources.tiff import TiffSource, tiff_resolution, tiff_scenes
 
@@ -79,6 +80,8 @@ def scenes_of(path: Path) -> list[Scene]:
         case Format.FASTSLIDE:
             return fastslide_scenes(path)
         case Format.ZARR:
+            from nnunet_ext.slides.sources.ome_zarr import zarr_scenes
+
             return zarr_scenes(path)
         case Format.TIFF:
             with TiffFile(path) as file:
@@ -92,9 +95,13 @@ def open_source(path: Path, scene: int) -> Source:
     """Opens one scene with the reader that suits its format."""
     match format_of(path):
         case Format.DICOM:
+            from nnunet_ext.slides.sources.dicom import DicomSource, series_of, suits_openslide
+
             series = series_of(path)
             return OpenSlideSource(path) if all(map(suits_openslide, series)) else DicomSource(series)
         case Format.ZARR:
+            from nnunet_ext.slides.sources.ome_zarr import ZarrSource
+
             return ZarrSource(path, scene)
         case Format.OPENSLIDE:
             return OpenSlideSource(path)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tifffile
-import zarr
 from defusedxml import ElementTree
 from numpy.typing import NDArray
 from tifffile import PHOTOMETRIC, TiffFile, TiffPageSeries
@@ -67,6 +66,9 @@ def _array_of(level: TiffPageSeries, fill: int) -> Any:
     """Large strips would be decoded anew for each region, so they are decoded once, into a temporary file."""
     page = level.keyframe
     if page.is_tiled or math.prod(page.chunks) <= _MAX_STRIP_VALUES:
+        # Slow to import, and most slides are read without it.
+        import zarr
+
         return zarr.open(level.aszarr(level=0, fillvalue=fill), mode="r")
     return _DecodedOnce(level)
 
