@@ -1,6 +1,7 @@
 """Reading a 40x JPEG slide at 0.5 um, and the whole of `segment` with a network that costs almost nothing.
 
-RELEASE is a checkout of release 0.1.0. Each contestant runs in a process of its own, on one core or on two.
+RELEASE is a checkout of release 0.2.0. Each contestant runs in a process of its own, on one core or on two. Each first
+segments a small slide, so that imports are in nobody's time.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from measuring import MPP, alternating, print_hardware, write_tissue_pyramid
 
 HERE = Path(__file__).parents[1]
@@ -31,22 +33,28 @@ def reading(slide: Path) -> Callable[[], object]:
 
 def segmenting(slide: Path) -> Callable[[], object]:
     import torch
-    from torch.nn import functional
 
     from nnunet_ext import segment
     from nnunet_ext.inference.backend import Backend
 
+    # Enlarges 16 values to 256 linearly.
+    stretch = np.stack([np.interp((np.arange(256) - 7.5) / 16, range(16), row) for row in np.eye(16)]).astype("f4")
+
     def engine(windows: torch.Tensor) -> torch.Tensor:
         """Marks what is dark at a sixteenth of the size, which gives smooth outlines of a gland's size."""
-        green = functional.avg_pool2d(windows[:, 1:2, ::4, ::4].float(), 4)
-        green = green / 255 if windows.dtype == torch.uint8 else green
-        coarse = torch.cat([torch.zeros_like(green), 40 * (0.37 - green)], dim=1).contiguous()
-        return functional.interpolate(coarse, windows.shape[2:], mode="bilinear")
+        green = np.einsum("nyaxb->nyx", windows.numpy()[:, 1, ::4, ::4].reshape(-1, 16, 4, 16, 4).copy()) / 16
+        logits = np.zeros((len(windows), 2, 256, 256), np.float32)
+        np.matmul(stretch.T @ (40 * (0.37 - green)), stretch, out=logits[:, 1])
+        return torch.from_numpy(logits)
+
+    def run(file: Path) -> None:
+        segment([file], slide.with_name("model"), Path(tempfile.mkdtemp(dir=slide.parent)))
 
     stand_in: Any = engine
     stand_in.name = "nothing"
     Backend.for_model = lambda *_, **__: Backend([stand_in], torch.device("cpu"), 8)  # type: ignore[method-assign]
-    return lambda: segment([slide], slide.with_name("model"), Path(tempfile.mkdtemp(dir=slide.parent)))
+    run(slide.with_name("small.tif"))
+    return partial(run, slide)
 
 
 def write_model(folder: Path, has_borders: bool = False) -> None:
@@ -85,6 +93,7 @@ def main() -> None:
     parser.add_argument("path", type=Path, metavar="RELEASE")
     parser.add_argument("--side", type=int, default=16_000, help="of the slide, which is all tissue")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--reading", action="store_true", help="time only the reading")
     parser.add_argument("--time", choices=["reading", "segmenting"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.time:
@@ -93,15 +102,19 @@ def main() -> None:
         print(time.perf_counter() - started)
         return
     print_hardware()
-    contestants = {"0.1.0 on one core": (options.path, 1), "Now, on one": (HERE, 1), "Now, on two": (HERE, 2)}
+    contestants = {"0.2.0 on one core": (options.path, 1), "Now, on one": (HERE, 1), "Now, on two": (HERE, 2)}
     windows = (options.side / 2 / 192) ** 2
     with tempfile.TemporaryDirectory() as name:
         slide = write_tissue_pyramid(Path(name) / "slide.tif", options.side, options.side)
+        write_tissue_pyramid(slide.with_name("small.tif"), 2048, 2048)
         write_model(slide.with_name("model"))
-        for task, count in (("reading", 2), ("segmenting", 3)):
-            runs = {title: partial(seconds, *each, task, slide) for title, each in list(contestants.items())[:count]}
-            for title, median in alternating(runs, options.rounds).items():
-                print(f"{task}: {title}: {median:.1f} s, {windows / median:.0f} windows a second", flush=True)
+        task = "reading" if options.reading else "segmenting"
+        runs = {title: partial(seconds, *each, task, slide) for title, each in contestants.items()}
+        medians = alternating(runs, options.rounds)
+    for title, median in medians.items():
+        print(f"{task}: {title}: {median:.1f} s, {windows / median:.0f} windows a second")
+    release, one, two = medians.values()
+    print(f"{release / one:.2f} times the release on one core, and {one / two:.2f} times more on two")
 
 
 if __name__ == "__main__":

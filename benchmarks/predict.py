@@ -1,6 +1,7 @@
 """Prediction against nnUNetPredictor, MONAI and TIAToolbox, with the same weights and windows.
 
-MODEL is the results folder of fold 0 of an HT-Net that was trained on GlaS. The slide is tiled from GlaS's test images.
+MODEL is the results folder of a model of GlaS, whose first fold is used. The peers need fold 0 of an HT-Net.
+The slide is tiled from GlaS's test images.
 Ours goes from the slide's file to all of its outputs. nnUNetPredictor and MONAI get the normalised pixels in
 memory and write nothing. Loading and converting a model is in nobody's time.
 """
@@ -20,7 +21,7 @@ import numpy as np
 import tifffile
 import torch
 from measuring import alternating, hardware, real_data, timed
-from mosaics import GLASS, tiled
+from mosaics import GLAS_MPP, GLASS, tiled
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from PIL import Image
 
@@ -37,10 +38,12 @@ from nnunet_ext.slides.inputs import SlideFile
 OURS, ALONE, STOCK = "segment", "our network alone", "nnUNetPredictor"
 
 
-def colon(side: int) -> np.ndarray:
-    """The images have the size that `convert glas --size 256` gives them."""
-    images = [Image.open(path).convert("RGB").resize((256, 256)) for path in real_data().glob("glas/testB_*[0-9].png")]
-    count = math.ceil(side / 256) ** 2
+def colon(side: int, model: Model) -> np.ndarray:
+    """The images have their own size or, for a coarser model, that of `convert glas --size 256`."""
+    images = [Image.open(path).convert("RGB") for path in sorted(real_data().glob("glas/testB_*[0-9].png"))]
+    is_own_size = model.card.mpp and max(model.card.mpp) < 1.1 * GLAS_MPP
+    images = [image.crop((0, 0, 512, 512)) if is_own_size else image.resize((256, 256)) for image in images]
+    count = math.ceil(side / images[0].width) ** 2
     return np.asarray(tiled(list(itertools.islice(itertools.cycle(images), count)), GLASS))[:side, :side]
 
 
@@ -57,14 +60,16 @@ def race(
 ) -> dict[str, float]:
     patch = model.card.patch_size[0]
     stride = round(patch * (1 - DEFAULT_OVERLAP))
-    pixels, slide, windows = colon(patch + stride * (windows_a_side - 1)), folder / "colon.tif", windows_a_side**2
+    slide, windows = folder / "colon.tif", windows_a_side**2
+    pixels = colon(patch + stride * (windows_a_side - 1), model)
     tifffile.imwrite(
-        slide, pixels, tile=(256, 256), compression="zlib", resolution=(1e4, 1e4), resolutionunit=3, metadata=None
+        slide, pixels, tile=(256, 256), compression="jpeg", resolution=(1e4, 1e4), resolutionunit=3, metadata=None
     )
-    backend = Backend.for_model(model, device)
+    pixels, backend = tifffile.imread(slide), Backend.for_model(model, device)
     predictor = nnUNetPredictor(1 - DEFAULT_OVERLAP, True, False, device.type == "cuda", device, allow_tqdm=False)
-    predictor.initialize_from_trained_model_folder(str(model.folder), (0,))
-    image, batch = torch.tensor(pixels).permute(2, 0, 1)[:, None] / 255, torch.rand(windows, 3, patch, patch)
+    predictor.initialize_from_trained_model_folder(str(model.folder), model.card.folds)
+    image = torch.tensor(pixels).permute(2, 0, 1)[:, None] / 255
+    batch = torch.rand(windows, 3, patch // backend.scale, patch // backend.scale)
     masks: dict[str, Callable[[], np.ndarray]] = {}
 
     def ours() -> None:
@@ -83,7 +88,7 @@ def race(
         masks[STOCK] = lambda: logits[:, 0].argmax(0).numpy()
 
     contestants = {OURS: timed(ours), ALONE: timed(lambda: backend.logits(batch, ()).cpu()), STOCK: timed(stock)}
-    backend.logits(batch[: backend.batch_size], ())
+    ours()
     predictor.predict_sliding_window_return_logits(image[..., :patch, :patch])
     if peers:
         contestants |= {
@@ -93,8 +98,8 @@ def race(
     print(f"{windows} windows in {backend.engines[0].name}:")
     for name, median in seconds.items():
         print(f"  {name:18} {median:6.1f} s {windows / median:6.2f} windows/s  {median / seconds[OURS]:5.2f} x ours")
-    mask = masks[OURS]()
-    print(f"  {(mask == masks[STOCK]()).mean():.3%} of pixels as {STOCK}'s; {mask.mean():.0%} are foreground")
+    mask = masks[OURS]() > 0
+    print(f"  {(mask == (masks[STOCK]() > 0)).mean():.3%} of pixels as {STOCK}'s; {mask.mean():.0%} are foreground")
     return seconds
 
 
@@ -109,9 +114,8 @@ def main() -> None:
     options = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as name:
-        seconds = race(
-            Path(name), load_model(options.model, [0]), options.windows, options.rounds, options.peers, options.device
-        )
+        model = load_model(options.model, load_model(options.model).card.folds[:1])
+        seconds = race(Path(name), model, options.windows, options.rounds, options.peers, options.device)
     if options.json:
         ratios = {
             "ratio_same_settings": seconds[STOCK] / seconds[OURS],

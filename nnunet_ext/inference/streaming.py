@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnunet_ext.inference.arrays import Array, in_bytes, library_of, on_host, staged
+from nnunet_ext.inference.arrays import Array, in_bytes, library_of, on_host, sent, staged
 from nnunet_ext.inference.confidence import encode_log_odds, log_odds_and_peak, probabilities_of
 from nnunet_ext.inference.disagreement import class_of, marked_and_dissenting, sample_of
 from nnunet_ext.inference.normalizing import WholeImage
@@ -122,11 +122,12 @@ class SlideStream:
         self.image: Canvas | None = None
         if slide.is_plain_image and frame.width * frame.height <= _LARGEST_WHOLE_IMAGE:
             image = WholeImage(slide.read(frame, frame.box), blender.card)
-            self.image = blender.canvas(frame.box, image.region, image.cut, overlap)
+            canvas = blender.canvas(frame.box, image.region, image.cut, overlap)
+            self.image = replace(canvas, pixels=sent(canvas.pixels, blender.backend.device))
         self.keeps_glass = as_nnunet and self.image is not None
         self.grid = self.image.grid if self.image else blender.grid(frame.box, overlap)
         self.box = shrunk_box(frame.box, self.scale)
-        # So many blocks lie between one and the last that its windows reach.
+        # Of the blocks that follow one, its windows reach none beyond so many.
         self.reach = math.ceil(frame.width / self.side) + 1
 
     def run(self, show_progress: bool, rows_done: Callable[[int], None] | None = None) -> Progress:

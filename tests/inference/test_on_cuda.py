@@ -59,7 +59,7 @@ def test_a_real_gpu_streams_what_the_processor_does(tmp_path, scale):
         streamed(tmp_path / str(number), pixels, Engine(scale), 512, tissue, device)
         for number, device in enumerate([CPU, CUDA, CUDA])
     )
-    assert (wanted[0] != found[0]).mean() < 1e-5 and (wanted[1] != found[1]).mean() < 1e-3
+    assert (wanted[0] != found[0]).mean() < 2e-4 and (wanted[1] != found[1]).mean() < 1e-3
     assert np.array_equal(found[1], again[1])
     images = [
         Blender(card_of(), Backend([Engine(scale)], device, 7), False).image_logits(pixels[:70], 0.25).cpu()

@@ -7,6 +7,7 @@ from nnunetv2.preprocessing.normalization.default_normalization_schemes import Z
 from PIL import Image
 from torch.nn import functional
 
+from nnunet_ext.inference import windows as blending
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.confidence import log_odds_and_peak, probabilities_of
 from nnunet_ext.inference.normalizing import z_scored
@@ -99,7 +100,8 @@ def test_blocks_give_the_blend_of_the_whole_slide(tmp_path, scale, size):
     pixels = noise(*size)
     labels, confidence, _ = streamed(tmp_path, pixels, Engine(scale), 512)
     wanted = plain_blend(pixels, scale)
-    assert (labels != wanted.max(0).indices.numpy()).sum() <= 5
+    # Either label of a tie is right.
+    assert (wanted.amax(0) - wanted.gather(0, torch.tensor(labels).long()[None])).max() < 1e-3
     log_odds = (torch.logaddexp(wanted[1], wanted[2]) - wanted[0]).numpy()
     assert np.abs((confidence - 128.0) / 8 - log_odds)[labels > 0].max() < 0.063 and not confidence[labels == 0].any()
     image = Blender(card_of(), Backend([Engine(scale)], CPU, 7), False).image_logits(pixels, 0.25)
@@ -116,6 +118,24 @@ def test_glass_is_background_and_a_stopped_run_ends_the_same(tmp_path):
     again = streamed(tmp_path / "stopped", pixels, engine := Engine(2), 512, tissue)
     assert np.array_equal(again[0], labels) and np.array_equal(again[1], confidence)
     assert again[2] == windows >= engine.windows
+
+
+def test_the_gpus_code_gives_the_same_planes_on_the_processor(tmp_path, monkeypatch):
+    pixels, tissue = noise(300, 1200), np.ones((300, 1200), bool)
+    tissue[:200, 800:] = False
+    wanted = streamed(tmp_path / "numpy", pixels, Engine(2), 512, tissue)
+    monkeypatch.setattr(blending, "array_of", lambda tensor: tensor)
+    monkeypatch.setattr(blending, "cut_windows", cut_at_once)
+    monkeypatch.setattr(blending, "add_windows", add_at_once)
+    found = streamed(tmp_path / "torch", pixels, Engine(2), 512, tissue)
+    assert (wanted[0] != found[0]).mean() < 2e-4 and (wanted[1] != found[1]).mean() < 1e-3
+
+
+def test_floats_are_shrunk_as_bytes_are():
+    pixels, whole = noise(101, 131), Box(0, 0, 131, 101)
+    blender, channels = Blender(card_of(), Backend([Engine(2)], CPU, 7), False), np.moveaxis(pixels, 2, 0)
+    canvas = blender.canvas(whole, whole, lambda _: channels / np.float32(255), 0.25)
+    assert torch.allclose(dict(blender.each_logits([(0, canvas)]))[0], blender.image_logits(pixels, 0.25), atol=0.05)
 
 
 def test_black_margins_are_background_and_take_nothing_from_the_image():
