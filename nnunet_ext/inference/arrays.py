@@ -27,7 +27,7 @@ def library_of(array: Array) -> ModuleType:
 
 def staged(values: NDArray[Any], device: torch.device) -> Tensor:
     """A tensor that is ready to travel. For CUDA it is pinned, so that sending it does not wait for the card."""
-    tensor = torch.from_numpy(np.require(values, requirements="CW"))
+    tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
     return tensor.pin_memory() if device.type == "cuda" and tensor.numel() else tensor
 
 

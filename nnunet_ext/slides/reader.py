@@ -75,18 +75,19 @@ class Slide:
 
         Unless read `directly`, every pixel comes from the format's own reader at the full size of its level.
         """
-        return self._read(frame, box, directly, as_means=False)
+        return self._read(frame, box, directly, scale=1)
 
     def read_shrunk(self, frame: Frame, box: Box, scale: int) -> NDArray[np.uint8]:
         """The means of `scale` by `scale` pixels of `frame`, nearly, for the work of as few. `box` counts in means."""
         width, height = math.ceil(frame.width / scale), math.ceil(frame.height / scale)
         shrunk = Frame(width, height, frame.scale_x * scale, frame.scale_y * scale)
-        return self._read(shrunk, box, directly=True, as_means=scale > 1)
+        return self._read(shrunk, box, directly=True, scale=scale)
 
-    def _read(self, frame: Frame, box: Box, directly: bool, as_means: bool) -> NDArray[np.uint8]:
+    def _read(self, frame: Frame, box: Box, directly: bool, scale: int) -> NDArray[np.uint8]:
         finest = min(frame.scale_x, frame.scale_y)
         downsamples = self._source.downsamples if directly else self._source.thumbnail_downsamples
-        max_downsample = finest * (1 + LEVEL_TOLERANCE)
+        # The level is that of the unshrunk frame. A coarser one has lost more to its compression, above all in colour.
+        max_downsample, as_means = finest / scale * (1 + LEVEL_TOLERANCE), scale > 1
         number = max((number for number in downsamples if downsamples[number] <= max_downsample), default=0)
         too_fine_by = finest / downsamples[number] if directly else None
         level = _Level(self._source, number, downsamples[number], self.box, too_fine_by)
