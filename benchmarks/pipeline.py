@@ -91,7 +91,7 @@ def seconds(checkout: Path, cores: int, work: str, slide: Path, script: str = __
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path, metavar="RELEASE")
-    parser.add_argument("--side", type=int, default=16_000, help="of the slide, which is all tissue")
+    parser.add_argument("--side", type=int, default=20_000, help="of the slide, which is all tissue")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--reading", action="store_true", help="time only the reading")
     parser.add_argument("--time", choices=["reading", "segmenting"], help=argparse.SUPPRESS)

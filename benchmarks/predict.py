@@ -47,6 +47,21 @@ def colon(side: int, model: Model) -> np.ndarray:
     return np.asarray(tiled(list(itertools.islice(itertools.cycle(images), count)), GLASS))[:side, :side]
 
 
+def write_pyramid(path: Path, pixels: np.ndarray) -> None:
+    """In JPEG tiles and with coarser levels, as a scanner writes it."""
+    with tifffile.TiffWriter(path) as file:
+        for downsample in (1, 4, 8):
+            file.write(
+                np.asarray(Image.fromarray(pixels).reduce(downsample)),
+                tile=(256, 256),
+                compression="jpeg",
+                resolution=(1e4 / downsample,) * 2,
+                resolutionunit="CENTIMETER",
+                subfiletype=int(downsample > 1),
+                metadata=None,
+            )
+
+
 def peer(python: Path, name: str, model: Path, slide: Path, patch: int, stride: int) -> float:
     command = [python, Path(__file__).with_name("peers.py"), name, model, slide, patch, stride]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
@@ -62,9 +77,7 @@ def race(
     stride = round(patch * (1 - DEFAULT_OVERLAP))
     slide, windows = folder / "colon.tif", windows_a_side**2
     pixels = colon(patch + stride * (windows_a_side - 1), model)
-    tifffile.imwrite(
-        slide, pixels, tile=(256, 256), compression="jpeg", resolution=(1e4, 1e4), resolutionunit=3, metadata=None
-    )
+    write_pyramid(slide, pixels)
     pixels, backend = tifffile.imread(slide), Backend.for_model(model, device)
     predictor = nnUNetPredictor(1 - DEFAULT_OVERLAP, True, False, device.type == "cuda", device, allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(str(model.folder), model.card.folds)

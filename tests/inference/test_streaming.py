@@ -7,6 +7,7 @@ from nnunetv2.preprocessing.normalization.default_normalization_schemes import Z
 from PIL import Image
 from torch.nn import functional
 
+from nnunet_ext.inference import streaming
 from nnunet_ext.inference import windows as blending
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.confidence import log_odds_and_peak, probabilities_of
@@ -108,7 +109,9 @@ def test_blocks_give_the_blend_of_the_whole_slide(tmp_path, scale, size):
     assert torch.allclose(image, wanted, atol=1e-3)
 
 
-def test_glass_is_background_and_a_stopped_run_ends_the_same(tmp_path):
+def test_glass_is_background_and_a_stopped_run_ends_the_same(tmp_path, monkeypatch):
+    # Blocks are then recorded as soon as they are predicted.
+    monkeypatch.setattr(streaming, "_MAX_WRITERS", 1)
     pixels, tissue = noise(3100, 1100), np.ones((3100, 1100), bool)
     tissue[:1500, 900:] = tissue[2000:2500, :700] = False
     labels, confidence, windows = streamed(tmp_path / "whole", pixels, Engine(2), 512, tissue)
@@ -117,7 +120,7 @@ def test_glass_is_background_and_a_stopped_run_ends_the_same(tmp_path):
         streamed(tmp_path / "stopped", pixels, Engine(2, fails_after=windows - 1), 512, tissue)
     again = streamed(tmp_path / "stopped", pixels, engine := Engine(2), 512, tissue)
     assert np.array_equal(again[0], labels) and np.array_equal(again[1], confidence)
-    assert again[2] == windows >= engine.windows
+    assert again[2] == windows > engine.windows
 
 
 def test_the_gpus_code_gives_the_same_planes_on_the_processor(tmp_path, monkeypatch):
