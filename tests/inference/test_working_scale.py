@@ -20,7 +20,10 @@ ARGUMENTS = {"encoder": "test_resnet", "scale": 2, "width": 6, "unit_rgb_input":
 
 def shrinking_model(folder, **others):
     torch.manual_seed(0)
-    save_weights(PretrainedNet(3, 3, **ARGUMENTS), folder / "fold_0.safetensors")
+    network = PretrainedNet(3, 3, **ARGUMENTS)
+    # Without BatchNorm's statistics, the logits would vary by less than bf16 can tell.
+    torch.optim.swa_utils.update_bn([torch.tensor(noise(96, 96)).permute(2, 0, 1)[None] / 255], network)
+    save_weights(network, folder / "fold_0.safetensors")
     architecture = {
         "network_class_name": "nnunet_ext.networks.PretrainedNet",
         "arch_kwargs": ARGUMENTS,
