@@ -106,10 +106,8 @@ def report(options: ReportOptions) -> None:
 
 def segment(options: SegmentOptions) -> None:
     """Segment whole slides into masks, QuPath outlines and tables. For research, not for diagnosis."""
-    from nnunet_ext.runtime.devices import pick_device, reuse_freed_memory
     from nnunet_ext.segmentation.segment import segment
 
-    reuse_freed_memory(pick_device("cpu"))
     segmented = segment(options, echo)
     for key, value in flattened(segmented.scores).items():
         if key in _HEADLINE_SCORES and value is not None:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, label_colours
 from nnunet_ext.imaging.images import resized_labels
@@ -66,8 +65,15 @@ def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) 
     """Draws the outline of `mask`, which covers the whole picture at any size."""
     inside = _fitted(mask, picture) > 0
     width = 2 if max(picture.size) > 380 else 1
-    rim = inside & ~ndimage.binary_erosion(inside, iterations=width, border_value=1)
-    picture.paste(colour, mask=Image.fromarray(rim))
+    core = inside
+    for _ in range(width):
+        # Four shifts erode many times as fast as SciPy does.
+        core, before = core.copy(), core
+        core[1:] &= before[:-1]
+        core[:-1] &= before[1:]
+        core[:, 1:] &= before[:, :-1]
+        core[:, :-1] &= before[:, 1:]
+    picture.paste(colour, mask=Image.fromarray(inside & ~core))
 
 
 def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:

@@ -1,9 +1,8 @@
 """All that prediction needs to know of a model, apart from its weights."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders, median_resolution, our_section
@@ -14,6 +13,9 @@ from nnunet_ext.options.shared import CleanupOverrides
 from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.slides.appearance import UsualAppearance
 from nnunet_ext.slides.geometry import Resolution
+
+if TYPE_CHECKING:
+    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 Byte = Annotated[int, Field(ge=0, le=255)]
 Scheme = Literal[
@@ -112,7 +114,7 @@ class ModelCard(BaseModel):
 
 
 def describe(
-    plans: PlansManager,
+    plans: "PlansManager",
     configuration: dict[str, Any],
     description: dict[str, Any],
     mirror_axes: Sequence[Any] | None,

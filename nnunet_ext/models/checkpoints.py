@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.storage.files import reuse_key
@@ -32,6 +31,9 @@ _HARMLESS: list[Any] = [
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """A checkpoint's weights and log, on the CPU. A file that holds anything but data is refused."""
+    # Slow to import, and an exported model's card is read without it.
+    import torch
+
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

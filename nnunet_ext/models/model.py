@@ -5,34 +5,22 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import safetensors
-from dynamic_network_architectures.architectures import unet
-from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 from pydantic import ValidationError
-from torch import nn
 
-from nnunet_ext import networks
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash, our_section
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import final_checkpoints, read_checkpoint
 from nnunet_ext.models.chosen_cleanup import read_chosen_cleanup
 from nnunet_ext.models.training_images import read_usual_appearance
-from nnunet_ext.models.weights import load_weights
 from nnunet_ext.storage.files import digest_of, read_json
 
+if TYPE_CHECKING:
+    from torch import nn
+
 CARD_FILE = "model.json"
-_NETWORKS: dict[str, Any] = {f"nnunet_ext.networks.{name}": getattr(networks, name) for name in networks.__all__} | {
-    f"{unet.__name__}.{kind.__name__}": kind
-    for kind in (unet.PlainConvUNet, unet.ResidualEncoderUNet, unet.ResidualUNet)
-}
-_LAYERS = {
-    f"{module}.{layer.__name__}": layer
-    for layer in (nn.Conv2d, nn.InstanceNorm2d, nn.BatchNorm2d, nn.Dropout2d, nn.LeakyReLU, nn.ReLU, nn.GELU, nn.SiLU)
-    for module in ("torch.nn", layer.__module__)
-}
 
 
 @dataclass(frozen=True)
@@ -50,38 +38,12 @@ class Model:
         settings = self.card.model_dump(mode="json", exclude=left_out) | {"format_version": 1}
         return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()
 
-    def networks(self) -> list[nn.Module]:
+    def networks(self) -> list["nn.Module"]:
         """Builds each fold's network with its weights, ready to predict."""
-        return [self._network(path).eval().requires_grad_(False) for path in self.weights]
+        # These imports take seconds, which a process that only reads the card is spared.
+        from nnunet_ext.models.building import build_network
 
-    def _network(self, weights: Path) -> nn.Module:
-        architecture = self.card.architecture
-        try:
-            arguments = dict(architecture["arch_kwargs"])
-            for key in architecture["_kw_requires_import"]:
-                arguments[key] = arguments[key] and self._known(arguments[key], _LAYERS)
-            kind = self._known(architecture["network_class_name"], _NETWORKS)
-            network: nn.Module = kind(
-                input_channels=3, num_classes=len(self.card.output_labels), deep_supervision=False, **arguments
-            )
-            if weights.suffix == ".safetensors":
-                load_weights(network, weights)
-            else:
-                network.load_state_dict(read_checkpoint(weights)["network_weights"])
-        except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-            raise FileError(
-                weights,
-                f"does not fit the network that its plans describe ({str(error)[:300]}). The file may be damaged, or "
-                "its trainer may build a network of its own, which only nnUNetv2_predict can run.",
-            ) from error
-        return network
-
-    def _known(self, name: str, classes: dict[str, Any]) -> Any:
-        if name not in classes:
-            raise FileError(
-                self.folder, f"names the class {name}, which is not one that is safe to load. It was not run."
-            )
-        return classes[name]
+        return [build_network(self.folder, self.card, path).eval().requires_grad_(False) for path in self.weights]
 
 
 def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:
@@ -117,6 +79,8 @@ def _chosen_folds(folder: Path, available: dict[str, Path], folds: Sequence[str]
 
 
 def _card_of_results(folder: Path, checkpoint_file: Path) -> ModelCard:
+    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
     checkpoint = read_checkpoint(checkpoint_file)
     description = read_json(folder / DESCRIPTION_FILE)
     plans = PlansManager(read_json(folder / "plans.json"))

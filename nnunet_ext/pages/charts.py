@@ -1,19 +1,19 @@
-"""How every chart is drawn, and saved both for its page and as SVG."""
+"""How every chart is drawn, and saved both for its page and as SVG. matplotlib is imported for the first chart."""
 
 import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from nnunet_ext.evaluation.agreement import agreement
 from nnunet_ext.storage.outputs import OutputFolder
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 FIGURES_FOLDER = "figures"
 _LINE_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -30,8 +30,11 @@ _STYLE: Any = {
 
 
 @contextmanager
-def chart(height: float, width: float = 10) -> Iterator[Figure]:
+def chart(height: float, width: float = 10) -> Iterator["Figure"]:
     """Yields an empty figure in our style, of a size in inches."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context(_STYLE):
         yield Figure(figsize=(width, height), layout="constrained")
 
@@ -41,8 +44,10 @@ def svg_file(name: str) -> str:
     return f"{FIGURES_FOLDER}/{name}.svg"
 
 
-def publish(figure: Figure, folder: OutputFolder, name: str) -> str:
+def publish(figure: "Figure", folder: OutputFolder, name: str) -> str:
     """Saves the SVG file `name`, and returns a data URL of the same chart."""
+    import matplotlib
+
     encoded = io.BytesIO()
     with matplotlib.rc_context(_STYLE):
         figure.savefig(encoded, format="png", dpi=150)
@@ -59,7 +64,7 @@ def line_style(number: int) -> dict[str, Any]:
     return {"color": _LINE_COLOURS[position], "linestyle": _LINE_STYLES[lap % 3], "linewidth": 1.2}
 
 
-def draw_confusion(axes: Axes, counts: NDArray[Any], classes: Sequence[str], title: str, with_counts: bool) -> None:
+def draw_confusion(axes: "Axes", counts: NDArray[Any], classes: Sequence[str], title: str, with_counts: bool) -> None:
     """Draws a confusion matrix, as shares of each reference class, which are the rows."""
     totals = counts.sum(1)
     shares = counts / np.maximum(totals, 1)[:, None]
@@ -74,8 +79,10 @@ def draw_confusion(axes: Axes, counts: NDArray[Any], classes: Sequence[str], tit
     axes.set(title=title, xlabel="Predicted", ylabel="Reference")
 
 
-def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> Figure:
+def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> "Figure":
     """For each class, its predicted against its annotated `areas`, and Bland and Altman's plot."""
+    from nnunet_ext.evaluation.agreement import agreement
+
     with chart(3.1 * len(areas)) as figure:
         rows = figure.subplots(len(areas), 2, squeeze=False, width_ratios=(2, 3))
         for (against, apart), (name, pair) in zip(rows, areas.items(), strict=True):

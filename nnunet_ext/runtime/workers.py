@@ -8,10 +8,10 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import loky
 
@@ -55,6 +55,30 @@ def do_all(results: Iterable[object]) -> None:
         pass
 
 
+class Worker:
+    """A process with the variables of `environment`. It starts with its first call, and again after a crash."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+        self._process = new_worker(environment)
+
+    def submit(self, function: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """Has it call `function`, once its earlier calls have ended."""
+        return self._process.submit(function, *arguments)
+
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """As `submit`, and waits for the result. Raises `WorkerCrashed` if the process dies."""
+        try:
+            return self.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            self._process = new_worker(self._environment)
+            raise WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.") from None
+
+    def close(self) -> None:
+        """Ends the process once its calls have ended."""
+        self._process.shutdown()
+
+
 def run_each(
     work: Callable[[Job], Result],
     jobs: Sequence[Job],
@@ -68,28 +92,115 @@ def run_each(
     if not jobs or (len(jobs) == 1 and not always_apart):
         yield from ((job, result_or_error(work, job)) for job in jobs)
         return
-    idle: queue.SimpleQueue[tuple[dict[str, str], Executor]] = queue.SimpleQueue()
-    for environment in environments:
-        idle.put((environment, new_worker(environment)))
-
-    def run(job: Job) -> tuple[Job, Result | UserError]:
-        environment, worker = idle.get()
-        try:
-            return job, worker.submit(result_or_error, work, job).result()
-        except BrokenProcessPool:
-            worker = new_worker(environment)
-            return job, WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.")
-        finally:
-            idle.put((environment, worker))
-
-    threads = ThreadPoolExecutor(len(environments))
+    workers = list(map(Worker, environments))
     try:
-        for finished in as_completed([threads.submit(run, job) for job in jobs]):
-            yield finished.result()
+        yield from run_on(workers, work, jobs)
     finally:
-        threads.shutdown(cancel_futures=True)
-        while not idle.empty():
-            idle.get()[1].shutdown()
+        for worker in workers:
+            worker.close()
+
+
+def run_on(
+    workers: Sequence[Worker],
+    work: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    fit_together: Callable[[Sequence[Job]], bool] | None = None,
+) -> Generator[tuple[Job, Result | UserError], None, None]:
+    """Yields each job with its result or its error, as it ends. Closing it waits for the jobs under way.
+
+    A worker runs as many jobs side by side, in threads, as `fit_together`. If it then crashes, each of its jobs is
+    run again alone, so `work` must bear being interrupted.
+    """
+    feed = _Feed(work, jobs, fit_together, len(workers))
+    with ThreadPoolExecutor(len(workers)) as threads:
+        try:
+            for worker in workers:
+                threads.submit(feed.serve, worker)
+            for _ in jobs:
+                if isinstance(ended := feed.ended.get(), BaseException):
+                    raise ended
+                yield jobs[ended[0]], ended[1]
+        finally:
+            feed.is_stopped = True
+
+
+class _Feed(Generic[Job, Result]):
+    """Hands jobs to workers, by their numbers. `ended` gets each one's outcome, or the error that ends them all."""
+
+    def __init__(
+        self,
+        work: Callable[[Job], Result],
+        jobs: Sequence[Job],
+        fit_together: Callable[[Sequence[Job]], bool] | None,
+        workers: int,
+    ) -> None:
+        self._work, self._jobs, self._fit_together, self._other_workers = work, jobs, fit_together, workers - 1
+        self._waiting, self._lock = deque(range(len(jobs))), threading.Lock()
+        self.ended: queue.SimpleQueue[tuple[int, Result | UserError] | BaseException] = queue.SimpleQueue()
+        self.is_stopped = False
+
+    def serve(self, worker: Worker) -> None:
+        """Keeps one worker busy until no job is left."""
+        try:
+            if self._fit_together:
+                self._side_by_side(worker)
+            else:
+                while taken := self._take([]):
+                    self._alone(worker, taken[0])
+        except BaseException as error:
+            self.is_stopped = True
+            self.ended.put(error)
+
+    def _take(self, under_way: list[int]) -> list[int]:
+        """The next jobs for a worker that has those `under_way`."""
+        own = list(under_way)
+        with self._lock:
+            # No worker takes a further job that would leave another with fewer than it has.
+            while len(self._waiting) > self._other_workers * len(own) and not self.is_stopped:
+                together = [self._jobs[number] for number in (*own, self._waiting[0])]
+                if own and not (self._fit_together and self._fit_together(together)):
+                    break
+                own.append(self._waiting.popleft())
+        return own[len(under_way) :]
+
+    def _alone(self, worker: Worker, number: int) -> None:
+        try:
+            self.ended.put((number, worker.call(result_or_error, self._work, self._jobs[number])))
+        except WorkerCrashed as crash:
+            self.ended.put((number, crash))
+
+    def _side_by_side(self, worker: Worker) -> None:
+        under_way: list[int] = []
+        while (taken := self._take(under_way)) or under_way:
+            under_way += taken
+            try:
+                outcomes = worker.call(_exchange, self._work, {number: self._jobs[number] for number in taken})
+            except WorkerCrashed:
+                outcomes = {}
+                while under_way and not self.is_stopped:
+                    self._alone(worker, under_way.pop(0))
+                under_way.clear()
+            for number, outcome in outcomes.items():
+                under_way.remove(number)
+                self.ended.put((number, outcome))
+
+
+# In a worker, the number of each job that one of its threads runs.
+_running: dict[Future[Any], int] = {}
+
+
+def _exchange(work: Callable[[Job], Result], new: dict[int, Job]) -> dict[int, Result | UserError]:
+    """In a worker: starts the `new` jobs, waits for any job to end, and returns the outcomes so far."""
+    for number, job in new.items():
+        thread = ThreadPoolExecutor(1)
+        _running[thread.submit(result_or_error, work, job)] = number
+        thread.shutdown(wait=False)
+    ended = wait(_running, return_when=FIRST_COMPLETED).done
+    if any(job.exception() for job in ended):
+        # It ends the run, which no job may outlive.
+        ended = wait(_running).done
+    numbers = {job: _running.pop(job) for job in ended}
+    return {number: job.result() for job, number in numbers.items()}
 
 
 def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserError:

@@ -8,7 +8,6 @@ import pandas as pd
 
 from nnunet_ext.evaluation import camelyon16 as challenge
 from nnunet_ext.evaluation import overlap
-from nnunet_ext.evaluation.agreement import agreement, kappa
 from nnunet_ext.evaluation.ranking import area_under_curve
 from nnunet_ext.evaluation.summary import Summary, number, spread
 from nnunet_ext.segmentation.cohort_tables import SCORED_LENGTHS, SCORED_SUMS, CohortTables, dice_of, if_all_known
@@ -69,6 +68,9 @@ class CohortScores:
 
     def figures(self) -> Summary:
         """The content of `scores.json`."""
+        # It brings SciPy's statistics and scikit-learn, which a run without annotations is spared.
+        from nnunet_ext.evaluation.agreement import agreement, kappa
+
         counts = np.array([counts_of(scores, self.cohort.card.class_names) for scores in self._pooled.values()])
         figures: Summary = {
             "format_version": 2,
@@ -130,5 +132,7 @@ def _pair(rows: pd.DataFrame, figure: str, per_slide: bool = False) -> Pair:
 
 def _class_agreement(rows: pd.DataFrame) -> Summary:
     """Sums would agree merely because some patients have more slides, so areas and counts are those of one slide."""
+    from nnunet_ext.evaluation.agreement import agreement
+
     others = {"share": _pair(rows, "share"), "objects": _pair(rows, "objects", per_slide=True)}
     return agreement(*_pair(rows, "area_mm2", per_slide=True)) | {key: agreement(*pair) for key, pair in others.items()}

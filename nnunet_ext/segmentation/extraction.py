@@ -4,7 +4,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -39,7 +39,7 @@ from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patc
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tile_store import TileStore, write_ome_tiff
 from nnunet_ext.storage.files import reuse_key
-from nnunet_ext.storage.work import dated_folder, work_folder
+from nnunet_ext.storage.work import work_folder
 
 _APPEARANCE_PATCHES = 48
 # More threads would only wait for the one that writes.
@@ -61,7 +61,7 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
     with task.locked():
         if (finished := read_summary(folder)) and task.is_done_by(finished):
             return finished
-        with task.file.open() as slide:
+        with task.file.open() as slide, _hashing(task) as sha256:
             started = time.perf_counter()
             survey = Survey.of(task, slide)
             seconds = {"tissue_seconds": time.perf_counter() - started}
@@ -75,7 +75,7 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
                 with ThreadPoolExecutor(1) as follower:
                     extraction = follower.submit(_extract, task, slide, survey, iter(rows.get, None), work, draft)
                     try:
-                        prediction = predict(task, slide, survey, backend, work, rows.put)
+                        prediction = predict(task, slide, survey, backend, sha256, work, rows.put)
                         rows.put(survey.frame.height)
                     finally:
                         rows.put(None)
@@ -85,15 +85,21 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
                 prediction.timings = prediction.timings.model_copy(update=seconds)
                 summary = _summary(task, slide, survey, prediction, extracted, draft)
                 summary.save(draft)
-                set_aside(folder)
+                files.set_aside(folder)
                 draft.rename(folder)
     return summary
 
 
-def set_aside(folder: Path) -> None:
-    """Moves a result to `replaced`. It is never deleted, since its outlines may have been corrected by hand."""
-    if folder.exists():
-        folder.replace(dated_folder(folder.parent / files.REPLACED, folder.name))
+@contextmanager
+def _hashing(task: SlideTask) -> Iterator[Callable[[], str]]:
+    """Yields what gives the slide's SHA-256. Where a prediction will surely need it, it is worked out meanwhile."""
+    if known := task.sha256:
+        yield lambda: known
+    elif files.prediction_file(task.folder.parent, task.content).exists():
+        yield task.file.digest
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            yield thread.submit(task.file.digest).result
 
 
 def _extract(

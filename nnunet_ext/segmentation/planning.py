@@ -93,6 +93,7 @@ class Planner:
                 regions.get(entry.name),
                 is_named=entry.name in plan.named,
                 block_size=self._options.block_size,
+                sha256=entry.sha256,
             )
         return plan
 

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from pydantic import BaseModel, ValidationError
 
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.disagreement import disagreement
+from nnunet_ext.inference.sharing import SharedBackend, network_turn
 from nnunet_ext.inference.streaming import Planes, SlideStream
 from nnunet_ext.inference.windows import Blender
-from nnunet_ext.segmentation.result_folders import PREDICTIONS
+from nnunet_ext.segmentation.result_folders import prediction_file
 from nnunet_ext.segmentation.summary import Timings
 from nnunet_ext.segmentation.tasks import SlideTask
 from nnunet_ext.slides.geometry import Frame
@@ -23,6 +24,7 @@ from nnunet_ext.storage.files import atomic_path
 
 # In micrometres: how far beyond its regions a slide is predicted, to see the whole of an object that their edge cuts.
 MARGIN = 200
+_MAX_PIXELS_OF_SMALL_IMAGE = 2**20
 _RECORD_FILE = "prediction.json"
 _NO_TISSUE = "No tissue was found, so nothing was segmented. Check the preview and the resolution."
 
@@ -67,11 +69,6 @@ class Prediction(BaseModel):
     timings: Timings
 
 
-def prediction_file(output: Path, content: str | None) -> Path:
-    """Where a folder of results keeps the prediction of the slide with that hash."""
-    return output / PREDICTIONS / f"{content}.zip"
-
-
 def new_planes(task: SlideTask, frame: Frame, work: Path) -> Planes:
     """The empty planes that a task needs, in its folder of work."""
     probability_planes = len(task.method.card.class_outputs) if task.outputs.probabilities else 0
@@ -83,27 +80,35 @@ def predict(
     slide: Slide,
     survey: Survey,
     backend: Callable[[], Backend],
+    sha256: Callable[[], str],
     work: Path,
     rows_done: Callable[[int], None],
 ) -> Prediction:
-    """Fills the slide's planes in `work`: with those that were kept, if they still hold, or else by predicting."""
+    """Fills the slide's planes in `work`: with those that were kept, if they still hold, or else by predicting.
+
+    `backend` and `sha256`, the slide's hash, are asked for only in order to predict.
+    """
     method, outputs, card = task.method, task.outputs, task.method.card
     planes = new_planes(task, survey.frame, work)
     file = prediction_file(task.folder.parent, task.content)
     if kept := _unpacked(file, survey.key, task, work):
         return kept
 
-    blender = Blender(card, backend(), method.mirror, keeps_folds=outputs.disagreement)
+    is_small = slide.is_plain_image and survey.frame.width * survey.frame.height <= _MAX_PIXELS_OF_SMALL_IMAGE
+    blender = Blender(card, SharedBackend(backend()) if is_small else backend(), method.mirror, outputs.disagreement)
     thresholds = card.cleanup_in_pixels(method.cleanup, survey.frame.resolution(task.level0))
     windows = (method.overlap, task.block_size, method.as_nnunet)
-    stream = SlideStream(slide, survey.frame, survey.tissue, blender, planes, work, *windows, thresholds, survey.where)
-    progress = stream.run(task.show_progress, rows_done)
+    # Slides that took turns by the batch would end together, and leave the network idle while their files are written.
+    with nullcontext() if is_small else network_turn:
+        progress = SlideStream(
+            slide, survey.frame, survey.tissue, blender, planes, work, *windows, thresholds, survey.where
+        ).run(task.show_progress and not is_small, rows_done)
     dissent = disagreement(progress.marked, progress.dissenting, progress.windows)
     prediction = Prediction(
         key=survey.key,
         has_probabilities=outputs.probabilities,
         has_disagreement=outputs.disagreement,
-        sha256=task.file.digest(),
+        sha256=sha256(),
         peak_probability=progress.peak_probability,
         fold_disagreement=dissent if len(card.folds) > 1 else None,
         timings=Timings(

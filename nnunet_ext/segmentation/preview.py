@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,11 @@ from nnunet_ext.storage.files import atomic_path
 
 _SIDE = 1400
 _PANEL_SIDE = 480
-# Enlarging a small image further would take longer than segmenting it.
-_MIN_SIDE = 512
+# A larger image keeps its size, since enlarging it would take longer than segmenting it.
+_MIN_SIDE = 200
 _LINE = 34
+# Under a narrower picture, the scale bar, the notice and each class get a line of their own, in smaller letters.
+_WIDE, _NARROW = 700, 224
 _GUTTER = 8
 
 
@@ -86,20 +89,35 @@ def _view(slide: Slide, tissue: Tissue, level0: Resolution, side: int) -> NDArra
 
 
 def _write_sheet(path: Path, picture: Image.Image, micrometres_a_pixel: float, legend: Mapping[str, Colour]) -> None:
-    sheet = Image.new("RGB", (max(picture.width, 700), picture.height + _LINE * (2 + (len(legend) - 1) // 4)), "white")
+    caption = _caption(picture.width, micrometres_a_pixel, tuple(legend.items()))
+    sheet = Image.new("RGB", (caption.width, picture.height + caption.height), "white")
     sheet.paste(picture)
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(17)
-    length = _round_length(180 * micrometres_a_pixel)
-    end, top = 12 + length / micrometres_a_pixel, picture.height + 8
-    draw.rectangle((12, top + 7, end, top + 12), "black")
-    draw.text((end + 8, top), f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} um", "black", font)
-    draw.text((sheet.width - 12, top), RESEARCH_ONLY, "#58626c", font, anchor="ra")
-    for position, (name, colour) in enumerate(legend.items()):
-        left, line = 12 + position % 4 * sheet.width // 4, top + _LINE * (1 + position // 4) - 4
-        draw.rectangle((left, line + 2, left + 16, line + 18), colour, "black")
-        draw.text((left + 24, line), name, "black", font)
+    sheet.paste(caption, (0, picture.height))
     with atomic_path(path) as partial:
         write_png(partial, np.asarray(sheet))
+
+
+@lru_cache(maxsize=8)
+def _caption(width: int, micrometres_a_pixel: float, legend: tuple[tuple[str, Colour], ...]) -> Image.Image:
+    """The scale bar, the notice and the legend, which a cohort of small images has in common."""
+    is_wide = width >= _WIDE
+    size, line, columns, max_bar, notice_line = (17, _LINE, 4, 180, 0) if is_wide else (12, 19, 1, 120, 1)
+    font = ImageFont.load_default(size)
+    if not is_wide:
+        width = max(width, _NARROW, *(math.ceil(font.getlength(name)) + 44 for name, _ in legend))
+    caption = Image.new("RGB", (width, line * (1 + notice_line + math.ceil(len(legend) / columns))), "white")
+    draw = ImageDraw.Draw(caption)
+    length = _round_length(max_bar * micrometres_a_pixel)
+    end, middle = 12 + length / micrometres_a_pixel, line // 2
+    draw.rectangle((12, middle - 2, end, middle + 2), "black")
+    draw.text((end + 8, middle), f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} um", "black", font, "lm")
+    place, anchor = ((width - 12, middle), "rm") if is_wide else ((12, caption.height - line + middle), "lm")
+    draw.text(place, RESEARCH_ONLY, "#58626c", font, anchor)
+    for position, (name, colour) in enumerate(legend):
+        left, y = 12 + position % columns * width // columns, middle + line * (1 + position // columns)
+        draw.rectangle((left, y - size // 2, left + size - 1, y + size // 2), colour, "black")
+        draw.text((left + size + 7, y), name, "black", font, "lm")
+    return caption
 
 
 def _round_length(limit: float) -> float:

@@ -14,7 +14,7 @@ from nnunet_ext.segmentation.remembered_options import ReferenceOptions, TableOp
 from nnunet_ext.segmentation.result_folders import COHORT_FILE, REPLACED, SUMMARY_FILE
 from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.slides.geometry import Resolution
-from nnunet_ext.slides.identity import content_hash
+from nnunet_ext.slides.identity import content_hash, hashes_of
 from nnunet_ext.slides.inputs import SlideFile, find_slides
 from nnunet_ext.slides.regions import RegionFiles
 from nnunet_ext.storage.files import reuse_key, write_json
@@ -32,7 +32,8 @@ class Entry(BaseModel):
 
     `content` is the hash of its `file`, whose size and time were then `stamp`. `earlier_names` are folders that still
     hold its results from before it was renamed. It keeps the `groups`, `regions` and `annotations` that it was given,
-    and `has_reference` says that it was found in the last. `copies` are those that this run came upon.
+    and `has_reference` says that it was found in the last. `copies` are those that this run came upon, and `sha256`
+    is the hash of all its bytes, if this run has read them.
     """
 
     name: str = ""
@@ -51,6 +52,7 @@ class Entry(BaseModel):
     warnings: list[str] = []
     earlier_names: list[str] = []
     copies: list[SlideFile] = Field(default=[], exclude=True)
+    sha256: str | None = Field(default=None, exclude=True)
 
     @property
     def is_at_hand(self) -> bool:
@@ -121,10 +123,12 @@ class Record(BaseModel):
             if _place(entry.file) not in named and entry.is_at_hand and entry.stamp != _stamp(entry.file)
         ]
         by_content: dict[str, list[SlideFile]] = defaultdict(list)
+        digests: dict[SlideFile, str | None] = {}
         for file in (*files, *changed):
             known = at_path.get(_place(file))
             is_unchanged = known and known.content and known.stamp == _stamp(file)
-            by_content[str(known.content) if known and is_unchanged else content_hash(file)].append(file)
+            content, digests[file] = (str(known.content), None) if known and is_unchanged else hashes_of(file)
+            by_content[content].append(file)
 
         of_content = {entry.content: entry for entry in self.slides}
         unhashed = [entry for entry in self.slides if entry.content is None]
@@ -150,6 +154,7 @@ class Record(BaseModel):
                     notes.append(_displaced(entry))
                 entry.mpp = None
             _move(entry, file, content)
+            entry.sha256 = digests.get(file)
             entry.copies = [copy for copy in copies if copy != file]
             notes += [f"{copy.path} is a copy of {file.path}, and is passed over." for copy in entry.copies]
             entries.append(entry)

@@ -1,4 +1,8 @@
-"""The names of the files in a folder of results."""
+"""The names of the files in a folder of results, and where its predictions and replaced results go."""
+
+from pathlib import Path
+
+from nnunet_ext.storage.work import dated_folder
 
 SUMMARY_FILE = "summary.json"
 MASK_FILE = "mask.ome.tif"
@@ -26,3 +30,14 @@ CHALLENGE_FOLDER = "camelyon16"
 PREDICTIONS = ".predictions"
 UNFINISHED = ".unfinished"
 REPLACED = "replaced"
+
+
+def prediction_file(output: Path, content: str | None) -> Path:
+    """Where a folder of results keeps the prediction of the slide with that hash."""
+    return output / PREDICTIONS / f"{content}.zip"
+
+
+def set_aside(folder: Path) -> None:
+    """Moves a result to `replaced`. It is never deleted, since its outlines may have been corrected by hand."""
+    if folder.exists():
+        folder.replace(dated_folder(folder.parent / REPLACED, folder.name))

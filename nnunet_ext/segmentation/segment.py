@@ -1,28 +1,34 @@
 """`nnunet-ext segment`: brings every slide of a folder of results up to date, and then its tables."""
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnunet_ext.errors import FileError, UserError, about_file, is_disk_full, some_of
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.inference.windows import NNUNET_OVERLAP
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.runtime.progress import Announce, silently, track
 from nnunet_ext.runtime.workers import result_or_error
 from nnunet_ext.segmentation.cohort_files import claim_files, write_cohort_files
 from nnunet_ext.segmentation.cohort_tables import CohortTables
-from nnunet_ext.segmentation.extraction import set_aside
-from nnunet_ext.segmentation.jobs import SegmentJob, run_jobs, segment_one
+from nnunet_ext.segmentation.jobs import SegmentJob, SlidePool, segment_one
 from nnunet_ext.segmentation.options import SegmentOptions
 from nnunet_ext.segmentation.outline_index import note_result, outline_files
 from nnunet_ext.segmentation.planning import Plan, Planner
-from nnunet_ext.segmentation.prediction import prediction_file
 from nnunet_ext.segmentation.record import Entry, Record, State
-from nnunet_ext.segmentation.result_folders import COHORT_FILE, INDEX_FILE, PREDICTIONS, TABLE_FILE, UNFINISHED
+from nnunet_ext.segmentation.result_folders import (
+    COHORT_FILE,
+    INDEX_FILE,
+    PREDICTIONS,
+    TABLE_FILE,
+    UNFINISHED,
+    prediction_file,
+    set_aside,
+)
 from nnunet_ext.segmentation.results import Results, open_results
 from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.segmentation.tabulation import Tabulation
-from nnunet_ext.segmentation.tasks import Method
+from nnunet_ext.segmentation.tasks import Method, SlideTask
 from nnunet_ext.segmentation.training_tissue import TrainingTissue
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.work import is_locked, locked
@@ -53,11 +59,9 @@ def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented
     output = options.output
     loaded = load_model(options.model, options.folds)
     method = _method(loaded, options)
-    # A model that cannot be built should stop the run once, and not fail every slide.
-    replace(loaded, weights=loaded.weights[:1]).networks()
     busy = FileError(output, "is being written by another command. Wait for it.")
     try:
-        # Planning comes before the lock, so that a refusal leaves nothing behind.
+        # Planning and loading come before the lock, so that a refusal leaves nothing behind.
         before = _version_of_record(output)
         plan = Planner(Record.read(output), output.absolute(), method, options).plan(options.slides)
         if not plan.record.slides and before is None:
@@ -65,10 +69,13 @@ def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented
                 raise UserError("Name the slides to segment.")
             return Segmented(output / INDEX_FILE, {}, {}, plan.strays)
         files = claim_files(output, plan.record)
-        with locked(output / UNFINISHED / ".cohort.lock", busy):
-            if _version_of_record(output) != before:
-                raise FileError(output, "was written by another command meanwhile. Run again.")
-            return _Run(plan, files, loaded, method, options, announce).finish()
+        with SlidePool(options.slurm, options.workers) as pool:
+            if jobs := [_job_of(task, loaded, options) for task in plan.tasks.values() if _needs_network(task)]:
+                pool.load(jobs)
+            with locked(output / UNFINISHED / ".cohort.lock", busy):
+                if _version_of_record(output) != before:
+                    raise FileError(output, "was written by another command meanwhile. Run again.")
+                return _Run(plan, files, loaded, method, options, announce).finish(pool)
     except OSError as error:
         is_ours = error.filename and Path(error.filename).absolute().is_relative_to(output.absolute())
         if is_disk_full(error) or not is_ours:
@@ -90,7 +97,7 @@ def _method(model: Model, options: SegmentOptions) -> Method:
         )
     if options.disagreement and len(card.folds) < 2:
         raise UserError(f"--disagreement compares folds, and {card.name} is used with one. Leave it out, or use more.")
-    as_nnunet = options.overlap == NNUNET_OVERLAP and bool(options.mirror) and options.exact
+    as_nnunet = _is_as_nnunet(options)
     cleans = not as_nnunet if options.cleanup is None else options.cleanup
     return Method(
         card=card,
@@ -102,6 +109,25 @@ def _method(model: Model, options: SegmentOptions) -> Method:
         exact=options.exact,
         as_nnunet=as_nnunet,
     )
+
+
+def _is_as_nnunet(options: SegmentOptions) -> bool:
+    if not (options.mirror and options.exact):
+        return False
+    # It brings torch with it.
+    from nnunet_ext.inference.windows import NNUNET_OVERLAP
+
+    return options.overlap == NNUNET_OVERLAP
+
+
+def _job_of(task: SlideTask, model: Model, options: SegmentOptions) -> SegmentJob:
+    return SegmentJob(task, model.folder, options.device, options.batch_size)
+
+
+def _needs_network(task: SlideTask) -> bool:
+    """Whether the model has yet to give a result for that slide."""
+    summary = result_or_error(read_summary, task.folder)
+    return not isinstance(summary, SlideSummary) or summary.model.digest != task.method.digest
 
 
 class _Run:
@@ -118,16 +144,19 @@ class _Run:
         tables = plan.record.tables
         self._training = TrainingTissue.of(model, plan.record) if tables.annotations or tables.names_patients else None
 
-    def finish(self) -> Segmented:
+    def finish(self, pool: SlidePool) -> Segmented:
         plan, output = self._plan, self._files.path
         self._take_stock()
         # Whatever ends this run, no table then shows a figure that no longer holds.
         self._save(with_tables=(output / TABLE_FILE).exists(), with_pictures=False)
         for line in (*plan.notes, *(f"Cannot be used: {error}" for error in (*plan.strays, *plan.problems.values()))):
             self._announce(line)
-        self._extract()
-        for name in track(sorted(self._extracted), "Tabulating"):
+        earlier = sorted(self._extracted)
+        self._extract(pool)
+        pool.release()
+        for name in track(earlier, "Tabulating"):
             self._tabulate(name)
+        self._announce_warnings()
         self._clear_away()
         cohort, scores = self._save(with_tables=True, with_pictures=True)
         for warning in cohort.about_scores():
@@ -171,24 +200,26 @@ class _Run:
             scoring = replace(scoring, source=replace(scoring.source, outline_files=drafts))
         return Tabulation(task, self._plan.interpretation, scoring)
 
-    def _extract(self) -> None:
+    def _extract(self, pool: SlidePool) -> None:
+        """Each slide is tabulated as it ends, while the workers go on."""
         plan, options = self._plan, self._options
         waiting = [name for name in plan.tasks if name not in self._extracted and name not in plan.problems]
         if earlier := [name for name in waiting if name not in plan.named]:
             self._announce(f"{len(earlier)} slides of earlier runs are out of date, and are made again.")
-        jobs = [
-            SegmentJob(plan.tasks[name], self._model.folder, options.device, options.batch_size) for name in waiting
-        ]
+        jobs = [_job_of(plan.tasks[name], self._model, options) for name in waiting]
         for name in sorted(plan.named & self._extracted.keys()):
             self._announce(f"{name}: {plan.tasks[name].folder}")
-        for job, outcome in run_jobs(segment_one, jobs, options.slurm, options.workers, self._announce):
-            name = job.task.folder.name
-            if isinstance(outcome, UserError):
-                plan.problems[name] = about_file(job.task.file.path, outcome)
-                self._announce(f"{name}: failed")
-            else:
-                self._extracted[name] = outcome
-                self._announce(f"{name}: {job.task.folder}")
+        # Closing waits for the slides under way, which must end before the folder is unlocked.
+        with closing(pool.run(segment_one, jobs, self._announce)) as outcomes:
+            for job, outcome in outcomes:
+                name = job.task.folder.name
+                if isinstance(outcome, UserError):
+                    plan.problems[name] = about_file(job.task.file.path, outcome)
+                    self._announce(f"{name}: failed")
+                else:
+                    self._extracted[name] = outcome
+                    self._announce(f"{name}: {job.task.folder}")
+                    self._tabulate(name)
 
     def _tabulate(self, name: str) -> None:
         """A slide that cannot be scored keeps its other figures."""
@@ -206,10 +237,12 @@ class _Run:
             plan.problems[name] = about_file(tabulation.task.file.path, outcome)
             return
         self._done[name] = outcome
-        if name in plan.named:
-            for warning in outcome.all_warnings:
+
+    def _announce_warnings(self) -> None:
+        for name in sorted(self._plan.named & self._done.keys()):
+            for warning in self._done[name].all_warnings:
                 self._announce(f"Warning: {name}: {warning}")
-            for warning in outcome.scoring_warnings:
+            for warning in self._done[name].scoring_warnings:
                 self._announce(f"Warning: {warning}")
 
     def _clear_away(self) -> None:

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from nnunet_ext.inference.options import BLOCK_SIZE
-from nnunet_ext.inference.windows import DEFAULT_OVERLAP
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup
+from nnunet_ext.recipes.schema import PredictionSettings
 from nnunet_ext.segmentation.options import OutputOptions
 from nnunet_ext.segmentation.result_folders import UNFINISHED
 from nnunet_ext.segmentation.summary import Settings, SlideSummary
@@ -33,7 +33,7 @@ class Method:
     digest: str
     mpp: Resolution
     cleanup: Cleanup
-    overlap: float = DEFAULT_OVERLAP
+    overlap: float = PredictionSettings().overlap
     mirror: bool = False
     exact: bool = False
     as_nnunet: bool = False
@@ -44,7 +44,7 @@ class SlideTask:
     """One slide, whose hash is `content` and whose resolution is `level0`. `folder` gets its result.
 
     A result of release 0.1.0 is made anew only if the slide `is_named` in this run. A result `is_spoilt` if the
-    user has changed or deleted a file that is needed.
+    user has changed or deleted a file that is needed. `sha256` is the hash of all its bytes, if that is known already.
     """
 
     file: SlideFile
@@ -58,6 +58,7 @@ class SlideTask:
     is_spoilt: bool = False
     block_size: int = BLOCK_SIZE
     show_progress: bool = False
+    sha256: str | None = None
 
     @property
     def settings(self) -> Settings:

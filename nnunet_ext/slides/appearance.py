@@ -8,7 +8,7 @@ from typing import Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
-from scipy import ndimage, stats
+from scipy import ndimage, special
 
 from nnunet_ext.slides.geometry import Box
 
@@ -86,7 +86,7 @@ class UsualAppearance(BaseModel):
         count = len(samples)
         if count < _MIN_SAMPLES:
             return cls(ranges={})
-        deviations = stats.t.ppf(_CONFIDENCE, count - 1) * math.sqrt(1 + 1 / count)
+        deviations = special.stdtrit(count - 1, _CONFIDENCE) * math.sqrt(1 + 1 / count)
         ranges = {}
         for name, trait in _TRAITS.items():
             values = np.array([sample[name] for sample in samples])

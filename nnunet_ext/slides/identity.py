@@ -16,8 +16,14 @@ _BLOCK, _MAX_LEVELS_IN_A_BLOCK = 8, 16
 
 def content_hash(file: SlideFile) -> str:
     """A hash of a slide's bytes: of all or, so that gigabytes need not be read, of 16 MB spread over them."""
+    return hashes_of(file)[0]
+
+
+def hashes_of(file: SlideFile) -> tuple[str, str | None]:
+    """A slide's `content_hash` and, if that took all of its bytes, its `digest`."""
     if file.size <= _SAMPLES * _SAMPLE_BYTES and not file.scene:
-        return file.digest()[:16]
+        whole = file.digest()
+        return whole[:16], whole
     sizes = sorted((path.stat().st_size, path) for path in file.files)
     digest = hashlib.sha256(repr((file.scene, [size for size, _ in sizes])).encode())
     step = max(file.size // _SAMPLES, _SAMPLE_BYTES)
@@ -26,7 +32,7 @@ def content_hash(file: SlideFile) -> str:
             for start in range(0, size, step):
                 opened.seek(start)
                 digest.update(opened.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:16], None
 
 
 def texture_of(pixels: Pixels) -> float:

@@ -146,12 +146,14 @@ def _glass_colour(pixels: NDArray[np.int16]) -> NDArray[np.int16]:
 
 def _without_small_areas(mask: NDArray[np.bool_], min_inside: float, min_at_edge: float) -> NDArray[np.bool_]:
     """`mask` without connected areas of fewer pixels. One of half the mask, or that runs across it, is never small."""
+    if mask.all() or not mask.any():
+        return mask
     areas, count = ndimage.label(mask)
     top, bottom, left, right = areas[0], areas[-1], areas[:, 0], areas[:, -1]
     min_size = np.full(count + 1, min(min_inside, mask.size / 2))
     min_size[np.concatenate([top, bottom, left, right])] = min(min_at_edge, mask.size / 2)
     min_size[np.intersect1d(top, bottom)] = min_size[np.intersect1d(left, right)] = 0
     # In strips, since counting and indexing would each copy the whole array at 64 bits.
-    strips = np.array_split(areas, 16)
+    strips = np.array_split(areas, 1 + areas.size // 2**22)
     kept = sum(np.bincount(strip.ravel(), minlength=count + 1) for strip in strips) >= min_size
     return mask & np.concatenate([np.asarray(kept)[strip] for strip in strips])

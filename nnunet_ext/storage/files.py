@@ -27,8 +27,9 @@ def atomic_path(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
 
 
 def write_text(path: Path, text: str) -> None:
@@ -44,13 +45,18 @@ def write_json(path: Path, content: object) -> None:
 
 def decode_text(content: bytes, source: Path) -> str:
     """Decodes UTF-8, UTF-16 or Excel's Western Windows encoding, with every line end as a line feed."""
+    # Without its zeros, plain ASCII cannot be UTF-16. Our own files are such, and weighing encodings takes long.
+    text = content.decode() if content.isascii() and b"\0" not in content else _likeliest_text(content, source)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _likeliest_text(content: bytes, source: Path) -> str:
     readings = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     if not readings:
         raise FileError(source, "is not text in an encoding that can be read. Save it as UTF-8.")
-    text = str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
 
 
 def read_text(path: Path) -> str:

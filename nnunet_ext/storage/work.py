@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from nnunet_ext.errors import UserError
-from nnunet_ext.storage.files import flattened, write_text
+from nnunet_ext.storage.files import flattened
 
 # The workers of a killed process can hold its lock for a few more seconds.
 LOCK_PATIENCE_SECONDS = 10
@@ -54,7 +54,7 @@ def work_folder(path: Path, key: str | None = None) -> Iterator[Path]:
         key_file.unlink(missing_ok=True)
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir(parents=True)
-        write_text(key_file, key or "")
+        key_file.write_text(key or "")
     try:
         yield path
     except BaseException:

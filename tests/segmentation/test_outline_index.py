@@ -1,7 +1,7 @@
 import pytest
 
-from nnunet_ext.segmentation.extraction import set_aside
 from nnunet_ext.segmentation.outline_index import outline_files
+from nnunet_ext.segmentation.result_folders import set_aside
 
 
 @pytest.mark.parametrize("other", ["a[1]_b", "a[1]_2026-01-31", "a1"])

@@ -1,0 +1,67 @@
+"""Lets a process's threads share a network. Slides take turns with it, and small images share batches."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nnunet_ext.inference.backend import Backend
+
+# Held by whoever runs a network. Engines are not made for several threads.
+network_turn = threading.Lock()
+# Few, since a batch that is not full costs as much as a full one.
+_PIXELS_A_BATCH = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class _Request:
+    """One image's windows. Requests of the same `kind` can share a batch."""
+
+    windows: Tensor
+    kind: tuple[object, ...]
+    logits: Future[Tensor] = field(default_factory=Future)
+
+
+_waiting: list[_Request] = []
+
+
+class SharedBackend(Backend):
+    """A back end for one small image, whose windows run together with those that other threads are waiting with.
+
+    A GPU chooses its kernels, and so its rounding, by the size of a batch. Every batch is therefore filled to one size,
+    and an image gets the same logits in any company. A CPU gains nothing from batches, so there images take turns.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.engines, backend.device, backend.batch_size)
+        self._backend, self.joins_images = backend, backend.device.type != "cpu"
+
+    @torch.inference_mode()
+    def logits(self, windows: Tensor, mirror_axes: Sequence[int]) -> Tensor:
+        if not self.joins_images:
+            with network_turn:
+                return self._backend.logits(windows, mirror_axes)
+        request = _Request(windows, (self._backend, tuple(mirror_axes), windows.shape[1:], windows.dtype))
+        _waiting.append(request)
+        with network_turn:
+            if not request.logits.done():
+                self._serve([other for other in _waiting.copy() if other.kind == request.kind], mirror_axes)
+        return request.logits.result()
+
+    def _serve(self, requests: list[_Request], mirror_axes: Sequence[int]) -> None:
+        for request in requests:
+            _waiting.remove(request)
+        try:
+            counts = [len(request.windows) for request in requests]
+            windows = torch.cat([request.windows.to(self.device) for request in requests])
+            size = max(1, min(self._backend.batch_size, _PIXELS_A_BATCH // windows[0, 0].numel()))
+            filled = torch.cat([windows, windows[-1:].expand(-len(windows) % size, -1, -1, -1)])
+            logits = torch.cat([self._backend.logits(batch, mirror_axes) for batch in filled.split(size)])
+            for request, own in zip(requests, logits[: len(windows)].split(counts), strict=True):
+                request.logits.set_result(own)
+        except BaseException as error:
+            for request in requests:
+                request.logits.set_exception(error)
