@@ -20,6 +20,14 @@ _IMPORTED_ONCE = [
     "nnunetv2.experiment_planning.plan_and_preprocess_entrypoints",
     "nnunet_ext.trainers.catalogue",
     "nnunet_ext.segmentation.segment",
+    # What the package imports only once it is needed.
+    "nnunet_ext.segmentation.extraction",
+    "nnunet_ext.models.building",
+    "nnunet_ext.evaluation.agreement",
+    "nnunet_ext.slides.sources.dicom",
+    "nnunet_ext.slides.sources.ome_zarr",
+    "matplotlib.figure",
+    "rasterio.features",
     "tests.workspace",
 ]
 multiprocessing.set_forkserver_preload(_IMPORTED_ONCE)

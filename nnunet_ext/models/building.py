@@ -1,10 +1,10 @@
 """Builds a network from its card, out of those classes alone that are safe to load."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
 import safetensors
-from dynamic_network_architectures.architectures import unet
 from torch import nn
 
 from nnunet_ext import networks
@@ -13,12 +13,13 @@ from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.checkpoints import read_checkpoint
 from nnunet_ext.models.weights import load_weights
 
-_NETWORKS: dict[str, Any] = {f"nnunet_ext.networks.{name}": getattr(networks, name) for name in networks.__all__} | {
-    f"{unet.__name__}.{kind.__name__}": kind
-    for kind in (unet.PlainConvUNet, unet.ResidualEncoderUNet, unet.ResidualUNet)
+_UNETS = "dynamic_network_architectures.architectures.unet"
+# By name, so that only the one that is needed is imported.
+_NETWORKS = {f"nnunet_ext.networks.{name}" for name in networks.__all__} | {
+    f"{_UNETS}.{name}" for name in ("PlainConvUNet", "ResidualEncoderUNet", "ResidualUNet")
 }
 _LAYERS = {
-    f"{module}.{layer.__name__}": layer
+    f"{module}.{layer.__name__}"
     for layer in (nn.Conv2d, nn.InstanceNorm2d, nn.BatchNorm2d, nn.Dropout2d, nn.LeakyReLU, nn.ReLU, nn.GELU, nn.SiLU)
     for module in ("torch.nn", layer.__module__)
 }
@@ -48,7 +49,8 @@ def build_network(folder: Path, card: ModelCard, weights: Path) -> nn.Module:
     return network
 
 
-def _known(folder: Path, name: str, classes: dict[str, Any]) -> Any:
+def _known(folder: Path, name: str, classes: set[str]) -> Any:
     if name not in classes:
         raise FileError(folder, f"names the class {name}, which is not one that is safe to load. It was not run.")
-    return classes[name]
+    module, _, kind = name.rpartition(".")
+    return getattr(importlib.import_module(module), kind)

@@ -19,13 +19,15 @@ def _entries_of(content: str | None) -> Path | None:
     return folders.root(folders.RESULTS) / ".segmented" / content
 
 
-def note_result(content: str, folder: Path) -> None:
+def note_result(content: str | None, folder: Path) -> None:
     """Lists `folder` under the slide's hash `content`. Where that fails, later commands distrust more of a file."""
     if entries := _entries_of(content):
         with suppress(OSError):
-            entries.mkdir(parents=True, exist_ok=True)
-            with atomic_path(entries / reuse_key(folder.resolve())[:16]) as entry:
-                entry.write_bytes(bytes(folder.resolve()))
+            place = folder.resolve()
+            if not (entry := entries / reuse_key(place)[:16]).exists():
+                entries.mkdir(parents=True, exist_ok=True)
+                with atomic_path(entry) as partial:
+                    partial.write_bytes(bytes(place))
 
 
 def outline_files(content: str | None, *results: Path) -> tuple[Path, ...]:

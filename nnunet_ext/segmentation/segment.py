@@ -8,7 +8,7 @@ from nnunet_ext.errors import FileError, UserError, about_file, is_disk_full, so
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.runtime.progress import Announce, silently, track
-from nnunet_ext.runtime.workers import result_or_error
+from nnunet_ext.runtime.workers import do_all, in_order, result_or_error
 from nnunet_ext.segmentation.cohort_files import claim_files, write_cohort_files
 from nnunet_ext.segmentation.cohort_tables import CohortTables
 from nnunet_ext.segmentation.jobs import SegmentJob, SlidePool, segment_one
@@ -167,9 +167,9 @@ class _Run:
 
     def _take_stock(self) -> None:
         plan = self._plan
+        named = [task for name, task in plan.tasks.items() if name in plan.named]
+        do_all(in_order(lambda task: note_result(task.content, task.folder), named))
         for name, task in plan.tasks.items():
-            if task.content and name in plan.named:
-                note_result(task.content, task.folder)
             summary = result_or_error(read_summary, task.folder)
             if isinstance(summary, UserError):
                 plan.problems[name] = about_file(task.folder, summary)

@@ -10,7 +10,6 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES
 from nnunet_ext.slides.reader import Slide, naming_failures
 from nnunet_ext.slides.sources.base import scans_among
-from nnunet_ext.slides.sources.dicom import series_uid
 from nnunet_ext.slides.sources.formats import Format, format_of, scenes_of
 from nnunet_ext.storage.files import digest_of, read_text
 from nnunet_ext.storage.names import match_key
@@ -213,6 +212,11 @@ def _search_for_dicom(folder: Path, found: FoundSlides) -> None:
 
 def _dicom_series(files: Sequence[Path], found: FoundSlides) -> list[SlideFile]:
     """The `files` of one folder. A series is named by its largest file or, if it fills the folder, by that."""
+    if not files:
+        return []
+    # pydicom is slow to import.
+    from nnunet_ext.slides.sources.dicom import series_uid
+
     by_series = defaultdict(list)
     for path in files:
         with _noting_failure(path, found):
