@@ -42,7 +42,7 @@ def main() -> None:
             contestants = {
                 title: partial(seconds, path, options.model, Path(name)) for title, path in checkouts.items()
             }
-            before, now = alternating(runs, rounds).values()
+            before, now = alternating(contestants, rounds).values()
     print(f"{options.images} images: {before:.1f} s before, {now:.1f} s now, {before / now:.2f} times as fast")
 
 
