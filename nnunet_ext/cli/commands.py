@@ -106,8 +106,10 @@ def report(options: ReportOptions) -> None:
 
 def segment(options: SegmentOptions) -> None:
     """Segment whole slides into masks, QuPath outlines and tables. For research, not for diagnosis."""
+    from nnunet_ext.runtime.workers import exit_quickly
     from nnunet_ext.segmentation.segment import segment
 
+    exit_quickly()
     segmented = segment(options, echo)
     for key, value in flattened(segmented.scores).items():
         if key in _HEADLINE_SCORES and value is not None:

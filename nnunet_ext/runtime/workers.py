@@ -1,5 +1,7 @@
 """Runs jobs in worker processes, so that one job's failure or crash leaves the others running."""
 
+import atexit
+import gc
 import os
 import queue
 import signal
@@ -10,6 +12,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +24,7 @@ from nnunet_ext.runtime import progress
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+_is_without_threads = ContextVar("is_without_threads", default=False)
 
 
 class WorkerCrashed(UserError):
@@ -36,7 +41,7 @@ def usable_cores() -> int:
 def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], max_threads: int = 8) -> Generator[Result, None, None]:
     """Maps in threads, in order, and never more than a job a thread ahead. Closing it waits for those under way."""
     count = min(usable_cores(), max_threads, len(jobs) if isinstance(jobs, Sized) else max_threads)
-    if count <= 1:
+    if count <= 1 or _is_without_threads.get():
         yield from map(work, jobs)
         return
     with ThreadPoolExecutor(count) as threads:
@@ -47,6 +52,16 @@ def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], max_threads: in
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
+
+
+@contextmanager
+def without_threads() -> Iterator[None]:
+    """Makes `in_order` stay in the calling thread, for work that takes less time than handing it over would."""
+    before = _is_without_threads.set(True)
+    try:
+        yield
+    finally:
+        _is_without_threads.reset(before)
 
 
 def do_all(results: Iterable[object]) -> None:
@@ -225,8 +240,14 @@ def new_worker(environment: dict[str, str]) -> Executor:
     return loky.ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),), env=variables)
 
 
+def exit_quickly() -> None:
+    """Spares this process its last search for garbage, which takes long among all that torch has imported."""
+    atexit.register(gc.freeze)
+
+
 def _start_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    exit_quickly()
     if progress.is_shown():
         progress.show()
     threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -18,7 +19,7 @@ from nnunet_ext.objects import outline_files
 from nnunet_ext.objects.batches import Strip, StripSorter, in_batches, read_strip, strips_of
 from nnunet_ext.objects.census import ObjectCensus
 from nnunet_ext.objects.finding import ObjectFinder
-from nnunet_ext.runtime.workers import in_order
+from nnunet_ext.runtime.workers import in_order, without_threads
 from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.areas import Areas
 from nnunet_ext.segmentation.prediction import Prediction, Survey, new_planes, predict
@@ -70,24 +71,39 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
                 draft = work / "result"
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
-                rows: SimpleQueue[int | None] = SimpleQueue()
-                # The extraction follows the network down the slide.
-                with ThreadPoolExecutor(1) as follower:
-                    extraction = follower.submit(_extract, task, slide, survey, iter(rows.get, None), work, draft)
-                    try:
-                        prediction = predict(task, slide, survey, backend, sha256, work, rows.put)
-                        rows.put(survey.frame.height)
-                    finally:
-                        rows.put(None)
-                    started = time.perf_counter()
-                extracted = extraction.result()
-                seconds["output_seconds"] = time.perf_counter() - started
+                prediction, extracted, seconds["output_seconds"] = _predict_and_extract(
+                    survey,
+                    partial(predict, task, slide, survey, backend, sha256, work),
+                    partial(_extract, task, slide, survey, work, draft),
+                )
                 prediction.timings = prediction.timings.model_copy(update=seconds)
                 summary = _summary(task, slide, survey, prediction, extracted, draft)
                 summary.save(draft)
                 files.set_aside(folder)
                 draft.rename(folder)
     return summary
+
+
+def _predict_and_extract(
+    survey: Survey,
+    predicting: Callable[[Callable[[int], None]], Prediction],
+    extracting: Callable[[Iterator[int]], _Extracted],
+) -> tuple[Prediction, _Extracted, float]:
+    """The extraction follows the network down the slide. Also returns the seconds by which it ended later."""
+    rows: SimpleQueue[int | None] = SimpleQueue()
+    extracted: Callable[[], _Extracted] = partial(extracting, iter(rows.get, None))
+    with ExitStack() as stack:
+        if survey.is_small_image:
+            stack.enter_context(without_threads())
+        else:
+            extracted = stack.enter_context(ThreadPoolExecutor(1)).submit(extracted).result
+        try:
+            prediction = predicting(rows.put)
+            rows.put(survey.frame.height)
+        finally:
+            rows.put(None)
+        started = time.perf_counter()
+        return prediction, extracted(), time.perf_counter() - started
 
 
 @contextmanager
@@ -103,7 +119,7 @@ def _hashing(task: SlideTask) -> Iterator[Callable[[], str]]:
 
 
 def _extract(
-    task: SlideTask, slide: Slide, survey: Survey, rows_done: Iterator[int], work: Path, result: Path
+    task: SlideTask, slide: Slide, survey: Survey, work: Path, result: Path, rows_done: Iterator[int]
 ) -> _Extracted:
     """Writes every file of a result but its summary. `rows_done` tells how far the planes in `work` are final."""
     card, frame, regions = task.method.card, survey.frame, survey.regions

@@ -13,8 +13,11 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from nnunet_ext.errors import FileError, UserError
 from nnunet_ext.models.model import load_model
+from nnunet_ext.objects.runs import Runs
 from nnunet_ext.runtime.progress import Announce, is_shown
 from nnunet_ext.runtime.slurm import Slurm, submit, wait_for
 from nnunet_ext.runtime.workers import Result, Worker, WorkerCrashed, result_or_error, run_on, usable_cores
@@ -218,7 +221,10 @@ def _backend_of(job: SegmentJob) -> "Backend":
 
 def _load(job: SegmentJob) -> None:
     _import_stages()
-    _backend_of(job)
+    # The first compiled loop of a process takes most of a second to start, and so does a GPU.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(Runs.of, np.ones((1, 1), np.uint8))
+        _backend_of(job)
 
 
 def segment_one(job: SegmentJob) -> SlideSummary:

@@ -42,18 +42,20 @@ class Survey:
     where: Regions | None
     key: str
     warnings: list[str]
+    is_small_image: bool
 
     @classmethod
     def of(cls, task: SlideTask, slide: Slide) -> "Survey":
         """Finds the tissue and reads the regions."""
         frame, tissue = slide.frame_at(task.method.mpp, task.level0), find_tissue(slide, task.level0)
         warnings = [] if tissue.mask.any() or tissue.is_crop else [_NO_TISSUE]
+        is_small = slide.is_plain_image and frame.width * frame.height <= _MAX_PIXELS_OF_SMALL_IMAGE
         if task.regions is None:
-            return cls(frame, tissue, None, None, task.prediction_key(None), warnings)
+            return cls(frame, tissue, None, None, task.prediction_key(None), warnings, is_small)
         regions, about_regions = load_regions(task.regions, slide, tissue)
         area = regions.union.normalize().buffer(MARGIN / min(task.level0), quad_segs=2)
         where = Regions([Region("", "", area)])
-        return cls(frame, tissue, regions, where, task.prediction_key(area.wkb_hex), warnings + about_regions)
+        return cls(frame, tissue, regions, where, task.prediction_key(area.wkb_hex), warnings + about_regions, is_small)
 
 
 class Prediction(BaseModel):
@@ -94,7 +96,7 @@ def predict(
     if kept := _unpacked(file, survey.key, task, work):
         return kept
 
-    is_small = slide.is_plain_image and survey.frame.width * survey.frame.height <= _MAX_PIXELS_OF_SMALL_IMAGE
+    is_small = survey.is_small_image
     blender = Blender(card, SharedBackend(backend()) if is_small else backend(), method.mirror, outputs.disagreement)
     thresholds = card.cleanup_in_pixels(method.cleanup, survey.frame.resolution(task.level0))
     windows = (method.overlap, task.block_size, method.as_nnunet)

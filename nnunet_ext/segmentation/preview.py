@@ -42,7 +42,7 @@ def write_preview(
     level0: Resolution,
     regions: Regions | None,
 ) -> None:
-    """Writes the slide with its classes over it, and the edges of its regions."""
+    """Writes the slide with its classes over it, and the edges of its regions, into the draft of a result."""
     level = pyramid[_level_for(pyramid, _SIDE)]
     side = min(max(slide.box.width, slide.box.height, _MIN_SIDE), _SIDE)
     picture = overlay(_view(slide, tissue, level0, side), level.pixels(level.box), colours, side)
@@ -75,7 +75,8 @@ def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredRes
     legend = {name: result.colours[label] for name, label in result.labels.items() if label}
     legend |= {"not scored": IGNORED_COLOUR} if (truth == ignored).any() else {}
     legend |= {kind: colour for kind, colour in ERROR_COLOURS.items() if kind != "wrong class" or ignored > 2}
-    _write_sheet(path, row, slide.box.width * result.level0.x / width, legend)
+    with atomic_path(path) as partial:
+        _write_sheet(partial, row, slide.box.width * result.level0.x / width, legend)
 
 
 def _level_for(pyramid: Sequence[TiledPlane], side: int) -> int:
@@ -93,8 +94,7 @@ def _write_sheet(path: Path, picture: Image.Image, micrometres_a_pixel: float, l
     sheet = Image.new("RGB", (caption.width, picture.height + caption.height), "white")
     sheet.paste(picture)
     sheet.paste(caption, (0, picture.height))
-    with atomic_path(path) as partial:
-        write_png(partial, np.asarray(sheet))
+    write_png(path, np.asarray(sheet))
 
 
 @lru_cache(maxsize=8)

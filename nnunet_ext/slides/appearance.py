@@ -65,13 +65,20 @@ def _traits_of(pixels: NDArray[np.uint8]) -> NDArray[np.float64] | None:
     stained = (brightest - darkest >= 8) & (darkest < 235) & (brightest > 35)
     if stained.mean() < _MIN_STAINED_SHARE:
         return None
-    red, green, blue = (float(_DENSITY[channel[stained]].mean()) + 1e-3 for channel in channels)
+    red, green, blue = (float(_DENSITY.take(channel[stained]).mean()) + 1e-3 for channel in channels)
     grey = channels.mean(axis=0, dtype=np.float32)
     fine, coarse = ndimage.gaussian_filter(grey, 1), ndimage.gaussian_filter(grey, 2)
     finest_band, next_band = (float(band[stained].std()) + 1e-3 for band in (grey - fine, fine - coarse))
-    spots = np.count_nonzero((ndimage.minimum_filter(coarse, 3) == coarse) & stained)
+    spots = np.count_nonzero((_lowest_around(coarse) == coarse) & stained)
     density = (red + green + blue) / 3
     return np.log([density, red / green, blue / green, finest_band / next_band, (spots + 1) / stained.sum()])
+
+
+def _lowest_around(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """SciPy's minimum filter of 3 x 3 pixels, several times as fast."""
+    padded = np.pad(values, 1, "edge")
+    rows = np.minimum(np.minimum(padded[:-2], padded[1:-1]), padded[2:])
+    return np.minimum(np.minimum(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:])
 
 
 class UsualAppearance(BaseModel):
