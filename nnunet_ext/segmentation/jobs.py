@@ -223,7 +223,7 @@ def _load(job: SegmentJob) -> None:
     _import_stages()
     # The first compiled loop of a process takes most of a second to start, and so does a GPU.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(Runs.of, np.ones((1, 1), np.uint8))
+        thread.submit(Runs.of(np.ones((1, 1), np.uint8)).objects)
         _backend_of(job)
 
 
