@@ -5,6 +5,7 @@ that converting the model and compiling loops are not timed.
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -18,8 +19,14 @@ from measuring import alternating, cost_of, print_hardware
 COMMAND = [sys.executable, "-P", "-c", "from nnunet_ext.cli.main import main; main()"]
 
 
-def seconds(checkout: Path, model: Path, root: Path) -> float:
-    written = root / "written"
+def copy_for_both(model: Path, copy: Path) -> None:
+    """Release 0.2.0 reads only cards of version 1, which later releases read too."""
+    card = shutil.copytree(model, copy) / "model.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"format_version": 1}))
+
+
+def seconds(checkout: Path, root: Path) -> float:
+    model, written = root / "model", root / "written"
     words = ["segment", root / "patches" / "images", "-m", model, "-o", written / "out", "--slide-mpp", 1]
     cost = cost_of([*COMMAND, *words], PYTHONPATH=checkout, nnUNet_results=written / "results")
     shutil.rmtree(written)
@@ -39,9 +46,8 @@ def main() -> None:
     for count, rounds in ((2, 1), (options.images, options.rounds)):
         with tempfile.TemporaryDirectory() as name:
             write_inputs(Path(name), count)
-            contestants = {
-                title: partial(seconds, path, options.model, Path(name)) for title, path in checkouts.items()
-            }
+            copy_for_both(options.model, Path(name) / "model")
+            contestants = {title: partial(seconds, path, Path(name)) for title, path in checkouts.items()}
             before, now = alternating(contestants, rounds).values()
     print(f"{options.images} images: {before:.1f} s before, {now:.1f} s now, {before / now:.2f} times as fast")
 
