@@ -200,16 +200,16 @@ class _Feed(Generic[Job, Result]):
                 self.ended.put((number, outcome))
 
 
-# In a worker, the number of each job that one of its threads runs.
+# A worker's threads last, since torch prepares its kernels anew for each thread. They start as they are needed.
+_threads = ThreadPoolExecutor(64)
+# The number of each job that they run.
 _running: dict[Future[Any], int] = {}
 
 
 def _exchange(work: Callable[[Job], Result], new: dict[int, Job]) -> dict[int, Result | UserError]:
     """In a worker: starts the `new` jobs, waits for any job to end, and returns the outcomes so far."""
     for number, job in new.items():
-        thread = ThreadPoolExecutor(1)
-        _running[thread.submit(result_or_error, work, job)] = number
-        thread.shutdown(wait=False)
+        _running[_threads.submit(result_or_error, work, job)] = number
     ended = wait(_running, return_when=FIRST_COMPLETED).done
     if any(job.exception() for job in ended):
         # It ends the run, which no job may outlive.
