@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -77,14 +77,15 @@ class Worker:
         self._environment = environment
         self._process = new_worker(environment)
 
-    def submit(self, function: Callable[..., Result], *arguments: object) -> Future[Result]:
-        """Has it call `function`, once its earlier calls have ended."""
-        return self._process.submit(function, *arguments)
+    def prepare(self, function: Callable[..., object], *arguments: object) -> None:
+        """Has it call `function`, and does not wait. This is for work that a later call would repeat if it failed."""
+        with suppress(BrokenProcessPool):
+            self._process.submit(function, *arguments)
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """As `submit`, and waits for the result. Raises `WorkerCrashed` if the process dies."""
+        """Has it call `function`, once its earlier calls have ended. Raises `WorkerCrashed` if the process dies."""
         try:
-            return self.submit(function, *arguments).result()
+            return self._process.submit(function, *arguments).result()
         except BrokenProcessPool:
             self._process = new_worker(self._environment)
             raise WorkerCrashed("its process crashed. The file may be damaged, or memory ran out.") from None

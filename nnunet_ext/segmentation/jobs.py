@@ -98,7 +98,7 @@ class SlidePool:
         else:
             self._start(jobs)
             for worker in self._workers[1:]:
-                worker.submit(_load, job)
+                worker.prepare(_load, job)
             if error := _call_before_slides(self._workers[0], job, partial(result_or_error, _load)):
                 raise error
 
@@ -126,12 +126,13 @@ class SlidePool:
 
     def _start(self, jobs: Sequence[SegmentJob]) -> None:
         """Starts workers as for a CPU, since only they can tell if there is a GPU. The first suits the first GPU."""
+        _backend.cache_clear()
         count = min(self._asked or _workers_for_cpu(jobs), len(jobs))
         environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count))} if count > 1 else {}
         self._workers = [Worker(environment) for _ in range(count)]
         ask = partial(_environments_for_gpus, self._asked)
         for worker in self._workers[1:]:
-            worker.submit(_import_stages)
+            worker.prepare(_import_stages)
         if environments := _call_before_slides(self._workers[0], jobs[0], ask):
             self._end_workers_from(1)
             self._workers += map(Worker, environments[1 : len(jobs)])

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
@@ -21,7 +22,7 @@ _ENCODINGS = ["ascii", "utf_8", "utf_16", "cp1252"]
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a hidden sibling to write, which replaces `path` once the block has succeeded."""
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f".partial-{threading.get_native_id()}-{path.name}")
     try:
         yield partial
         with partial.open("rb+") as written:
