@@ -147,10 +147,10 @@ def test_blocks_and_batches_change_nothing_and_glass_is_skipped(workspace):
 
 @pytest.mark.slow
 def test_goes_on_inside_a_slide_after_a_kill_but_only_with_the_same_model(workspace, monkeypatch):
-    slide, model = textured_slide(workspace.root / "s.tif", 1200), write_model(workspace.root / "m", random=True)
+    slide, model = textured_slide(workspace.root / "s.tif", 1700), write_model(workspace.root / "m", random=True)
     output, record = workspace.root / "out", workspace.root / "out" / ".unfinished" / "s" / "progress.json"
     process = workspace.start("nnunet-ext", "segment", slide, "-m", model, "-o", output, "--block-size", 512)
-    while not record.exists() or load(record)["blocks"] < 4:
+    while not record.exists() or load(record)["blocks"] < 7:
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.005)
     process.kill()
@@ -164,7 +164,8 @@ def test_goes_on_inside_a_slide_after_a_kill_but_only_with_the_same_model(worksp
     )
     resumed = segment(workspace, slide, model, "--block-size", 512)
     total = load(resumed / "summary.json")["timings"]["windows"]
-    assert sum(calls) == total - done
+    # The last row of blocks may run again, for what its windows add to the next.
+    assert total - done <= sum(calls) < total
     assert np.array_equal(
         mask_of(resumed), mask_of(segment(workspace, slide, model, "--block-size", 512, output="unbroken"))
     )
