@@ -4,8 +4,9 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -18,7 +19,7 @@ from nnunet_ext.objects import outline_files
 from nnunet_ext.objects.batches import Strip, StripSorter, in_batches, read_strip, strips_of
 from nnunet_ext.objects.census import ObjectCensus
 from nnunet_ext.objects.finding import ObjectFinder
-from nnunet_ext.runtime.workers import in_order
+from nnunet_ext.runtime.workers import in_order, without_threads
 from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.areas import Areas
 from nnunet_ext.segmentation.prediction import Prediction, Survey, new_planes, predict
@@ -39,7 +40,7 @@ from nnunet_ext.slides.appearance import Appearance, appearance_of, evenly, patc
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tile_store import TileStore, write_ome_tiff
 from nnunet_ext.storage.files import reuse_key
-from nnunet_ext.storage.work import dated_folder, work_folder
+from nnunet_ext.storage.work import work_folder
 
 _APPEARANCE_PATCHES = 48
 # More threads would only wait for the one that writes.
@@ -61,7 +62,7 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
     with task.locked():
         if (finished := read_summary(folder)) and task.is_done_by(finished):
             return finished
-        with task.file.open() as slide:
+        with task.file.open() as slide, _hashing(task) as sha256:
             started = time.perf_counter()
             survey = Survey.of(task, slide)
             seconds = {"tissue_seconds": time.perf_counter() - started}
@@ -70,34 +71,55 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
                 draft = work / "result"
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
-                rows: SimpleQueue[int | None] = SimpleQueue()
-                # The extraction follows the network down the slide.
-                with ThreadPoolExecutor(1) as follower:
-                    extraction = follower.submit(_extract, task, slide, survey, iter(rows.get, None), work, draft)
-                    try:
-                        prediction = predict(task, slide, survey, backend, work, rows.put)
-                        rows.put(survey.frame.height)
-                    finally:
-                        rows.put(None)
-                    started = time.perf_counter()
-                extracted = extraction.result()
-                seconds["output_seconds"] = time.perf_counter() - started
+                prediction, extracted, seconds["output_seconds"] = _predict_and_extract(
+                    survey,
+                    partial(predict, task, slide, survey, backend, sha256, work),
+                    partial(_extract, task, slide, survey, work, draft),
+                )
                 prediction.timings = prediction.timings.model_copy(update=seconds)
                 summary = _summary(task, slide, survey, prediction, extracted, draft)
                 summary.save(draft)
-                set_aside(folder)
+                files.set_aside(folder)
                 draft.rename(folder)
     return summary
 
 
-def set_aside(folder: Path) -> None:
-    """Moves a result to `replaced`. It is never deleted, since its outlines may have been corrected by hand."""
-    if folder.exists():
-        folder.replace(dated_folder(folder.parent / files.REPLACED, folder.name))
+def _predict_and_extract(
+    survey: Survey,
+    predicting: Callable[[Callable[[int], None]], Prediction],
+    extracting: Callable[[Iterator[int]], _Extracted],
+) -> tuple[Prediction, _Extracted, float]:
+    """The extraction follows the network down the slide. Also returns the seconds by which it ended later."""
+    rows: SimpleQueue[int | None] = SimpleQueue()
+    extracted: Callable[[], _Extracted] = partial(extracting, iter(rows.get, None))
+    with ExitStack() as stack:
+        if survey.is_small_image:
+            stack.enter_context(without_threads())
+        else:
+            extracted = stack.enter_context(ThreadPoolExecutor(1)).submit(extracted).result
+        try:
+            prediction = predicting(rows.put)
+            rows.put(survey.frame.height)
+        finally:
+            rows.put(None)
+        started = time.perf_counter()
+        return prediction, extracted(), time.perf_counter() - started
+
+
+@contextmanager
+def _hashing(task: SlideTask) -> Iterator[Callable[[], str]]:
+    """Yields what gives the slide's SHA-256. Where a prediction will surely need it, it is worked out meanwhile."""
+    if known := task.sha256:
+        yield lambda: known
+    elif files.prediction_file(task.folder.parent, task.content).exists():
+        yield task.file.digest
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            yield thread.submit(task.file.digest).result
 
 
 def _extract(
-    task: SlideTask, slide: Slide, survey: Survey, rows_done: Iterator[int], work: Path, result: Path
+    task: SlideTask, slide: Slide, survey: Survey, work: Path, result: Path, rows_done: Iterator[int]
 ) -> _Extracted:
     """Writes every file of a result but its summary. `rows_done` tells how far the planes in `work` are final."""
     card, frame, regions = task.method.card, survey.frame, survey.regions
