@@ -19,6 +19,7 @@ from nnunet_ext.networks.danet.network import DANet
 from nnunet_ext.recipes.schema import ClassifierRecipe
 from nnunet_ext.runtime.devices import memory_layout, mixed_precision, reuse_freed_memory
 from nnunet_ext.runtime.progress import bars, is_shown
+from nnunet_ext.runtime.spinning import sharing_cores
 from nnunet_ext.storage.files import atomic_path
 from nnunet_ext.trainers.batches import Batch, loader_workers
 from nnunet_ext.trainers.graphs import GraphedSteps
@@ -79,7 +80,7 @@ class Fitting:
         loader = batches.stream(remaining, self.device, loader_workers(self.device))
         step = GraphedSteps(Stepper(self.network, self.optimizer, recipe.optimizer.gradient_clip), self._loss, _say)
         interval = Interval.of_checkpoints(self.device)
-        with closing(loader), bars() as progress:
+        with closing(loader), sharing_cores(), bars() as progress:
             task = progress.add_task(title, total=remaining.stop, completed=remaining.start)
             self.network.train()
             for epoch in range(len(history.losses), recipe.epochs):

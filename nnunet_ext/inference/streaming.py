@@ -138,7 +138,7 @@ class SlideStream:
         record = self.work / PROGRESS_FILE
         progress = Progress(**read_json(record)) if record.exists() else Progress()
         is_all_glass = not (self.tissue.mask.any() or self.tissue.is_crop)
-        every_block = [] if is_all_glass else list(self.frame.box.tiles(self.side))
+        every_block = [] if is_all_glass and not self.planes.probabilities else list(self.frame.box.tiles(self.side))
         blocks = every_block[progress.blocks :]
         repeated = every_block[: progress.blocks][-self.reach :] if blocks else []
         started = time.perf_counter() - progress.seconds
@@ -215,6 +215,7 @@ class SlideStream:
         """The block and, if any window reached it, what it adds."""
         canvas, sums = predicted.canvas, predicted.sums
         if sums is None:
+            self._keep_as_background(canvas.part)
             return canvas.part, None
         gained = Progress(windows=len(canvas.windows))
         if predicted.samples:
@@ -223,6 +224,12 @@ class SlideStream:
             peak = self._keep(part, self.blender.logits(sums, canvas.box, part, self._allowed(part)))
             gained.peak_probability = max(gained.peak_probability, peak)
         return canvas.part, gained
+
+    def _keep_as_background(self, block: Box) -> None:
+        """What no window reached is surely background, whether or not that is a whole block."""
+        for label, store in zip(self.blender.card.class_outputs, self.planes.probabilities, strict=False):
+            if not label:
+                store.write(block, np.full((block.height, block.width), 255, np.uint8))
 
     def _allowed(self, part: Box) -> NDArray[np.bool_] | None:
         """The pixels that may be a class, being no glass and in the regions. None if all may."""

@@ -32,7 +32,7 @@ Settings = Annotated[RecipeKeys, Option("Change a key of the recipe. Repeatable.
 FoldsToUse = Annotated[FoldNames, _FOLDS]
 FoldsToTrain = Annotated[FoldNumbers, _FOLDS]
 Exact = Annotated[bool, Option("Compute in torch with fp32, which is slower.")]
-Workers = Annotated[int | None, Field(ge=1), Option("Slides at a time. The default suits the machine.")]
+Workers = Annotated[int | None, Field(ge=1), Option("Worker processes. The default suits the machine.")]
 Groups = Annotated[PatientTable, Option("A table with the columns slide, or image, and patient.", "CSV")]
 PatientPattern = Annotated[Pattern, Option(r"Finds the patient in a file's name, as in '^(P\d+)_'.", "REGEX")]
 Labels = Annotated[

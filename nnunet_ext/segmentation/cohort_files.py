@@ -43,7 +43,9 @@ def claim_files(output: Path, record: Record) -> OutputFolder:
     written += _PATIENT_FILES if tables.names_patients else []
     result_names = [*record.leaving, *(name for entry in record.slides for name in entry.folder_names)]
     has_results = any(read_our_json(output / name / names.SUMMARY_FILE, "notice") for name in result_names)
-    return OutputFolder(output, written, (*_EVERY_RUNS_FILES, names.SCORES_FILE) if has_results else ())
+    earlier = list(_EVERY_RUNS_FILES) if has_results else []
+    earlier += [names.SCORES_FILE] if read_our_json(output / names.SCORES_FILE, "slides", "dice_by_slide") else []
+    return OutputFolder(output, written, earlier)
 
 
 def write_cohort_files(

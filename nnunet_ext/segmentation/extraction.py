@@ -1,14 +1,14 @@
 """The second stage: from a slide's raw labels to its mask, objects and outlines, in a folder that appears whole."""
 
-import shutil
+import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 
@@ -56,6 +56,34 @@ class _Extracted:
     appearance: Appearance | None
 
 
+class _FinalRows:
+    """Tells the extraction's thread how far down the slide the prediction has come."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._bottom, self._is_cancelled = 0, False
+
+    def reach(self, bottom: int) -> None:
+        with self._changed:
+            self._bottom = bottom
+            self._changed.notify()
+
+    def cancel(self) -> None:
+        with self._changed:
+            self._is_cancelled = True
+            self._changed.notify()
+
+    def strips(self, labels: TileStore) -> Iterator[Strip]:
+        """Each strip as soon as it has been predicted."""
+        for strip in strips_of(labels.box):
+            with self._changed:
+                while self._bottom < strip.bottom and not self._is_cancelled:
+                    self._changed.wait()
+            if self._is_cancelled:
+                raise CancelledError
+            yield read_strip(labels, strip)
+
+
 def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSummary:
     """Predicts and extracts one slide, as far as those stages are out of date. A killed run goes on where it was."""
     folder = task.folder
@@ -68,8 +96,8 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
             seconds = {"tissue_seconds": time.perf_counter() - started}
             key = reuse_key(survey.key, task.outputs.probabilities, task.outputs.disagreement, task.block_size)
             with work_folder(folder.parent / files.UNFINISHED / folder.name, key) as work:
-                draft = work / "result"
-                shutil.rmtree(draft, ignore_errors=True)
+                # A folder of its own, since the extraction of an interrupted call may still be writing.
+                draft = work / f"result-{uuid.uuid4().hex}"
                 draft.mkdir()
                 prediction, extracted, seconds["output_seconds"] = _predict_and_extract(
                     survey,
@@ -87,23 +115,28 @@ def segment_slide(task: SlideTask, backend: Callable[[], Backend]) -> SlideSumma
 def _predict_and_extract(
     survey: Survey,
     predicting: Callable[[Callable[[int], None]], Prediction],
-    extracting: Callable[[Iterator[int]], _Extracted],
+    extracting: Callable[[_FinalRows], _Extracted],
 ) -> tuple[Prediction, _Extracted, float]:
     """The extraction follows the network down the slide. Also returns the seconds by which it ended later."""
-    rows: SimpleQueue[int | None] = SimpleQueue()
-    extracted: Callable[[], _Extracted] = partial(extracting, iter(rows.get, None))
+    rows = _FinalRows()
     with ExitStack() as stack:
+        following = None
         if survey.is_small_image:
             stack.enter_context(without_threads())
         else:
-            extracted = stack.enter_context(ThreadPoolExecutor(1)).submit(extracted).result
-        try:
-            prediction = predicting(rows.put)
-            rows.put(survey.frame.height)
-        finally:
-            rows.put(None)
+            following = stack.enter_context(ThreadPoolExecutor(1)).submit(extracting, rows)
+            stack.callback(rows.cancel)
+
+        def rows_done(bottom: int) -> None:
+            rows.reach(bottom)
+            if following and following.done():
+                # It may have failed, and the network should then not go on for nothing.
+                following.result()
+
+        prediction = predicting(rows_done)
+        rows.reach(survey.frame.height)
         started = time.perf_counter()
-        return prediction, extracted(), time.perf_counter() - started
+        return prediction, following.result() if following else extracting(rows), time.perf_counter() - started
 
 
 @contextmanager
@@ -118,10 +151,8 @@ def _hashing(task: SlideTask) -> Iterator[Callable[[], str]]:
             yield thread.submit(task.file.digest).result
 
 
-def _extract(
-    task: SlideTask, slide: Slide, survey: Survey, work: Path, result: Path, rows_done: Iterator[int]
-) -> _Extracted:
-    """Writes every file of a result but its summary. `rows_done` tells how far the planes in `work` are final."""
+def _extract(task: SlideTask, slide: Slide, survey: Survey, work: Path, result: Path, rows: _FinalRows) -> _Extracted:
+    """Writes every file of a result but its summary. It reads the planes in `work` as their `rows` become final."""
     card, frame, regions = task.method.card, survey.frame, survey.regions
     appearance = _appearance(slide, survey)
     planes = new_planes(task, frame, work)
@@ -134,7 +165,7 @@ def _extract(
     sorter = StripSorter(frame.box, mask.folder)
     with ExitStack() as stack:
         writes = [stack.enter_context(writer) for writer in _writers(task, slide, survey, names, colours, result)]
-        batches = in_batches(_final_strips(planes.labels, rows_done), cleanup.max_hole)
+        batches = in_batches(rows.strips(planes.labels), cleanup.max_hole)
         for found in stack.enter_context(closing(in_order(finder.objects_in, batches, _MAX_FINDERS))):
             if len(found.labels):
                 objects = census.add(found)
@@ -152,17 +183,6 @@ def _extract(
         result / files.PREVIEW_FILE, slide, survey.tissue, pyramid, card.classes, colours, task.level0, regions
     )
     return _Extracted(*areas.measures(task.level0, names, census), appearance)
-
-
-def _final_strips(labels: TileStore, rows_done: Iterator[int]) -> Iterator[Strip]:
-    """Each strip as soon as it has been predicted."""
-    done: int | None = 0
-    for strip in strips_of(labels.box):
-        while done is not None and done < strip.bottom:
-            done = next(rows_done, None)
-        if done is None:
-            raise CancelledError("The prediction has failed.")
-        yield read_strip(labels, strip)
 
 
 def _writers(

@@ -80,7 +80,9 @@ class _Prediction(Options):
     device: Device = None
     batch_size: Annotated[int | None, Field(ge=1), Option("Windows at a time. The default suits the device.")] = None
     block_size: Annotated[
-        int, Field(ge=1, le=8192), Option("The side of the part of a slide that is in memory.", "PX")
+        int,
+        Field(ge=1, le=8192),
+        Option("The side of the part of a slide that is in memory, in the network's working pixels.", "PX"),
     ] = BLOCK_SIZE
     workers: Workers = None
 

@@ -20,7 +20,8 @@ def assign_patients(record: Record, usable: Sequence[Entry], anew: Sequence[Entr
         raise UserError(
             f"Several slides are called {some_of(namesakes)}, so --groups cannot tell whose each is. Rename them."
         )
-    for table in {entry.groups for entry in record.slides if entry.groups and entry.groups.exists()} - {groups}:
+    earlier_tables = {entry.groups for entry in record.slides if entry.groups and entry.groups != groups}
+    for table in filter(Path.exists, earlier_tables):
         _look_up([entry for entry in record.slides if entry.groups == table], table, None)
     for entry in anew:
         entry.patient = None

@@ -19,7 +19,7 @@ from nnunet_ext.storage.files import digest_of, reuse_key
 from nnunet_ext.storage.work import locked
 
 # Raise a stage's number when it gives another result from the same input. A new release alone redoes nothing.
-_PREDICTION, EXTRACTION = 1, 2
+_PREDICTION, EXTRACTION = 2, 2
 
 
 @dataclass(frozen=True, kw_only=True)

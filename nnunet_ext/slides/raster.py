@@ -1,4 +1,7 @@
-"""Between polygons in level-0 pixels and label arrays. A pixel belongs to the polygon that holds its centre."""
+"""Between polygons in level-0 pixels and label arrays. A pixel belongs to the polygon that holds its centre.
+
+rasterio is slow to import, and is imported only where it is used.
+"""
 
 import itertools
 import threading
@@ -6,10 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import rasterio.features
 import shapely
 from numpy.typing import NDArray
-from rasterio.transform import Affine
 from shapely.geometry.base import BaseGeometry
 
 from nnunet_ext.slides.geometry import Box, Frame
@@ -22,7 +23,9 @@ _MAX_VERTICES, _MIN_ROWS = 10_000, 32
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Affine:
+def _to_level0(frame: Frame, box: Box, nudge: float = 0) -> Any:
+    from rasterio.transform import Affine
+
     extent = frame.extent(box)
     return Affine(frame.scale_x, 0, extent.left + nudge, 0, frame.scale_y, extent.top + nudge)
 
@@ -35,6 +38,8 @@ def burn(canvas: NDArray[Any], shapes: Sequence[tuple[BaseGeometry, int]], frame
 
 
 def _burn(canvas: NDArray[Any], geometries: NDArray[np.object_], values: NDArray[Any], frame: Frame, box: Box) -> None:
+    import rasterio.features
+
     clipped = shapely.clip_by_rect(geometries, *frame.extent(box.grown(1)))
     parts, owners = shapely.get_parts(clipped, return_index=True)
     # Clipping can leave lines and points, which would be painted too.
@@ -70,6 +75,8 @@ def pixel_centres(points: NDArray[np.float64], frame: Frame) -> NDArray[np.objec
 
 def trace(values: NDArray[np.int32], frame: Frame, box: Box) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
     """Outlines each 4-connected area of `values` that is not 0, as valid polygons along pixel edges, with values."""
+    import rasterio.features
+
     if values.min() == values.max():
         count = int(values[0, 0] != 0)
         return np.full(count, shapely.box(*frame.extent(box))), np.full(count, values[0, 0], np.int64)

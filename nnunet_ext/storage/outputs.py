@@ -1,6 +1,7 @@
 """Writes into folders that may hold other people's files, and replaces only what we wrote there."""
 
 import csv
+import logging
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +10,10 @@ from typing import Any
 
 from nnunet_ext.errors import FileError, refuse_all
 from nnunet_ext.storage.files import atomic_path, digest_of, read_json
+from nnunet_ext.storage.work import dated_folder
 
 LEDGER_FILE = ".written-by-nnunet-ext"
-_COPIES_OF_ADOPTED = "replaced/0.1.0"
+_log = logging.getLogger(__name__)
 
 
 def read_our_json(path: Path, *keys: str) -> dict[str, Any] | None:
@@ -79,8 +81,8 @@ class OutputFolder:
     def _adopt(self, names: list[str]) -> None:
         """Nothing tells whether these files were edited, so a copy of each is kept."""
         if names:
-            copies = self.path / _COPIES_OF_ADOPTED
-            copies.mkdir(parents=True, exist_ok=True)
+            copies = dated_folder(self.path / "replaced", "earlier tables")
+            _log.warning("Nothing tells whether %s were edited, so copies are kept in %s.", ", ".join(names), copies)
             self._enter([_ledger_line(name, Path(shutil.copy2(self.path / name, copies))) for name in names])
 
     def _enter(self, lines: list[bytes]) -> None:

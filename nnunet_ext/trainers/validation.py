@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.inference.windows import Blender, Canvas
+from nnunet_ext.inference.working_scale import working_scale
 from nnunet_ext.models.card import ModelCard, describe
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, VALIDATION_FOLDER
 from nnunet_ext.models.model import Model
@@ -67,7 +68,8 @@ def _predict(trainer: nnUNetTrainer, network: nn.Module, checkpoint: Path | None
     if checkpoint and trainer.device.type == "cpu" and _is_worth_converting(trainer, cases, card):
         backend = Backend.for_model(Model(checkpoint.parent, card, [checkpoint]), trainer.device)
     else:
-        backend = Backend.for_engines([TorchEngine(network, trainer.device)], card.patch_size, trainer.device)
+        engine = TorchEngine(network, trainer.device, scale=working_scale(card))
+        backend = Backend.for_engines([engine], card.patch_size, trainer.device)
     blender = Blender(card, backend, card.prediction.mirror)
     trainer.print_to_log_file(f"Validating {len(names)} cases in {backend.engines[0].name}.")
     writing: Future[None] | None = None

@@ -1,10 +1,14 @@
+import threading
+
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import nnunet_ext
+from nnunet_ext.objects.census import ObjectCensus
 from tests.one_slide import feature, label_counts, slide_folder, write_features
-from tests.pyramids import painted_slide, write_pyramid
+from tests.pyramids import GLASS, painted_slide, write_pyramid
 from tests.stand_ins import write_model
 
 
@@ -87,3 +91,39 @@ def test_evaluate_returns_numbers_and_tables(tmp_path):
     assert (evaluation.pooled_dice, evaluation.mean_dice) == pytest.approx((30 / 40, (1 + 0.5) / 2))
     assert evaluation.cases.to_numpy().tolist() == [["a", 1.0], ["b", 0.5]]
     assert evaluation.classes[["recall", "precision"]].to_numpy().tolist() == [[1.0, 15 / 25], [15 / 25, 1.0]]
+
+
+def test_segment_takes_patients_as_a_mapping(workspace):
+    slides, model = slide_folder(workspace), write_model(workspace.root / "m")
+    for patient in ("P1", "P2"):
+        results = nnunet_ext.segment(slides, model, workspace.root / "out", groups={"a": patient}).results
+        assert list(results.study["patient"]) == [patient]
+
+
+def test_background_is_certain_on_glass_whatever_the_blocks(workspace):
+    pixels = np.full((600, 2100, 3), GLASS, np.uint8)
+    pixels[:320, :384] = painted_slide([(100, 80, 100)], (384, 320), 32)
+    write_pyramid(workspace.root / "a.tif", pixels, mpp=2)
+    model = write_model(workspace.root / "m")
+    planes = []
+    for size in (512, 8192):
+        output = workspace.root / f"out{size}"
+        nnunet_ext.segment(workspace.root / "a.tif", model, output, probabilities=True, block_size=size)
+        planes.append(tifffile.imread(output / "a" / "probabilities.ome.tif").astype(int))
+    assert (planes[0][0, :, 2000:] == 255).all() and np.abs(planes[0] - planes[1]).max() <= 1
+
+
+def test_an_interrupted_extraction_leaves_nothing_to_the_next_call(workspace, monkeypatch):
+    write_pyramid(workspace.root / "a.tif", painted_slide([(100, 80, 100), (900, 1500, 20)], (2100, 2100)), mpp=1)
+    arguments = (workspace.root / "a.tif", write_model(workspace.root / "m"), workspace.root / "out")
+    threads = threading.active_count()
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(ObjectCensus, "add", interrupted)
+        nnunet_ext.segment(*arguments, min_size=0)
+    assert threading.active_count() <= threads
+    results = nnunet_ext.segment(*arguments, min_size=600).results
+    assert results.mask("a").sum() == results.objects["area_um2"].sum() == 100 * 100

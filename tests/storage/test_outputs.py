@@ -9,7 +9,7 @@ from dataset_conversion.synthetic import write_synthetic_patches
 from nnunet_ext.cli import demo
 from nnunet_ext.errors import UserError
 from nnunet_ext.storage.files import reuse_key
-from nnunet_ext.storage.outputs import OutputFolder
+from nnunet_ext.storage.outputs import LEDGER_FILE, OutputFolder
 from nnunet_ext.storage.tables import read_table
 from tests.one_slide import LESION, PIXELS, areas, feature, segmenting, slide_folder, write_features
 from tests.pyramids import painted_slide, square, write_pyramid
@@ -57,7 +57,10 @@ def test_a_folder_without_a_ledger_is_adopted_once_and_loses_nothing(tmp_path):
     (tmp_path / "t.csv").write_text("of 0.1.0, with a remark")
     with OutputFolder(tmp_path, ["t.csv"], ["t.csv", "u.csv"]).writing("t.csv") as file:
         file.write_text("new")
-    assert (tmp_path / "replaced/0.1.0/t.csv").read_text() == "of 0.1.0, with a remark"
+    # The ledger is hidden, and stays behind when a shell moves the files.
+    (tmp_path / LEDGER_FILE).unlink()
+    OutputFolder(tmp_path, ["t.csv"], ["t.csv", "u.csv"])
+    assert {copy.read_text() for copy in tmp_path.glob("replaced/*/t.csv")} == {"of 0.1.0, with a remark", "new"}
     (tmp_path / "u.csv").write_text("put there later")
     with pytest.raises(UserError, match=r"u\.csv"):
         OutputFolder(tmp_path, ["t.csv", "u.csv"], ["t.csv", "u.csv"])
