@@ -84,7 +84,8 @@ def write_model(folder: Path, has_borders: bool = False) -> None:
 def seconds(checkout: Path, cores: int, work: str, slide: Path, script: str = __file__) -> float:
     chosen = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     command = ["taskset", "-c", chosen, sys.executable, script, "--time", work, str(slide)]
-    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(cores)}
+    # The stand-in multiplies small matrices, for which the threads of OpenBLAS would only spin.
+    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": "1"}
     return float(subprocess.check_output(command, env=environment).split()[-1])
 
 

@@ -31,7 +31,8 @@ def _cache_of_our_own(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _warm_processes(request, monkeypatch):
-    if not request.node.get_closest_marker("slow"):
+    slow = request.node.get_closest_marker("slow")
+    if not slow or slow.kwargs.get("warm"):
         warm.use(monkeypatch)
 
 

@@ -1,6 +1,6 @@
 """Real processes without the ten seconds of imports: each is forked from a server that has made them once.
 
-Tests marked `slow` do without this, and start fresh interpreters as users do.
+Tests marked `slow` do without this unless they are `warm`, and start fresh interpreters as users do.
 """
 
 import multiprocessing

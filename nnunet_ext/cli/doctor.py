@@ -103,7 +103,8 @@ def check_gpus(devices: Sequence[torch.device]) -> list[Finding]:
             _convolve(torch.compile(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU())), devices[0])
             findings.append(Finding("Compiling", "works"))
         except RuntimeError as error:
-            detail = f"The stock recipes would fail: {_first_line(error)} Install a C compiler, or export nnUNet_compile=false."
+            fix = "Install a C compiler, or export nnUNet_compile=false."
+            detail = f"The stock recipes would fail: {_first_line(error)} {fix}"
             is_off = os.environ.get("nnUNet_compile", "true").lower() not in ("true", "1", "t")  # noqa: SIM112
             findings.append(Finding("Compiling", "is off") if is_off else Finding("Compiling", detail, Severity.FAULT))
     return findings

@@ -83,6 +83,7 @@ def test_masks_part_touching_objects_only_if_they_tell_them_apart(workspace, con
     assert first(workspace, "instancesTr").max() == (3 if instances else 1)
 
 
+@pytest.mark.slow(warm=True)
 def test_borders_are_wider_on_glands_than_on_nuclei(workspace, real_data):
     for number, cohort in enumerate(("glas", "monuseg"), start=1):
         workspace.ext("convert", cohort, real_data / cohort, "-d", number, "--borders")

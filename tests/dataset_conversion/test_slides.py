@@ -243,6 +243,7 @@ def test_chtn_and_osu_take_slides_or_patches(workspace, cohort, name, mpp):
     assert {image.shape for _, image, _ in tiles(workspace, 2)} == {(1024, 1024, 3)}
 
 
+@pytest.mark.slow(warm=True)
 def test_real_monuseg(workspace, real_data):
     source = shutil.copytree(real_data / "monuseg", workspace.root / "m", copy_function=shutil.copyfile)
     source.chmod(0o755)

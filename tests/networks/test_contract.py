@@ -96,6 +96,7 @@ def take_two_ddp_steps(rank, rendezvous):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow(warm=True)
 def test_no_parameter_is_unused_under_ddp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.multiprocessing.spawn(take_two_ddp_steps, args=(tmp_path / "rendezvous",), nprocs=2)

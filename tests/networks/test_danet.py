@@ -14,6 +14,7 @@ def inputs(side, batch=2):
     return torch.rand(batch, 3, side, side), (torch.rand(batch, 1, side, side) > 0.5).float()
 
 
+@pytest.mark.slow(warm=True)
 def test_xception_runs_forward_and_backward_at_299():
     network, shapes = DANet(4), []
     for block in [*network.projections.values(), *network.fusions.values()]:

@@ -77,6 +77,7 @@ def test_the_extended_dataset_knows_its_slides_and_annotation_files(released):
     assert "s7 is the dataset's s0" in text
 
 
+@pytest.mark.slow(warm=True)
 def test_the_fine_tuned_model_is_fine_tuned_again(released):
     add_slide(released, "s9", "Bo", old=3, new=5)
     released.ext("run", "-d", 5, "--from", released.model(TRAINER, "mine-tuned", 3), *BRIEFLY)

@@ -30,6 +30,7 @@ def encoder(tmp_path):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.slow(warm=True)
 def test_learns_a_batch_on_stock_plans(prepared, name):
     trainer = prepared.trainer(name, "nnUNetPlans")
     trainer.initialize()

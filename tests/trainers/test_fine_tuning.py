@@ -25,6 +25,7 @@ def convert_again(workspace, *options):
     workspace.ext("convert", "patches", workspace.root / "source", "-d", 2, "--mpp", 1, *options)
 
 
+@pytest.mark.slow(warm=True)
 def test_a_fold_starts_from_its_own_and_the_report_has_both(prepared, trained):
     convert_again(prepared, "--patient-pattern", r"p\d")
     assert "no finished fold 0" in prepared.refusal("run", "-d", 2, "--from", trained, "--folds", 0)

@@ -16,6 +16,7 @@ def tuning(root, *more):
     return ["tune", "-d", 1, "--recipe", "htnet-cpu", "--fold", 1, "-o", root / "best.toml", *BUDGET, *more]
 
 
+@pytest.mark.slow(warm=True)
 def test_the_search_stays_inside_the_fold_and_its_recipe_trains(prepared):
     root = prepared.root
     prepared.ext(*tuning(root, "--trials", 2))
@@ -46,6 +47,7 @@ def test_the_search_stays_inside_the_fold_and_its_recipe_trains(prepared):
     assert "edited since" in prepared.refusal(*tuning(root))
 
 
+@pytest.mark.slow(warm=True)
 def test_no_trial_reads_the_folds_own_validation_cases(prepared):
     root = prepared.root
     prepared.ext(*tuning(root, "--trials", 2))
@@ -57,6 +59,7 @@ def test_no_trial_reads_the_folds_own_validation_cases(prepared):
     assert list(tuned.trials["dice"]) == [float(row["dice"]) for row in read_table(root / "best.trials/trials.csv")]
 
 
+@pytest.mark.slow(warm=True)
 def test_a_trial_that_diverges_ends_only_itself(prepared):
     root = prepared.root
     prepared.ext(*tuning(root, "--trials", 2))
@@ -67,6 +70,7 @@ def test_a_trial_that_diverges_ends_only_itself(prepared):
     assert [row["state"] for row in read_table(root / "best.trials" / "trials.csv")] == ["diverged", "finished"]
 
 
+@pytest.mark.slow(warm=True)
 def test_a_pruned_trial_stops_training_and_gets_no_dice(prepared):
     root = prepared.root
     search = Search(root / "best.trials", {}, 2, 0)
