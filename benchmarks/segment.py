@@ -69,7 +69,7 @@ def measure(title: str, slide: Path, mpp: float, smoothing: int) -> None:
     summary = json.loads((output / "summary.json").read_text())
     work = sum(value for key, value in summary["timings"].items() if key.endswith("seconds"))
     print(
-        f"{title}: {summary['tissue_area_mm2']:.1f} mm2 of tissue, {summary['classes']['dark']['lesions']:,} lesions, "
+        f"{title}: {summary['tissue_area_mm2']:.1f} mm2 of tissue, {summary['classes']['dark']['lesions']:,} objects, "
         f"{work:.1f} s after start-up, peak {cost.megabytes:.0f} MB"
     )
 

@@ -188,9 +188,10 @@ class _Feed(Generic[Job, Result]):
     def _side_by_side(self, worker: Worker) -> None:
         under_way: list[int] = []
         while (taken := self._take(under_way)) or under_way:
+            earlier, new = len(under_way), {number: self._jobs[number] for number in taken}
             under_way += taken
             try:
-                outcomes = worker.call(_exchange, self._work, {number: self._jobs[number] for number in taken})
+                outcomes = worker.call(_exchange, self._work, new, earlier)
             except WorkerCrashed:
                 outcomes = {}
                 while under_way and not self.is_stopped:
@@ -207,8 +208,10 @@ _threads = ThreadPoolExecutor(64)
 _running: dict[Future[Any], int] = {}
 
 
-def _exchange(work: Callable[[Job], Result], new: dict[int, Job]) -> dict[int, Result | UserError]:
-    """In a worker: starts the `new` jobs, waits for any job to end, and returns the outcomes so far."""
+def _exchange(work: Callable[[Job], Result], new: dict[int, Job], earlier: int) -> dict[int, Result | UserError]:
+    """In a worker: starts the `new` jobs beside its `earlier` ones, waits for any to end, and returns the outcomes."""
+    if len(_running) < earlier:
+        raise WorkerCrashed("its process was replaced.")
     for number, job in new.items():
         _running[_threads.submit(result_or_error, work, job)] = number
     ended = wait(_running, return_when=FIRST_COMPLETED).done
@@ -238,6 +241,8 @@ def result_or_error(work: Callable[[Job], Result], job: Job) -> Result | UserErr
 def new_worker(environment: dict[str, str]) -> Executor:
     """Unlike Python's own, loky's workers do not run the caller's script again, so that needs no `__main__` guard."""
     variables = {"PYTHONWARNINGS": os.environ.get("PYTHONWARNINGS", "ignore::FutureWarning"), **environment}
+    # loky would take a model or a slide for a leak, and replace the process while its threads have jobs.
+    variables["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"
     return loky.ProcessPoolExecutor(1, initializer=_start_worker, initargs=(os.getpid(),), env=variables)
 
 

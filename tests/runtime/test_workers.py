@@ -5,7 +5,7 @@ import time
 import pytest
 
 from nnunet_ext.errors import UserError
-from nnunet_ext.runtime.workers import WorkerCrashed, run_each
+from nnunet_ext.runtime.workers import Worker, WorkerCrashed, run_each, run_on
 
 
 @pytest.fixture
@@ -39,3 +39,20 @@ def test_a_worker_that_dies_or_fails_takes_only_its_own_job(tmp_path):
     assert len(processes) == 3 and all(isinstance(process, int) for process in processes)
     worker_of = {job: (tmp_path / job).read_text() for job in jobs}
     assert worker_of["killed"] == worker_of["faulty"] == worker_of["last"] != worker_of["under way"]
+
+
+def test_a_worker_whose_memory_grows_keeps_its_jobs_and_its_process():
+    def work(job):
+        if job == "large":
+            # As a model does, it stays in memory.
+            os.kept = b"x" * 400_000_000
+        time.sleep({"large": 1.2, "long": 2.5}[job])
+        return os.getpid()
+
+    worker = Worker({})
+    try:
+        first = worker.call(os.getpid)
+        outcomes = dict(run_on([worker], work, ["long", "large"], lambda _: True))
+    finally:
+        worker.close()
+    assert outcomes == {"long": first, "large": first}
