@@ -13,7 +13,6 @@ from PIL import Image
 
 from nnunet_ext.inference.engines import choice
 from nnunet_ext.recipes import loading
-from nnunet_ext.training import run as running
 from tests import warm
 from tests.classification import graded_images as classifying
 from tests.dataset_conversion.cohorts import OUTLINES, write_camelyon, write_tiger
@@ -36,8 +35,6 @@ NARROW = {
 def page(workspace, monkeypatch):
     """Runs the commands of one section. Each shipped recipe is replaced by a narrow one that extends it."""
     warm.use(monkeypatch)
-    # In this process, from which each training starts warm.
-    monkeypatch.setattr(running, "run_each", lambda work, jobs, _: [(job, work(job)) for job in jobs])
     monkeypatch.chdir(workspace.root)
     monkeypatch.setattr(choice, "has_openvino", lambda: False)
     plans, weights = workspace.root / "plans", workspace.root / "encoder.pth"
