@@ -27,15 +27,6 @@ def connected_areas(labels: NDArray[Any]) -> NDArray[np.int32]:
     ).view(np.int32)
 
 
-def runs_of(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The flat index and the length of each run of one value. Masks have far fewer runs than pixels."""
-    flat = values.ravel()
-    is_start = np.ones(len(flat), bool)
-    np.not_equal(flat[1:], flat[:-1], out=is_start[1:])
-    starts = np.flatnonzero(is_start)
-    return starts, np.diff(starts, append=len(flat))
-
-
 def labels_by_number(objects: NDArray[Any], mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """The label in `mask` of each numbered object, after a 0 for what is no object."""
     labels = np.zeros(int(objects.max()) + 1, np.uint8)
