@@ -64,6 +64,7 @@ def write_model(
     entry = architecture("torch.nn.modules.instancenorm.InstanceNorm2d" if random else None)
     resampling = {f"resampling_fn_{kind}": "resample_data_or_seg_to_shape" for kind in ("data", "seg", "probabilities")}
     configuration = {
+        "batch_size": 2,
         "patch_size": [64, 64],
         "spacing": [1, 1],
         "preprocessor_name": "DefaultPreprocessor",
@@ -99,7 +100,7 @@ def write_model(
         checkpoint = {
             "network_weights": network.state_dict(),
             "trainer_name": "nnUNetTrainer",
-            "init_args": {"configuration": "2d", "device": torch.device("cuda")},
+            "init_args": {"plans": plans, "configuration": "2d", "device": torch.device("cuda")},
             "inference_allowed_mirroring_axes": (0, 1),
             "logging": log,
         }

@@ -48,9 +48,9 @@ def learning_curves(models: Sequence[TrainedModel]) -> Figure:
         for number, model in enumerate(models):
             style = line_style(number)
             for fold in model.folds:
-                marker = "." if len(fold.losses) < 30 else ""
-                loss_axes.plot(fold.losses, marker=marker, **style)
-                (line,) = dice_axes.plot(fold.dice, marker=marker, **style)
+                marker = "." if len(fold.history.losses) < 30 else ""
+                loss_axes.plot(fold.history.losses, marker=marker, **style)
+                (line,) = dice_axes.plot(fold.history.dice, marker=marker, **style)
             handles.append(line)
         for axes, label in ((loss_axes, "Training loss"), (dice_axes, "Dice on validation patches")):
             axes.set(xlabel="Epoch", ylabel=label)

@@ -6,33 +6,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, our_section
-from nnunet_ext.models.checkpoints import (
-    LOGITS_FOLDER,
-    RECORD_FILE,
-    VALIDATION_FOLDER,
-    final_checkpoints,
-    read_checkpoint,
-)
+from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER, final_checkpoints
+from nnunet_ext.models.fold_history import FoldHistory, read_history
 from nnunet_ext.storage.files import read_json
-
-_BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "is_pretrained")
 
 
 @dataclass(frozen=True)
 class TrainedFold:
-    """A finished fold, with the `cases` that it was validated on. `losses` and `dice` have a value an epoch."""
+    """A finished fold, with the `cases` that it was validated on."""
 
     number: int
     validation: Path
     cases: list[str]
-    losses: list[float]
-    dice: list[float]
-    seconds: float
-    parameters: int
+    history: FoldHistory
     record: dict[str, Any]
 
     @cached_property
@@ -112,23 +100,11 @@ def _is_validated(fold: Path) -> bool:
 
 def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
     folder = checkpoint_file.parent
-    checkpoint = read_checkpoint(checkpoint_file)
-    log = checkpoint["logging"]
     scored = read_json(folder / VALIDATION_FOLDER / "summary.json")["metric_per_case"]
-    # nnU-Net's U-Net lists each tensor under several names.
-    sizes = {
-        tensor.data_ptr(): tensor.numel()
-        for key, tensor in checkpoint["network_weights"].items()
-        if not key.endswith(_BUFFERS)
-    }
-    in_epochs = np.sum(np.subtract(log["epoch_end_timestamps"], log["epoch_start_timestamps"]))
     return TrainedFold(
         number,
         folder / VALIDATION_FOLDER,
         cases=[re.split(r"[/\\]", case["prediction_file"])[-1].rpartition(".")[0] for case in scored],
-        losses=list(map(float, log["train_losses"])),
-        dice=list(map(float, log["mean_fg_dice"])),
-        seconds=float(in_epochs - sum(log.get("compile_seconds", []))),
-        parameters=sum(sizes.values()),
+        history=read_history(checkpoint_file),
         record=read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {},
     )

@@ -108,6 +108,20 @@ class Options(BaseModel):
         keywords = {flag: declared.keyword for declared in cls.declarations() for flag in declared.flags}
         return re.sub(r"(?<![\w-])--?[a-z][a-z0-9-]*", lambda flag: keywords.get(flag[0], flag[0]), text)
 
+    @classmethod
+    def flags_for(cls, values: Mapping[str, Any]) -> list[str]:
+        """The words of a command line that give these fields their `values`, where those are not the defaults."""
+        words = []
+        for declared in cls.declarations():
+            value, flag = values.get(declared.name), declared.flags[-1]
+            if value is None or value == declared.field.default:
+                continue
+            if isinstance(value, bool):
+                words.append(flag if value else flag.replace("--", "--no-", 1))
+            else:
+                words += [word for item in (value if isinstance(value, tuple) else [value]) for word in (flag, str(item))]
+        return words
+
     def but(self, **changes: Any) -> Self:
         """A copy with other values, which are not checked."""
         return self.model_copy(update=changes)

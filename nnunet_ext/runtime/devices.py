@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from nnunet_ext.runtime.workers import usable_cores
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+PRECISION_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 def pick_device(requested: str | None = None) -> torch.device:
@@ -39,11 +41,26 @@ def _has_nvidia_gpu() -> bool:
 
 
 @functools.cache
+def _cpu_description() -> str:
+    """Only Linux has one."""
+    file = Path("/proc/cpuinfo")
+    return file.read_text() if file.is_file() else ""
+
+
+@functools.cache
 def cpu_has_bf16() -> bool:
-    """Whether the processor computes in bf16, which is slower than fp32 where emulated. Only Linux tells."""
-    description = Path("/proc/cpuinfo")
-    flags = description.read_text().split() if description.is_file() else []
-    return "avx512_bf16" in flags or "amx_bf16" in flags
+    """Whether the processor computes in bf16, which is slower than fp32 where emulated."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_description().split())
+
+
+def hardware_name(device: torch.device) -> str:
+    """The device as a paper names it, such as "GPU (NVIDIA H100)"."""
+    if device.type == "cuda":
+        return f"GPU ({torch.cuda.get_device_name(device)})"
+    if device.type == "mps":
+        return "GPU (Apple)"
+    model = re.search(r"^model name\s*: (.+)", _cpu_description(), re.MULTILINE)
+    return f"CPU ({model[1].strip() if model else platform.machine()})"
 
 
 def precision(device: torch.device) -> torch.dtype:

@@ -79,6 +79,7 @@ class CohortScores:
             "slides": len(counts),
             "dice_by_slide": spread(overlap.dice(counts)[:, 1:]),
             "pooled_dice": number(overlap.foreground_dice(counts.sum(0))),
+            "intervals": self._intervals(counts),
             "left_out": {name: scores.left_out for name, scores in self.cohort.scores.items() if scores.left_out},
             "agreement": {},
             "stroma_agreement": {},
@@ -103,6 +104,15 @@ class CohortScores:
         if self.cohort.record.tables.camelyon16:
             figures["camelyon16"] = self._challenge_figures()
         return figures
+
+    def _intervals(self, counts: overlap.Counts) -> Summary:
+        """Of the two Dice figures, from resampling patients. A slide without one stands for itself."""
+        patients = {entry.name: entry.patient for entry in self.cohort.record.slides}
+        groups = [f"patient {patients[name]}" if patients[name] else f"slide {name}" for name in self._pooled]
+        found = dice_intervals(groups, counts)
+        has_patients = all(patients[name] for name in self._pooled)
+        grouping = {"groups": len(set(groups)), "grouped_by": "patient" if has_patients else "slide"}
+        return {"dice_by_slide": found["per_case_dice"], "pooled_dice": found["pooled_dice"]} | grouping
 
     def _challenge_figures(self) -> Summary:
         hits = {name: scores.hits for name, scores in self._pooled.items() if scores.hits}

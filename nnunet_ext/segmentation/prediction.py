@@ -13,6 +13,8 @@ from nnunet_ext.inference.disagreement import disagreement
 from nnunet_ext.inference.sharing import SharedBackend, network_turn
 from nnunet_ext.inference.streaming import Planes, SlideStream
 from nnunet_ext.inference.windows import Blender
+from nnunet_ext.runtime.devices import hardware_name
+from nnunet_ext.runtime.versions import versions_of
 from nnunet_ext.segmentation.result_folders import prediction_file
 from nnunet_ext.segmentation.summary import Timings
 from nnunet_ext.segmentation.tasks import SlideTask
@@ -113,6 +115,7 @@ def predict(
         )
         progress = stream.run(task.show_progress and not is_small, rows_done)
     dissent = disagreement(progress.marked, progress.dissenting, progress.windows)
+    engine = blender.backend.engines[0].name
     prediction = Prediction(
         key=survey.key,
         has_probabilities=outputs.probabilities,
@@ -122,7 +125,9 @@ def predict(
         fold_disagreement=dissent if len(card.folds) > 1 else None,
         timings=Timings(
             device=blender.backend.device.type,
-            engine=blender.backend.engines[0].name,
+            hardware=hardware_name(blender.backend.device),
+            engine=engine,
+            versions=versions_of("openvino" if engine.startswith("OpenVINO") else "torch"),
             windows=progress.windows,
             prediction_seconds=progress.seconds,
         ),

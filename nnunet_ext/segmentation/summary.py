@@ -183,10 +183,12 @@ class Scores(BaseModel, frozen=True):
 
 
 class Timings(BaseModel, frozen=True):
-    """Where a slide was predicted, and how long each step took."""
+    """Where and by what a slide was predicted, and how long each step took. Earlier releases left texts empty."""
 
     device: str
+    hardware: str = ""
     engine: str = ""
+    versions: dict[str, str] = {}
     windows: int
     prediction_seconds: float
     output_seconds: float = 0

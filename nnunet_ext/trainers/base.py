@@ -18,7 +18,7 @@ from nnunet_ext.losses.targets import IGNORED
 from nnunet_ext.networks.base import SegmentationNetwork
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.recipes.schema import Recipe
-from nnunet_ext.runtime.devices import memory_layout, mixed_precision
+from nnunet_ext.runtime.devices import memory_layout, mixed_precision, precision
 from nnunet_ext.trainers.batches import Batch, Shard, TrainingBatches, ValidationBatches, loader_workers
 from nnunet_ext.trainers.cases import Cases, Encoding
 from nnunet_ext.trainers.depthwise import quicken_depthwise_gradients
@@ -126,6 +126,9 @@ class RecipeTrainer(GuardedTrainer):
             crops.stream(itertools.count(self.current_epoch * steps), self.device, workers),
             tiles.stream(itertools.cycle(range(len(tiles))), self.device, workers // 2),
         )
+
+    def precision(self) -> torch.dtype:
+        return precision(self.device)
 
     def _outputs(self, forward: Callable[[Tensor], list[Tensor]], images: Tensor) -> list[Tensor]:
         with mixed_precision(self.device):

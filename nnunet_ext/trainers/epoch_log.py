@@ -11,26 +11,27 @@ import numpy as np
 from nnunetv2.training.logging.nnunet_logger import LocalLogger
 from pydantic import BaseModel, ValidationError
 
+from nnunet_ext.models.fold_history import COMPILE_SECONDS, EPOCH_FACTS
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.storage.files import write_text
 
-COMPILE_SECONDS = "compile_seconds"
 PROGRESS_FILE = "progress.json"
 _STEPS_TO_MEASURE = 10
 _RECENT_EPOCHS = 5
 
 
 class EpochLog(LocalLogger):
-    """nnU-Net's values of each epoch, and the time spent compiling. Checkpoints hold it, so it survives a restart."""
+    """nnU-Net's values of each epoch, and ours. Checkpoints hold it, so it survives a restart."""
 
     def __init__(self, is_plot_due: Callable[[], bool]) -> None:
         super().__init__()
-        self.get_checkpoint()[COMPILE_SECONDS] = []
+        self.get_checkpoint().update({COMPILE_SECONDS: [], EPOCH_FACTS: []})
         self._is_plot_due = is_plot_due
 
     def load_checkpoint(self, checkpoint: dict[str, list[float]]) -> None:
-        # The timestamps of releases 0.1.0 and 0.2.0 need no correction.
-        super().load_checkpoint({COMPILE_SECONDS: [0.0] * len(checkpoint["lrs"])} | checkpoint)
+        # Releases 0.1.0 and 0.2.0 logged neither, and their timestamps need no correction.
+        epochs = len(checkpoint["lrs"])
+        super().load_checkpoint({COMPILE_SECONDS: [0.0] * epochs, EPOCH_FACTS: [None] * epochs} | checkpoint)
 
     def plot_progress_png(self, output_folder: str) -> None:
         if self._is_plot_due():

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,16 +25,18 @@ from nnunet_ext.models.checkpoints import (
     VALIDATION_FOLDER,
     read_checkpoint,
 )
+from nnunet_ext.models.fold_history import COMPILE_SECONDS, EPOCH_FACTS, EpochFacts
 from nnunet_ext.models.seen import SEEN_FILE, Seen, read_seen
 from nnunet_ext.models.training_images import describe_training_images, training_images
 from nnunet_ext.recipes.schema import Recipe
-from nnunet_ext.runtime.devices import reuse_freed_memory
+from nnunet_ext.runtime.devices import PRECISION_NAMES, hardware_name, reuse_freed_memory
 from nnunet_ext.runtime.spinning import sharing_cores
+from nnunet_ext.runtime.versions import versions_of
 from nnunet_ext.runtime.workers import usable_cores
 from nnunet_ext.storage.files import atomic_path, write_json
 from nnunet_ext.trainers import checks, fine_tuning, freshness, model_folder, validation
 from nnunet_ext.trainers.configuring import Findings, configured, for_labels
-from nnunet_ext.trainers.epoch_log import COMPILE_SECONDS, PROGRESS_FILE, EpochLog, Progress, TimeBudget
+from nnunet_ext.trainers.epoch_log import PROGRESS_FILE, EpochLog, Progress, TimeBudget
 from nnunet_ext.trainers.plans import (
     Json,
     Task,
@@ -227,9 +228,25 @@ class GuardedTrainer(nnUNetTrainer):
 
     def on_epoch_end(self) -> None:
         self.logger.log(COMPILE_SECONDS, self._compile_seconds, self.current_epoch)
+        self.epoch_log.log(EPOCH_FACTS, self._epoch_facts().model_dump(), self.current_epoch)
         super().on_epoch_end()
         if self.local_rank == 0:
             Progress.of(self.epoch_log, self.recipe).write(self.fold_folder)
+
+    def precision(self) -> torch.dtype:
+        """The type that a training step computes in."""
+        return torch.float16 if self.device.type == "cuda" else torch.float32
+
+    def _epoch_facts(self) -> EpochFacts:
+        return EpochFacts(
+            steps=self.num_iterations_per_epoch,
+            hardware=hardware_name(self.device),
+            devices=dist.get_world_size() if self.is_ddp else 1,
+            threads=torch.get_num_threads() if self.device.type == "cpu" else None,
+            precision=PRECISION_NAMES[self.precision()],
+            versions=versions_of("nnunetv2", "torch"),
+            loss=self.configured.loss.model_dump(mode="json"),
+        )
 
     def on_train_end(self) -> None:
         super().on_train_end()
@@ -284,7 +301,7 @@ class GuardedTrainer(nnUNetTrainer):
                 "validated_epoch": self.epoch_log.best_epoch() if self.saving.ships_best else self.current_epoch - 1,
                 "chosen_on_validation": self.recipe.chooses_on_validation or self.loaded_checkpoint == BEST_CHECKPOINT,
                 "prediction": self.recipe.prediction.model_dump() if is_batched else None,
-                "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
+                "versions": versions_of("nnunetv2", "torch"),
             }
             write_json(self.fold_folder / RECORD_FILE, record)
 

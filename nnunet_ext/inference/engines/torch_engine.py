@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from torch.backends import cudnn
 
 from nnunet_ext.inference.features import WithFeatures
-from nnunet_ext.runtime.devices import memory_layout, mixed_precision, precision
-
-_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+from nnunet_ext.runtime.devices import PRECISION_NAMES, memory_layout, mixed_precision, precision
 
 
 def at_scale(network: Any, scale: int) -> nn.Module:
@@ -33,7 +31,7 @@ class TorchEngine:
         self._device, self._is_half = device, device.type == "cuda" and not exact
         network = network.to(device, memory_format=memory_layout(device))  # type: ignore[call-overload]
         self._network = at_scale(network, scale)
-        self.name = f"torch {_NAMES[precision(device) if self._is_half else torch.float32]}"
+        self.name = f"torch {PRECISION_NAMES[precision(device) if self._is_half else torch.float32]}"
 
     def __call__(self, windows: Tensor) -> Tensor:
         logits: Tensor = self._run(self._network, windows)

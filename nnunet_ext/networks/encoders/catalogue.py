@@ -1,5 +1,6 @@
 """What an encoder's name stands for. The pathology encoders' facts are those of their model cards."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ Options = dict[str, bool | int | float]
 HUB_PREFIX = "hf-hub:"
 _VIT_MODULES = ("vision_transformer", "eva", "deit")
 _NON_COMMERCIAL = "gated; CC BY-NC-ND 4.0, for non-commercial academic research only"
+_OF_IMAGENET = ", trained on ImageNet, whose images are for non-commercial research"
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,17 @@ def pathology_encoder(name: str) -> EncoderSpec | None:
     wanted = (hub_repository(name) or name).lower()
     named = (spec for short, spec in PATHOLOGY_ENCODERS.items() if wanted in (short, str(spec.repository).lower()))
     return next(named, None)
+
+
+def terms_of_weights(name: str) -> str:
+    """The terms of an encoder's published weights, as its model card or timm gives them. Empty if neither does."""
+    if spec := pathology_encoder(name):
+        return spec.terms
+    published = timm.get_pretrained_cfg(name)
+    if not (published and published.license):
+        return ""
+    is_of_imagenet = re.search(r"in(1|12|21|22)k", published.tag or "")
+    return published.license + (_OF_IMAGENET if is_of_imagenet else "")
 
 
 def encoder_spec(

@@ -1,0 +1,52 @@
+"""The `README.md` of an exported model: what it predicts, what it learnt from, how well it did, and on what terms."""
+
+from collections.abc import Sequence
+
+from nnunet_ext.methods.document import Document
+from nnunet_ext.methods.prediction import about_cleanup, about_windows
+from nnunet_ext.methods.provenance import Provenance
+from nnunet_ext.methods.training import about_versions
+from nnunet_ext.methods.wording import listed, micrometres, named, paragraph
+from nnunet_ext.models.card import ModelCard
+from nnunet_ext.pages.tables import Table
+from nnunet_ext.runtime.versions import versions_of
+
+README_FILE = "README.md"
+_NO_SCORES = "No held-out score is recorded for this model. Score it on annotated slides before you rely on it."
+_LIMITS = (
+    "It is for research, not for diagnosis. The scores hold for tissue like the training data. On slides of another "
+    "organ, lab or scanner, check it against some annotations first."
+)
+
+
+def model_card(card: ModelCard, provenance: Provenance, package_notes: Sequence[str] = ()) -> str:
+    """The file's content. `package_notes` are for a package that another program runs, and say how."""
+    document = Document(f"A model that segments {listed(card.class_names)}")
+    document.paragraphs([_about_input(card), _LIMITS])
+    values = [[name, str(card.classes[name])] for name in card.classes]
+    document.table(Table("Classes", "", ["Class", "Value in the mask"], values))
+    if package_notes:
+        document.section("Using it", package_notes)
+    else:
+        document.section("Using it", [paragraph(_about_prediction(card))])
+        stated = "" if card.resolution else " --model-mpp MPP"
+        document.commands([f"nnunet-ext segment SLIDES -m THIS_FOLDER -o RESULTS{stated}"])
+    document.section("Data and training", provenance.making)
+    document.section("Held-out scores", provenance.scores or [_NO_SCORES])
+    for table in provenance.tables:
+        document.table(table)
+    terms = provenance.terms or ["The terms of its data and of any pretrained weights are not recorded."]
+    document.items("Terms", [*terms, "Whoever trained the model may have set further terms."])
+    document.section("Versions", [f"It was exported with {about_versions(versions_of('nnunetv2', 'torch'))}."])
+    return document.finished()
+
+
+def _about_input(card: ModelCard) -> str:
+    resolution = f"at {micrometres(card.resolution)}" if card.resolution else "at a resolution that was not recorded"
+    folds = "one network" if card.folds == ["all"] else f"the weights of {named('fold', card.folds)}"
+    return f"It is {card.name}, of {card.dataset}, with {folds}. It takes RGB images {resolution}."
+
+
+def _about_prediction(card: ModelCard) -> list[str]:
+    windows = about_windows(card.patch_size, card.prediction.overlap, card.prediction.mirror)
+    return ["These were its settings.", windows, *about_cleanup(card.shipped_cleanup, card.has_borders)]

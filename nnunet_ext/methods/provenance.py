@@ -1,0 +1,116 @@
+"""The account of how a model was made and scored, which travels with it. It names no patient, slide or path."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from nnunet_ext.datasets.format import DESCRIPTION_FILE
+from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.methods.data import about_data, terms_of_data
+from nnunet_ext.methods.training import Training
+from nnunet_ext.methods.wording import paragraph
+from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, checkpoint_stamp, final_checkpoints
+from nnunet_ext.models.fold_history import FoldHistory, read_history
+from nnunet_ext.models.model import CARD_FILE, Model, load_model
+from nnunet_ext.models.seen import dataset_of, recorded_seen
+from nnunet_ext.pages.tables import Table
+from nnunet_ext.storage.files import digest_of, read_json, write_json
+
+PROVENANCE_FILE = "provenance.json"
+_UNRECORDED = "This model was exported by a release before 0.3.0, which kept no account of its data and training."
+
+
+class Provenance(BaseModel, frozen=True):
+    """Paragraphs on a model's training `data`, its `training` and its held-out `scores`, with `tables` of those.
+
+    `origin` tells of the model that it started from or learnt from. `terms` are those of the data and weights that
+    went into it. In a results folder, `weights` has a hash of each fold that this is about.
+    """
+
+    format_version: Literal[1] = 1
+    origin: list[str] = []
+    data: str
+    training: str = ""
+    scores: list[str] = []
+    tables: list[Table] = []
+    terms: list[str] = []
+    weights: dict[str, str] = {}
+
+    @property
+    def making(self) -> list[str]:
+        """All paragraphs but those on the scores."""
+        return [*self.origin, *filter(None, (self.data, self.training))]
+
+    @property
+    def paragraphs(self) -> list[str]:
+        return [*self.making, *self.scores]
+
+    def after(self, earlier: "Provenance", opening: str, closing: str) -> "Provenance":
+        """With the account of the `earlier` model between two sentences that say what it was to this one."""
+        first, *others = earlier.making
+        origin = [paragraph([opening, first]), *others]
+        terms = list(dict.fromkeys([*self.terms, *earlier.terms]))
+        return self.model_copy(update={"origin": origin, "data": paragraph([closing, self.data]), "terms": terms})
+
+    def save(self, folder: Path) -> None:
+        """Stores it with the model in `folder`."""
+        write_json(folder / PROVENANCE_FILE, self.model_dump(mode="json"))
+
+
+def provenance_of(model: Model) -> Provenance:
+    """The stored account if it still holds, or else one without scores, from the checkpoints and the dataset."""
+    if stored := stored_provenance(model.folder):
+        return stored
+    if (model.folder / CARD_FILE).exists():
+        return Provenance(data=_UNRECORDED)
+    return recount(model)
+
+
+def stored_provenance(folder: Path) -> Provenance | None:
+    """None if the model has none, or if it has a fold that was added or trained again since."""
+    file = folder / PROVENANCE_FILE
+    if not file.exists():
+        return None
+    try:
+        stored = Provenance.model_validate(read_json(file))
+    except ValidationError as error:
+        raise FileError(file, f"is damaged, or from a newer nnunet-ext. Delete it. {error}") from error
+    return stored if _stamps(list(final_checkpoints(folder).values())).items() <= stored.weights.items() else None
+
+
+def recount(model: Model) -> Provenance:
+    """The account of the folds of a results folder, without scores."""
+    card, description = model.card, read_json(model.folder / DESCRIPTION_FILE)
+    folds = list(map(read_history, model.weights))
+    training = Training(card.architecture, card.patch_size, folds)
+    own = Provenance(
+        data=about_data(card.dataset, description, card.class_names, dataset_of(model)),
+        training=training.text(),
+        terms=[terms_of_data(card.dataset, description), *training.terms()],
+        weights=_stamps(model.weights),
+    )
+    if not (training.recipe and training.recipe.start_from):
+        return own
+    earlier = _start_of(model, Path(training.recipe.start_from), folds) or Provenance(
+        data="That model was no longer at hand as it had been, so it is not described.",
+        terms=["The model that it started from: its terms are not recorded. Ask whoever trained it."],
+    )
+    return own.after(earlier, "The model was fine-tuned from an earlier one.", "It was then fine-tuned, fold by fold.")
+
+
+def _start_of(model: Model, start: Path, folds: Sequence[FoldHistory]) -> Provenance | None:
+    """The account of the model in `start`, if that still has the weights that each of the `folds` began with."""
+    with suppress(UserError, OSError):
+        for fold in folds:
+            seen = recorded_seen(model.folder, fold.name)
+            if not seen or seen.started_from != digest_of([start / f"fold_{fold.name}" / FINAL_CHECKPOINT]):
+                return None
+        return provenance_of(load_model(start))
+    return None
+
+
+def _stamps(checkpoints: Sequence[Path]) -> dict[str, str]:
+    return {file.parent.name.removeprefix("fold_"): checkpoint_stamp(file) for file in checkpoints}

@@ -1,0 +1,188 @@
+"""`methods.md` in a folder of results: the Methods text of what was done to its slides. It names none of them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from nnunet_ext.evaluation.summary import Summary
+from nnunet_ext.methods.document import HOW_TO_USE, Document
+from nnunet_ext.methods.prediction import about_cleanup, about_windows
+from nnunet_ext.methods.provenance import Provenance
+from nnunet_ext.methods.scores import about_resampling, estimate
+from nnunet_ext.methods.training import about_versions
+from nnunet_ext.methods.wording import counted, listed, micrometres, micrometres_range, named, paragraph
+from nnunet_ext.runtime.versions import versions_of
+from nnunet_ext.segmentation.cohort_tables import CohortTables
+from nnunet_ext.segmentation.equivalent_command import equivalent_command
+from nnunet_ext.segmentation.summary import SlideSummary
+from nnunet_ext.segmentation.tasks import Method
+
+_FORMATS = {"geojson": "GeoJSON", "imagej": "ImageJ's regions", "labels": "label images"}
+_LEFT_OUT = {
+    "training slide": "the model was trained on them",
+    "training patient": "the model was trained on their patients",
+    "drafted": "all their labels began as a model's",
+}
+
+
+def methods_text(cohort: CohortTables, method: Method, model: Provenance | None, scores: Summary) -> str:
+    """The file's content. Without a `model`, the objects came from another tool's outlines."""
+    document, summaries = Document("Methods"), list(cohort.summaries.values())
+    document.paragraphs([HOW_TO_USE])
+    if model:
+        document.section("The model", model.paragraphs)
+        finding = [*_about_prediction(summaries, method), *about_cleanup(method.cleanup, method.card.has_borders)]
+    else:
+        finding = list(_about_outlines(cohort))
+    slides = [*_about_slides(cohort), *_about_tissue(summaries, method)]
+    document.section("The slides", [paragraph(slides), paragraph(finding)])
+    document.section("Measurements", [paragraph(_about_measurements(cohort)), paragraph(_about_compartments(cohort))])
+    document.section("Agreement with annotations", [paragraph(_about_agreement(cohort, scores))])
+    document.section(
+        "Software and command",
+        [
+            f"The tables were made with {about_versions(versions_of())}. This command gives the same results in one "
+            "run, once the words in capitals are your paths, and any resolution that you stated is added."
+        ],
+    )
+    document.commands([equivalent_command(cohort.record, method)])
+    return document.finished()
+
+
+def _some(count: int, total: int) -> str:
+    if count < total:
+        return f"{count:,} of the {total:,} slides"
+    return "the slide" if total == 1 else "every slide"
+
+
+def _about_slides(cohort: CohortTables) -> Iterator[str]:
+    summaries, entries = list(cohort.summaries.values()), cohort.record.slides
+    patients = {patient for entry in entries if entry.name in cohort.summaries for patient in entry.patients}
+    whose = f" of {counted(len(patients), 'patient')}" if patients else ""
+    scanned = micrometres_range([summary.slide.mpp for summary in summaries])
+    yield f"The analysis covered {counted(len(summaries), 'slide')}{whose}, scanned at {scanned}."
+    if lacking := len(entries) - len(summaries):
+        yield f"It lacks {counted(lacking, 'further slide')}, for which there is no result."
+    if regions := sum(len(summary.regions) for summary in summaries):
+        yield f"Only the tissue within {counted(regions, 'drawn region')} was measured."
+    outcomes = Counter(summary.colour_profile.outcome for summary in summaries if summary.colour_profile)
+    if converted := outcomes["converted"]:
+        yield f"On {_some(converted, len(summaries))}, colours were converted to the training images' colour profile."
+    if flagged := [summary for summary in summaries if summary.flags]:
+        flags = listed(sorted(flag for summary in flagged for flag in summary.flags))
+        yield f"Automatic checks flagged {_some(len(flagged), len(summaries))} ({flags}), and excluded none."
+
+
+def _about_tissue(summaries: Sequence[SlideSummary], method: Method) -> Iterator[str]:
+    facts = [summary.tissue for summary in summaries if summary.tissue]
+    sources = Counter(tissue.source for tissue in facts)
+    if sources["found"]:
+        yield f"On {_some(sources['found'], len(summaries))}, tissue was told from glass automatically, by its colour."
+    if sources["drawn"]:
+        yield f"On {_some(sources['drawn'], len(summaries))}, the tissue's outline was drawn."
+    if facts:
+        yield "Ink was not left out." if facts[0].keep_ink else "Pen ink and the edges of coverslips were left out."
+    if method.as_nnunet:
+        yield "On plain images, the glass was left to the model."
+    for release, count in sorted(Counter(summary.made_by for summary in summaries if summary.made_by).items()):
+        yield f"Release {release} of nnunet-ext segmented {_some(count, len(summaries))}, by its own rules for tissue."
+
+
+def _about_prediction(summaries: Sequence[SlideSummary], method: Method) -> Iterator[str]:
+    card = method.card
+    folds = "" if card.folds == ["all"] else f", with {named('fold', card.folds)} of the model"
+    averaged = ", whose logits were averaged" if len(card.folds) > 1 else ""
+    yield f"Slides were segmented at {micrometres(method.mpp)}{folds}{averaged}."
+    yield about_windows(card.patch_size, method.overlap, method.mirror)
+    timings = [summary.timings for summary in summaries]
+    machines = sorted({(each.hardware or each.device.upper(), each.engine) for each in timings})
+    yield f"It ran on {listed(f'a {name} with {engine}' if engine else f'a {name}' for name, engine in machines)}."
+    if software := sorted({about_versions(each.versions) for each in timings if each.versions}):
+        yield f"Prediction used {listed(software, 'and also')}."
+
+
+def _about_outlines(cohort: CohortTables) -> Iterator[str]:
+    contents = [summary.outlines for summary in cohort.summaries.values() if summary.outlines]
+    formats = listed(sorted(_FORMATS.get(each.format, "annotation files") for each in contents))
+    yield (
+        f"No model was run. The outlines of {listed(cohort.card.class_names)} came from another tool or a person, "
+        f"and were read from {formats}."
+    )
+    parts = {entry.outlines.cells for entry in cohort.record.slides if entry.outlines}
+    if parts == {"nuclei"}:
+        yield "Cells were measured by their nuclei."
+
+
+def _about_measurements(cohort: CohortTables) -> Iterator[str]:
+    meaning, summaries = cohort.interpretation, list(cohort.summaries.values())
+    if cohort.card.architecture:
+        yield "An object was a connected part of one class in the mask."
+    yield "A class's share was its area over that of the tissue, and its density was its objects over that same area."
+    if any(summary.regions for summary in summaries):
+        yield "An object counted in the regions that held its centre."
+    if meaning.has_ratios:
+        yield (
+            f"The ratios of tumour and stroma took {listed(meaning.tumour)} as tumour and {listed(meaning.stroma)} as "
+            "stroma, in all tissue and in the tumour bed."
+        )
+        beds = Counter(summary.tumour_bed.source for summary in summaries if summary.tumour_bed)
+        if beds["drawn"]:
+            yield f"On {_some(beds['drawn'], len(summaries))}, the bed was drawn."
+        if beds["derived"]:
+            yield (
+                f"On {_some(beds['derived'], len(summaries))}, the bed was derived by joining nests of tumour up to "
+                "0.5 mm apart, with whatever they enclosed."
+            )
+    if meaning.lymph_nodes:
+        yield (
+            "A node's category followed from the long axis of its largest tumour object: macrometastasis above 2 mm, "
+            "micrometastasis above 0.2 mm, and else isolated tumour cells. Nearby deposits were not joined."
+        )
+    if any(entry.patients for entry in cohort.record.slides):
+        parts = "slides or cores" if any(entry.cores for entry in cohort.record.slides) else "slides"
+        yield f"Areas and counts were summed over each patient's {parts} before any ratio was taken."
+
+
+def _about_compartments(cohort: CohortTables) -> Iterator[str]:
+    if (compartments := cohort.record.compartments) is None:
+        return
+    yield (
+        f"Each object was assigned by its centre to {listed([*compartments.classes, 'other tissue'], 'or')}. These "
+        "compartments came from a separate analysis of the same slides, whose folder has its own Methods text. "
+        "A density was the number of objects over the compartment's area within the measured tissue."
+    )
+    if compartments.tumour:
+        yield f"The invasive margin reached {compartments.margin_um:g} µm to either side of the tumour bed's edge."
+
+
+def _about_agreement(cohort: CohortTables, scores: Summary) -> Iterator[str]:
+    left_out = Counter(each.left_out for each in cohort.scores.values() if each.left_out)
+    if scores:
+        intervals = scores["intervals"]
+        yield (
+            f"Against the annotations of {counted(scores['slides'], 'slide')}, the mean Dice by slide was "
+            f"{estimate(intervals['dice_by_slide'])}, and the pooled Dice was {estimate(intervals['pooled_dice'])}."
+        )
+        yield about_resampling(intervals["groups"], intervals["grouped_by"])
+        unit = "patient" if "patient" in scores["agreement"] else "slide"
+        correlations = [
+            f"{estimate(figures['icc'], '.2f')} for {name}"
+            for name, figures in scores["agreement"][unit].items()
+            if figures["icc"]["value"] is not None
+        ]
+        if correlations:
+            yield f"By {unit}, the intraclass correlation of the areas, ICC(A,1), was {listed(correlations)}."
+        if (challenge := scores.get("camelyon16")) and None not in (challenge["froc"], challenge["slide_auc"]):
+            yield (
+                f"By the rules of Camelyon16, the FROC score was {challenge['froc']:.3f} and the slides' AUC was "
+                f"{challenge['slide_auc']:.3f}."
+            )
+        if unscored := sorted({name for each in cohort.scores.values() for name in each.unscored}):
+            yield f"No annotation held {listed(unscored, 'or')}, so that was not scored."
+        if any(not each.objects for each in cohort.scores.values() if not each.left_out):
+            yield "On partly marked slides, only what was marked was scored."
+        if not cohort.is_training_known:
+            yield "The model records too little to tell whether it was trained on any of these slides."
+    elif cohort.scores:
+        yield "There are no pooled scores."
+    for reason, count in sorted(left_out.items()):
+        yield f"The scores leave out {counted(count, 'slide')}, since {_LEFT_OUT[reason]}."
