@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, label_colours
+from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, casing_of, is_like_stain, label_colours
 from nnunet_ext.imaging.images import resized_labels
 from nnunet_ext.imaging.label_names import IGNORE_NAME
+
+Mask = NDArray[np.bool_]
+_CASING_OPACITY = 200
 
 
 def overlay(
@@ -19,24 +22,53 @@ def overlay(
     labels: NDArray[Any],
     colours: Mapping[int, Colour],
     longest_side: int,
-    opacity: float = 0.24,
+    opacity: float = 0,
 ) -> Image.Image:
-    """Tints and outlines each coloured label, on a copy whose longest side is `longest_side`."""
+    """Outlines each coloured label and dots its inside, on a copy whose longest side is `longest_side`.
+
+    An `opacity` fills the labels instead. That is for a grey image, since a tint mixes with H&E into another stain.
+    """
     factor = longest_side / max(image.shape[:2])
     height, width = (max(1, round(length * factor)) for length in image.shape[:2])
     picture = Image.fromarray(image).resize((width, height))
     small = _fitted(labels, picture)
     for value, colour in colours.items():
-        picture.paste(colour, mask=Image.fromarray((small == value) * np.uint8(255 * opacity)))
-        outline_onto(picture, small == value, colour)
+        if not (inside := small == value).any():
+            continue
+        if opacity:
+            picture.paste(colour, mask=Image.fromarray(inside * np.uint8(255 * opacity)))
+            outline_onto(picture, inside, colour)
+        else:
+            _mark(picture, inside, small == 0, colour)
     return picture
 
 
+def _mark(picture: Image.Image, inside: Mask, is_free: Mask, colour: Colour) -> None:
+    """Draws one class. Its casing stays within it, or where `is_free` says that no other class is."""
+    line = _line_width(picture)
+    core = _eroded(inside, line)
+    deep = _eroded(core, 2 * line + 1)
+    rows, columns = np.ogrid[: picture.height, : picture.width]
+    size = max(line, 2)
+    step = 5 * size
+    dots = deep & (rows % step < size) & ((columns + rows // step * (step // 2)) % step < size)
+    drawn = inside & ~core | dots
+    # A small object, such as a nucleus, would be hidden by a casing on its inside.
+    within = _grown(deep, 2 * line + 2)
+    casing = _grown(drawn, 1) & (within | is_free) if is_like_stain(colour) else _grown(inside & ~core, 1) & within
+    picture.paste(casing_of(colour), mask=Image.fromarray(casing * np.uint8(_CASING_OPACITY)))
+    picture.paste(colour, mask=Image.fromarray(drawn))
+
+
 def labels_overlay(
-    image: NDArray[np.uint8], labels: NDArray[Any], names: Mapping[str, int], longest_side: int
+    image: NDArray[np.uint8],
+    labels: NDArray[Any],
+    names: Mapping[str, int],
+    longest_side: int,
+    drawn: Mapping[str, Colour] | None = None,
 ) -> Image.Image:
-    """An overlay of a dataset's labels. What is ignored is grey and hatched, and background keeps its own colours."""
-    colours = label_colours(names)
+    """An overlay of a dataset's labels, some of which were `drawn` in a colour. What is ignored is grey and hatched."""
+    colours = label_colours(names, drawn)
     ignored = names.get(IGNORE_NAME, -1)
     colours.pop(ignored, None)
     picture = overlay(image, labels, colours, longest_side)
@@ -56,24 +88,39 @@ def error_overlay(
     image: NDArray[np.uint8], truth: NDArray[Any], predicted: NDArray[Any], ignored: int, longest_side: int
 ) -> Image.Image:
     """An overlay of a prediction's errors, on a pale grey image so that only they have colour."""
-    pale = np.asarray(Image.fromarray(image).convert("L").point(lambda grey: 100 + grey * 0.6).convert("RGB"))
     colours = dict(enumerate(ERROR_COLOURS.values(), start=1))
-    return overlay(pale, error_kinds(truth, predicted, ignored), colours, longest_side, opacity=0.75)
+    return overlay(paled(image), error_kinds(truth, predicted, ignored), colours, longest_side, opacity=0.8)
+
+
+def paled(image: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The image in pale grey, on which any colour stands out."""
+    return np.asarray(Image.fromarray(image).convert("L").point(lambda grey: 127 + grey * 0.5).convert("RGB"))
 
 
 def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) -> None:
     """Draws the outline of `mask`, which covers the whole picture at any size."""
     inside = _fitted(mask, picture) > 0
-    width = 2 if max(picture.size) > 380 else 1
-    core = inside
-    for _ in range(width):
+    picture.paste(colour, mask=Image.fromarray(inside & ~_eroded(inside, _line_width(picture))))
+
+
+def _line_width(picture: Image.Image) -> int:
+    """Pages shrink a large picture, so its lines are wider."""
+    return 1 + sum(max(picture.size) > side for side in (250, 1000))
+
+
+def _eroded(mask: Mask, pixels: int) -> Mask:
+    for _ in range(pixels):
         # Four shifts erode many times as fast as SciPy does.
-        core, before = core.copy(), core
-        core[1:] &= before[:-1]
-        core[:-1] &= before[1:]
-        core[:, 1:] &= before[:, :-1]
-        core[:, :-1] &= before[:, 1:]
-    picture.paste(colour, mask=Image.fromarray(inside & ~core))
+        mask, before = mask.copy(), mask
+        mask[1:] &= before[:-1]
+        mask[:-1] &= before[1:]
+        mask[:, 1:] &= before[:, :-1]
+        mask[:, :-1] &= before[:, 1:]
+    return mask
+
+
+def _grown(mask: Mask, pixels: int) -> Mask:
+    return ~_eroded(~mask, pixels)
 
 
 def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:
@@ -83,5 +130,6 @@ def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:
 def data_url(picture: Image.Image) -> str:
     """The picture as a JPEG that a page can embed."""
     encoded = io.BytesIO()
-    picture.save(encoded, "JPEG", quality=85)
+    # Colour at half the resolution, as is usual, would mix a thin outline with the stain.
+    picture.save(encoded, "JPEG", quality=80, subsampling=0)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.inference.options import BLOCK_SIZE
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.objects.cleanup import Cleanup, has_types
@@ -101,7 +102,7 @@ class SlideTask:
         card, source = self.method.card, self.regions
         drawn = source and source.slide.annotation
         regions = source and drawn and (digest_of([drawn]), source.origin, source.objects)
-        looks = (card.has_borders, card.colours)
+        looks = (card.has_borders, label_colours(card.classes, card.colours))
         outlines = self.outlines.key if self.outlines else ()
         return reuse_key(EXTRACTION, self.prediction_key(None), self.settings, looks, regions, *outlines)
 

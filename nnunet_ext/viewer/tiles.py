@@ -13,7 +13,7 @@ from PIL import Image
 from scipy import ndimage
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour, other_colours
 from nnunet_ext.imaging.overlays import error_kinds
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.segmentation.result_folders import COMPARTMENTS_FILE, MASK_FILE, REFERENCE_FILE, TISSUE_FILE
@@ -25,8 +25,6 @@ from nnunet_ext.viewer.density import DENSITY_COLOURS
 TILE_SIDE = 512
 _FILL_OPACITY, _LEFT_OUT_OPACITY = 70, 130
 _COMPARTMENT_OPACITY, _OBJECT_OPACITY, _DENSITY_OPACITY = 55, 150, 190
-# Dark, and none of them a class's usual colour, so that objects stand out from them.
-_COMPARTMENT_COLOURS = [(190, 0, 0), (0, 110, 40), (30, 30, 190), (130, 80, 0), (0, 120, 130), (120, 0, 150)]
 _OTHER_TISSUE_COLOUR = (90, 90, 90)
 # In micrometres a pixel. From further off, a nucleus is too small to be seen.
 _MAX_MPP_FOR_OBJECTS = 3
@@ -87,11 +85,12 @@ def _outlined(shown: ShownSlide, tile: Tile, file: str, colours: Mapping[int, Co
 
 
 def compartment_colours(shown: ShownSlide) -> dict[str, Colour]:
-    """The colour of each compartment, in the order of their labels."""
+    """The colour of each compartment, in the order of their labels. None has that of a class of objects."""
     counts = shown.result.summary.compartments
     assert counts
     *classes, other = counts.within.tissues
-    return dict(zip(classes, itertools.cycle(_COMPARTMENT_COLOURS))) | {other: _OTHER_TISSUE_COLOUR}
+    colours = other_colours(shown.result.colours.values())
+    return dict(zip(classes, itertools.cycle(colours))) | {other: _OTHER_TISSUE_COLOUR}
 
 
 def _compartments(shown: ShownSlide, tile: Tile, fill: int) -> Image.Image:

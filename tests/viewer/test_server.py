@@ -52,7 +52,7 @@ def test_each_layer_lies_where_the_slide_has_it(results):
         }.items():
             assert Image.fromarray(tile(viewer, f"{route}?slide=s")[..., 3] > 0).getbbox() == box, route
         errors = tile(viewer, "errors/0/0/0?slide=s")[140]
-        assert [errors[x, 3] and errors[x, :3].tolist() for x in (110, 150, 190)] == [[230, 159, 0], 0, [0, 114, 178]]
+        assert [errors[x, 3] and errors[x, :3].tolist() for x in (110, 150, 190)] == [[255, 100, 0], 0, [0, 125, 125]]
         likelihood = tile(viewer, "probability1/0/0/0?slide=s")[..., 3]
         assert likelihood[140, 140] > 240 and likelihood[300, 300] < 15
         assert not tile(viewer, "prediction/0/0/0?slide=s&hide=1")[..., 3].any()
