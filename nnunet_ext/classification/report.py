@@ -149,6 +149,6 @@ def _examples(scored: Sequence[Scored], classes: Sequence[str]) -> list[tuple[st
             continue
         for rank, example in (("Median", ranked[len(ranked) // 2]), ("Worst", ranked[0])):
             prediction = example.prediction
-            called = f"called {classes[prediction.winner]}; {name} at {prediction.probabilities[label]:.2f}"
+            called = f"called {classes[prediction.winner]}; {name} at {figure(prediction.probabilities[label], '.2f')}"
             examples.append((f"{rank} of {name}: {example.image.name}, {called}", example))
     return examples

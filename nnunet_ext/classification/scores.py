@@ -100,7 +100,7 @@ def page_values(scored: Sequence[Scored], summary: Summary, output: OutputFolder
 def _score_tables(summary: Summary) -> list[Table]:
     def cell(level: str, key: str) -> str:
         interval = summary["image_intervals"].get(key) if level == "images" else None
-        return figure(summary[level][key]) + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
+        return figure(summary[level][key]) + (" ({} to {})".format(*map(figure, interval)) if interval else "")
 
     levels = ("patches", "images")
     return [

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nnunet_ext.pages import tables
 from nnunet_ext.storage.outputs import OutputFolder
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def draw_confusion(axes: "Axes", counts: NDArray[Any], classes: Sequence[str], t
     shares = counts / np.maximum(totals, 1)[:, None]
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for (row, column), share in np.ma.ndenumerate(shares):
-        text = f"{counts[row, column]:,}\n{share:.0%}" if with_counts else f"{share:.1%}"
+        text = f"{counts[row, column]:,}\n{tables.figure(share, '.0%')}" if with_counts else tables.figure(share, ".1%")
         if totals[row]:
             axes.text(column, row, text, ha="center", va="center", color="white" if share > 0.6 else "black")
     slanted: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if len(classes) > 3 else {}

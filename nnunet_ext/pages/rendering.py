@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from nnunet_ext.pages.tables import figure
 from nnunet_ext.storage.files import write_json, write_text
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import write_table
@@ -17,7 +18,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["thousands"] = "{:,}".format
-_TEMPLATES.filters["percent"] = "{:.1%}".format
+_TEMPLATES.filters["percent"] = lambda share: figure(share, ".1%")
 _TEMPLATES.filters["hex"] = lambda colour: "#{:02x}{:02x}{:02x}".format(*colour)
 
 

@@ -1,5 +1,6 @@
 """Summaries as tables of text, and those tables in Markdown and LaTeX."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ _DETECTION = {
     "pq_pooled": ("PQ, pooled", ".3f"),
     "pq_per_case": ("PQ by {unit}", ".3f"),
 }
+# One pixel is a far greater share of any cohort.
+_ROUNDING_ERROR = 1e-14
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -89,19 +92,25 @@ def write_markdown_and_latex(folder: OutputFolder, tables: Sequence[Table], warn
 
 
 def figure(value: float | None, style: str = ".3f") -> str:
-    """A figure as text, or "absent"."""
-    return "absent" if value is None else format(value, style)
+    """A figure as text, or "absent". One that `style` would round to zero gets two significant digits instead."""
+    if value is None:
+        return "absent"
+    text = format(value, style)
+    if re.search("[1-9]", text) or not _ROUNDING_ERROR < abs(value) < 1:
+        return text
+    shown = abs(value) * (100 if style.endswith("%") else 1)
+    return format(value, re.sub(r"\.\d+", f".{1 - math.floor(math.log10(shown))}", style))
 
 
 def with_deviation(spread: Summary, style: str = ".3f") -> str:
     """A mean and its deviation as text, such as "0.812 ± 0.034"."""
-    return figure(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {spread['sd']:{style}}")
+    return figure(spread["mean"], style) + ("" if spread["sd"] is None else f" ± {figure(spread['sd'], style)}")
 
 
 def with_interval(interval: Summary, style: str = ".3f") -> str:
     """A value and its interval as text, such as "0.812 (0.790 to 0.835)"."""
-    bounds = "" if interval["low"] is None else f" ({interval['low']:{style}} to {interval['high']:{style}})"
-    return figure(interval["value"], style) + bounds
+    value, low, high = (figure(interval[key], style) for key in ("value", "low", "high"))
+    return value if interval["low"] is None else f"{value} ({low} to {high})"
 
 
 def _difference_rows(summary: Summary) -> list[list[str]]:
@@ -115,7 +124,8 @@ def _false_positive_rows(summary: Summary) -> list[list[str]]:
     free = summary["foreground_free"]
     if not free["cases"]:
         return []
-    return [[f"{free['cases']:,}", f"{free['cases_with_false_positives']:,}", f"{free['false_positive_share']:.3%}"]]
+    share = figure(free["false_positive_share"], ".3%")
+    return [[f"{free['cases']:,}", f"{free['cases_with_false_positives']:,}", share]]
 
 
 def _cleanup_rows(summary: Summary) -> list[list[str]]:
