@@ -94,7 +94,7 @@ def test_the_page_by_the_letter(workspace, monkeypatch):
     with nnunet_ext.view(view[1], browser=False) as viewer:
         near = tile(viewer, "within/0/0/0?slide=s1")
         in_tumour, in_stroma, on_glass, cell = near[100, 100], near[100, 300], near[4, 4], near[90, 90]
-        assert in_tumour[:3].tolist() == [0, 230, 255] and in_stroma[:3].tolist() == [255, 255, 0] and not on_glass[3]
+        assert in_tumour[:3].tolist() == [255, 255, 0] and in_stroma[:3].tolist() == [125, 70, 0] and not on_glass[3]
         assert cell.tolist() == [0, 200, 0, 255]
         # The lattice in the stroma has 625 cells in a square millimetre, which is in the step from 400.
         assert tile(viewer, "density/0/0/0?slide=s1")[160, 300, :3].tolist() == [45, 180, 120]
