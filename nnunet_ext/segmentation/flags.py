@@ -11,6 +11,7 @@ from nnunet_ext.slides.appearance import Departure, UsualAppearance
 _MAX_DISAGREEMENT = 0.25
 _MAX_ENLARGEMENT = 1.5
 _MIN_FAR_WINDOWS, _MIN_FAR_SHARE = 3, 0.15
+_USUAL = "tissue of the same kind from new patients stays under 1"
 _TEACH = "annotate some tissue like it and fine-tune with `run --from`"
 
 
@@ -34,8 +35,9 @@ def flags_of(summary: SlideSummary, usual: UsualAppearance | None) -> dict[str, 
     scanned, needed = max(summary.slide.mpp), max(summary.settings.model_mpp)
     if scanned > _MAX_ENLARGEMENT * needed:
         coarse = (
-            f"It was scanned at {scanned:.3g} um/px, {scanned / needed:.1f} times as coarsely as the {needed:.3g} at "
-            "which the model learnt. Scan it more finely or, if that figure is wrong, give --override-mpp."
+            f"It was scanned at {scanned:.3g} um/px, {scanned / needed:.1f} times as coarsely as the {needed:.3g} "
+            "um/px at which the model learnt. Scan it more finely or, if its file states a wrong resolution, give "
+            "--override-mpp."
         )
         flags["resolution"] = f"{coarse} {flags.get('resolution', '')}".strip()
     if (disagreement := summary.fold_disagreement or 0) > _MAX_DISAGREEMENT:
@@ -50,24 +52,25 @@ def _by_features(summary: SlideSummary, found: Familiarity) -> Iterator[tuple[st
     larger = max(found.magnification, 1 / found.magnification)
     is_misscaled = larger > found.magnification_limit
     if is_misscaled:
-        mpp, how = max(summary.slide.mpp), "larger" if found.magnification > 1 else "smaller"
+        mpp, how = max(summary.slide.mpp), "enlarged" if found.magnification > 1 else "shrunk"
         yield (
             "resolution",
-            f"Its tissue looks about {larger:.1f} times {how} than in the training images, and the limit is "
+            f"Beside the training images, its tissue looks {how} by a factor of about {larger:.1f}, and the limit is "
             f"{found.magnification_limit:.1f}. It was read at {mpp:.3g} um/px and looks like "
-            f"{mpp / found.magnification:.2g}. Other tissue can mislead this estimate, so look up the scanner's "
-            "true figure. If the file has another, give it with --override-mpp.",
+            f"{mpp / found.magnification:.2g} um/px. Other tissue can mislead this estimate, so look up the scanner's "
+            "true resolution. If that differs, give it with --override-mpp.",
         )
     if found.distance > 1:
         first = "Check its resolution first, and then" if is_misscaled else "Check"
         yield (
             "unfamiliar",
-            f"To the network it is unlike the training images, at {found.distance:.2f} times the distance that new "
-            f"patients stay within. {first} that it is the organ and stain that the model is for, and look at its "
-            f"outlines. If they are wrong, {_TEACH}.",
+            f"To the network it is unlike the training images: its unfamiliarity is {found.distance:.2f}, and "
+            f"{_USUAL}. {first} that it is the organ and stain that the model is for, and look at its outlines. "
+            f"If they are wrong, {_TEACH}.",
         )
     elif parts := _unfamiliar_parts(summary, found):
-        yield "partly_unfamiliar", f"{parts} Look at the outlines there. Leave it out with --regions, or {_TEACH}."
+        advice = f"Look at the outlines there. If they are wrong, leave that tissue out with --regions, or {_TEACH}."
+        yield "partly_unfamiliar", f"{parts} {advice}"
 
 
 def _unfamiliar_parts(summary: SlideSummary, found: Familiarity) -> str | None:
@@ -75,8 +78,8 @@ def _unfamiliar_parts(summary: SlideSummary, found: Familiarity) -> str | None:
     if far:
         names = some_of([f"{name} ({found.regions[name]:.2f})" for name in far])
         return (
-            f"To the network, {len(far)} of its {len(summary.regions)} regions are unlike the training images, "
-            f"at these multiples of the distance that new patients stay within: {names}."
+            f"To the network, {len(far)} of its {len(summary.regions)} regions {'is' if len(far) == 1 else 'are'} "
+            f"unlike the training images: {names}. That figure is the unfamiliarity, and {_USUAL}."
         )
     if found.far_windows >= max(_MIN_FAR_WINDOWS, _MIN_FAR_SHARE * found.windows):
         x, y = (place - origin for place, origin in zip(found.farthest, summary.slide.origin, strict=True))

@@ -17,7 +17,7 @@ from nnunet_ext.segmentation.within import Within
 from nnunet_ext.storage.files import reuse_key
 
 # Raise it when tabulating gives another result from the same input.
-_TABULATION = 2
+_TABULATION = 3
 
 
 @dataclass(frozen=True)

@@ -24,20 +24,31 @@ _MIN_SAMPLES = 5
 
 @dataclass(frozen=True)
 class _Trait:
-    """One number of an appearance. `min_deviation` keeps uniform training images from flagging what nobody sees."""
+    """One number of an appearance. `min_deviation` keeps uniform training images from flagging what nobody sees.
+
+    `lower` and `higher` say how a slide then looks, and `measure` names the number.
+    """
 
     kind: str
-    words: str
+    lower: str
+    higher: str
+    measure: str
     min_deviation: float
 
 
 # Each is the logarithm of a density or of a ratio.
 _TRAITS = {
-    "density": _Trait("stain", "Its stain's density", 0.1),
-    "red_to_green": _Trait("stain", "Its balance of haematoxylin to eosin", 0.05),
-    "blue_to_green": _Trait("stain", "Its stain's share of yellow", 0.05),
-    "fine_detail": _Trait("sharpness", "Its amount of fine detail", 0.08),
-    "dark_spots": _Trait("resolution", "Its number of dark spots, such as nuclei, for its area", 0.05),
+    "density": _Trait("stain", "is paler", "is darker", "optical density", 0.1),
+    "red_to_green": _Trait("stain", "is pinker", "is bluer", "ratio of red to green absorbance", 0.05),
+    "blue_to_green": _Trait("stain", "is less yellow", "is yellower", "ratio of blue to green absorbance", 0.05),
+    "fine_detail": _Trait("sharpness", "is more blurred", "is sharper or noisier", "fine detail", 0.08),
+    "dark_spots": _Trait(
+        "resolution",
+        "has fewer dark spots",
+        "has more dark spots",
+        "number of such spots, mostly nuclei, per area",
+        0.05,
+    ),
 }
 
 
@@ -125,7 +136,8 @@ class UsualAppearance(BaseModel):
             if not low <= appearance[name] <= high:
                 factor, least, most = np.exp(np.array([appearance[name], low, high]) - (low + high) / 2)
                 finding = (
-                    f"{trait.words} is {factor:.0%} of the training images', where {least:.0%} to {most:.0%} is usual."
+                    f"It {trait.lower if factor < 1 else trait.higher} than the training images: its {trait.measure} "
+                    f"is {factor:.2f} times theirs, and the usual range is {least:.2f} to {most:.2f} times."
                 )
                 found.append(Departure(trait.kind, float(factor), finding))
         return found

@@ -102,7 +102,9 @@ def test_tissue_that_looks_shrunk_is_flagged_with_the_resolution_that_it_suggest
     step = stored.magnification / (stored.magnification @ stored.magnification)
     replace(stored, mean=stored.mean + math.log(8) * step).save(model / FEATURES)
     summary = segmented(tmp_path, model, {"s": (tissue(100), 1)}).summaries["s"]
-    words = re.search(r"([\d.]+) times smaller.* at 1 um/px and looks like ([\d.]+)\. ", summary["flags"]["resolution"])
+    words = re.search(
+        r"shrunk .* about ([\d.]+),.* at 1 um/px and looks like ([\d.]+) um", summary["flags"]["resolution"]
+    )
     assert [float(word) for word in words.groups()] == pytest.approx([8, 8], rel=0.3)
 
 

@@ -48,7 +48,8 @@ def test_a_model_keeps_its_colours_and_flags_slides_unlike_its_training_images(w
     assert flags["alike"] == "" and "sharpness" in flags["blurred"] and "stain" in flags["faded"]
     assert flags["misread"] and "resolution" in flags["coarse"]
     assert re.search(
-        r"density is [23]\d% of the training images', where \d+% to 1\d\d% is usual", " ".join(text.split())
+        r"paler than .*: its optical density is 0\.[23]\d times theirs, .* is 0\.\d\d to 1\.\d\d times",
+        " ".join(text.split()),
     )
     assert "faded ⚠" in (output / "index.html").read_text()
     (feature, *_) = load(output / "alike" / "outlines.geojson")["features"]
