@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageDraw
 from pydantic import TypeAdapter, ValidationError
 
 from dataset_conversion.pipeline.cases import (
@@ -24,6 +23,7 @@ from dataset_conversion.pipeline.cases import (
 from dataset_conversion.pipeline.earlier_labels import EarlierLabels, replaced_pixels
 from dataset_conversion.pipeline.mining import worst_places
 from dataset_conversion.pipeline.quality import quality_fault
+from dataset_conversion.pipeline.slide_pictures import thumbnail_of
 from dataset_conversion.pipeline.tiling import Tiler
 from nnunet_ext.datasets.colour_profiles import profile_cells
 from nnunet_ext.datasets.labelling_files import LABELLINGS_FOLDER, write_labelling
@@ -33,13 +33,12 @@ from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.classes import ClassMap
 from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.imaging.images import encode_png
-from nnunet_ext.imaging.overlays import data_url, labels_overlay, outline_onto
 from nnunet_ext.imaging.profile_use import ProfileUse
 from nnunet_ext.imaging.profiles import ColourProfile
 from nnunet_ext.segmentation.result_folders import MASK_FILE
 from nnunet_ext.slides.annotations.loading import LabelSource, LoadedLabels
 from nnunet_ext.slides.annotations.shapes import Annotations
-from nnunet_ext.slides.geometry import Box, Extent, Frame, Resolution
+from nnunet_ext.slides.geometry import Box, Frame, Resolution
 from nnunet_ext.slides.glass_map import GlassMap
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.labels import SlideLabels
@@ -47,9 +46,6 @@ from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue, find_tissue
 from nnunet_ext.storage.files import digest_of, file_stamps, reuse_key, write_text
 
-_TILE_COLOURS = {"grid": (0, 114, 178), "sampled": (213, 94, 0)}
-_TISSUE_COLOUR = (30, 30, 30)
-_PICTURE_SIDE = 520
 _SIZE_SAMPLES = 4
 _MAX_SHARE_UNDER_INK = 0.01
 
@@ -307,7 +303,7 @@ def _convert(job: SlideJob, slide: Slide, key: str) -> SlideResult:
         result.notes.append(f"the model errs at {len(errors)} places")
     result.record.caption = f"{slide_name}: {'; '.join(result.notes)}"
     if job.dataset:
-        result.record.picture = _picture(slide, tiler, job.source.classes, kept)
+        result.record.thumbnail = thumbnail_of(slide, tissue, labels)
     elif kept:
         step = math.ceil(len(kept) / _SIZE_SAMPLES)
         samples = [slide.read(frame, box) for _, box in kept[::step]]
@@ -335,16 +331,3 @@ def _colours_by_label(annotations: Annotations, classes: ClassMap) -> dict[int, 
         if name in outlined and isinstance(label := classes.meaning_of(name), int) and label:
             colours.setdefault(label, colour)
     return colours
-
-
-def _picture(slide: Slide, tiler: Tiler, classes: ClassMap, tiles: list[tuple[Case, Box]]) -> str:
-    frame, thumbnail = tiler.tissue.sharp_view(slide, _PICTURE_SIDE)
-    labels = tiler.labels.rasterize(frame, frame.box)
-    picture = labels_overlay(thumbnail, labels, classes.labels(with_ignore=True), _PICTURE_SIDE)
-    outline_onto(picture, tiler.tissue.mask, _TISSUE_COLOUR)
-    whole = tiler.frame.extent(tiler.frame.box)
-    draw = ImageDraw.Draw(picture)
-    for case, box in tiles:
-        corners = Extent(*(side * picture.width / whole.right for side in tiler.frame.extent(box)))
-        draw.rectangle(corners, outline=_TILE_COLOURS[case.role], width=2)
-    return data_url(picture)

@@ -53,13 +53,20 @@ class RoundRecord(BaseModel):
     summary: str = ""
 
 
+class Thumbnail(BaseModel):
+    """A small picture of a slide and its labels, as data URLs. They lie apart, since the colours are chosen later."""
+
+    image: str
+    labels: str
+
+
 class SlideRecord(BaseModel):
     """How one slide of a dataset was read, and what it gave.
 
-    `annotation`, `pixels` and `content` are hashes. `picture` and `caption` are the slide's in the overview. `size` is
+    `annotation`, `pixels` and `content` are hashes. `thumbnail` and `caption` are for the overview. `size` is
     in level-0 pixels, and `labelling` is a file's name. Version 1 lacks `size`, `labelling`, `content` and `rounds`.
-    Versions 1 and 2 lack `glass`. `profile` is the slide's own colour profile, which versions up to 3 lack. It is kept
-    whole as `converted_from` where the tiles were converted.
+    Versions 1 and 2 lack `glass`. Versions up to 3 lack `thumbnail` and `profile`, the slide's own colour profile.
+    That is kept whole as `converted_from` where the tiles were converted.
     """
 
     annotation: str | None
@@ -80,7 +87,7 @@ class SlideRecord(BaseModel):
     labelling: str | None = None
     rounds: list[RoundRecord] = []
     caption: str = ""
-    picture: str = ""
+    thumbnail: Thumbnail | None = None
 
     @property
     def hashes(self) -> tuple[str, ...]:

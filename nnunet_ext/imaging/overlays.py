@@ -3,15 +3,14 @@
 import base64
 import io
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, casing_of, is_like_stain, label_colours
+from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour, casing_of, is_like_stain
 from nnunet_ext.imaging.images import resized_labels
-from nnunet_ext.imaging.label_names import IGNORE_NAME
 
 Mask = NDArray[np.bool_]
 _CASING_OPACITY = 200
@@ -61,17 +60,10 @@ def _mark(picture: Image.Image, inside: Mask, is_free: Mask, colour: Colour) -> 
 
 
 def labels_overlay(
-    image: NDArray[np.uint8],
-    labels: NDArray[Any],
-    names: Mapping[str, int],
-    longest_side: int,
-    drawn: Mapping[str, Colour] | None = None,
+    image: NDArray[np.uint8], labels: NDArray[Any], colours: Mapping[int, Colour], ignored: int, longest_side: int
 ) -> Image.Image:
-    """An overlay of a dataset's labels, some of which were `drawn` in a colour. What is ignored is grey and hatched."""
-    colours = label_colours(names, drawn)
-    ignored = names.get(IGNORE_NAME, -1)
-    colours.pop(ignored, None)
-    picture = overlay(image, labels, colours, longest_side)
+    """An overlay of reference labels, in which the label `ignored` is grey and hatched."""
+    picture = overlay(image, labels, {label: own for label, own in colours.items() if label != ignored}, longest_side)
     rows, columns = np.indices(picture.size[::-1])
     greyed = np.asarray(picture.convert("L")) // 2 + np.where((rows + columns) % 9 < 2, 30, 105).astype(np.uint8)
     picture.paste(Image.fromarray(greyed), mask=Image.fromarray(_fitted(labels, picture) == ignored))
@@ -127,9 +119,14 @@ def _fitted(labels: NDArray[Any], picture: Image.Image) -> NDArray[np.uint8]:
     return resized_labels(labels.astype(np.uint8), (picture.height, picture.width))
 
 
-def data_url(picture: Image.Image) -> str:
-    """The picture as a JPEG that a page can embed."""
+def data_url(picture: Image.Image, kind: Literal["jpeg", "png"] = "jpeg") -> str:
+    """The picture as a page can embed it."""
     encoded = io.BytesIO()
-    # Colour at half the resolution, as is usual, would mix a thin outline with the stain.
-    picture.save(encoded, "JPEG", quality=80, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+    # Colour at half the resolution, as is usual in a JPEG, would mix a thin outline with the stain.
+    picture.save(encoded, kind, quality=80, subsampling=0)
+    return f"data:image/{kind};base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def from_data_url(url: str) -> NDArray[np.uint8]:
+    """The pixels of a picture that `data_url` encoded."""
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))))

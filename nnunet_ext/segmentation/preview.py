@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
 from nnunet_ext.imaging.images import write_png
-from nnunet_ext.imaging.overlays import error_overlay, outline_onto, overlay
+from nnunet_ext.imaging.overlays import error_overlay, labels_overlay, outline_onto, overlay
 from nnunet_ext.segmentation.result_folders import REFERENCE_FILE
 from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.tissue_map import GROUND_COLOURS, Ground
@@ -91,7 +91,7 @@ def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredRes
     view = _view(slide, tissue, result.level0, _PANEL_SIDE)
     panels = {
         "Slide": overlay(view, truth, {}, _PANEL_SIDE),
-        "Reference": overlay(view, truth, result.colours | {ignored: IGNORED_COLOUR}, _PANEL_SIDE),
+        "Reference": labels_overlay(view, truth, result.colours, ignored, _PANEL_SIDE),
         "Prediction": overlay(view, predicted, result.colours, _PANEL_SIDE),
         "Errors": error_overlay(view, truth, predicted, ignored, _PANEL_SIDE),
     }
