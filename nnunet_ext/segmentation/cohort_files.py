@@ -8,6 +8,7 @@ import pandas as pd
 from PIL import Image
 
 from nnunet_ext.evaluation.summary import Summary
+from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.pages.charts import FIGURES_FOLDER, agreement_plots, publish, svg_file
 from nnunet_ext.pages.rendering import write_page
@@ -15,7 +16,13 @@ from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.segmentation import result_folders as names
 from nnunet_ext.segmentation.cohort_scores import CohortScores
 from nnunet_ext.segmentation.cohort_tables import CohortTables
-from nnunet_ext.segmentation.page_tables import compartment_tables, patient_tables, score_tables, slide_tables
+from nnunet_ext.segmentation.page_tables import (
+    compartment_tables,
+    patient_tables,
+    region_tables,
+    score_tables,
+    slide_tables,
+)
 from nnunet_ext.segmentation.record import Entry, Record
 from nnunet_ext.segmentation.scoring import read_detections
 from nnunet_ext.segmentation.tasks import Method
@@ -33,6 +40,26 @@ _FILES = (*_EVERY_RUNS_FILES, names.BY_REGION_FILE, *_COMPARTMENT_FILES, *_PATIE
 # No slide's folder can have one of these.
 RESERVED_NAMES = (*_FILES, names.COHORT_FILE, names.CHALLENGE_FOLDER, FIGURES_FOLDER)
 _THUMBNAIL_SIDES = {names.PREVIEW_FILE: 560, names.COMPARISON_FILE: 1120}
+_MAX_PICTURES = 100
+_CONTENTS = {
+    names.TABLE_FILE: "a row for each slide",
+    names.STUDY_FILE: "a row for each patient, to be joined with clinical data",
+    names.BY_PATIENT_FILE: "a row for each class of each patient",
+    names.BY_REGION_FILE: "a row for each class in each region",
+    names.BY_COMPARTMENT_FILE: "a row for each class in each compartment of each slide",
+    names.BY_REGION_AND_COMPARTMENT_FILE: "a row for each class in each compartment of each region",
+    names.AGREEMENT_FILE: "the predicted figures beside the annotated ones",
+    names.SCORES_FILE: "the pooled scores and the agreement",
+    f"{names.CHALLENGE_FOLDER}/": "a table of detections for each slide, as the challenge's script reads them",
+    names.METHODS_FILE: "how these figures were made, for a paper's Methods",
+}
+_SLIDE_FILES = {
+    "outlines": names.OUTLINES_FILE,
+    "objects": names.OBJECTS_FILE,
+    "detections": names.DETECTIONS_FILE,
+    "mask": names.MASK_FILE,
+    "summary": names.SUMMARY_FILE,
+}
 
 
 def claim_files(output: Path, record: Record) -> OutputFolder:
@@ -69,21 +96,35 @@ def write_cohort_files(
             write_json(file, scores)
     else:
         output.remove(names.SCORES_FILE)
-    _write_table(output, names.AGREEMENT_FILE, compared.table if scores else None)
-    _write_table(output, names.STUDY_FILE, cohort.study if has_patients else None)
-    _write_table(output, names.BY_PATIENT_FILE, cohort.by_patient if has_patients else None)
-    _write_table(output, names.BY_REGION_FILE, cohort.by_region if tables.regions and entries else None)
-    within = cohort.in_compartments if entries else None
-    _write_table(output, names.BY_COMPARTMENT_FILE, within.by_slide if within else None)
-    _write_table(output, names.BY_REGION_AND_COMPARTMENT_FILE, within.by_region if within and tables.regions else None)
-    _write_table(output, names.TABLE_FILE, cohort.by_slide if entries else None)
+    within, has_regions = cohort.in_compartments if entries else None, bool(tables.regions and entries)
+    csv_files = {
+        names.TABLE_FILE: cohort.by_slide if entries else None,
+        names.STUDY_FILE: cohort.study if has_patients else None,
+        names.BY_PATIENT_FILE: cohort.by_patient if has_patients else None,
+        names.BY_REGION_FILE: cohort.by_region if has_regions else None,
+        names.BY_COMPARTMENT_FILE: within.by_slide if within else None,
+        names.BY_REGION_AND_COMPARTMENT_FILE: within.by_region if within and has_regions else None,
+        names.AGREEMENT_FILE: compared.table if scores else None,
+    }
+    for name, table in csv_files.items():
+        _write_table(output, name, table)
     _write_challenge_files(output, cohort)
 
     errors = [_error_line(entry) for entry in entries if entry.error]
     if errors and tables.annotations:
         errors.append("There are no pooled scores, since figures without those slides would mislead.")
-    page_tables = [*slide_tables(cohort), *(patient_tables(cohort) if has_patients else [])]
-    page_tables += compartment_tables(within, has_patients) if within else []
+    sections = {
+        "Patients": patient_tables(cohort) if has_patients else [],
+        "Compartments": compartment_tables(within, has_patients) if within else [],
+        "Slides": slide_tables(cohort),
+        "Regions": region_tables(cohort) if has_regions else [],
+        "Scores": score_tables(scores) if scores else [],
+    }
+    linked = [name for name, table in csv_files.items() if table is not None]
+    linked += [names.SCORES_FILE] if scores else []
+    linked += [f"{names.CHALLENGE_FOLDER}/"] if tables.camelyon16 and cohort.summaries else []
+    linked += [names.METHODS_FILE] if (output.path / names.METHODS_FILE).is_file() else []
+    colours = label_colours(cohort.card.classes, cohort.card.colours)
     with output.writing(names.INDEX_FILE) as file:
         write_page(
             file,
@@ -100,9 +141,11 @@ def write_cohort_files(
                 *(f"{entry.name}: {' '.join(entry.warnings)}" for entry in entries if entry.warnings),
             ],
             notes=notes,
-            tables=[*page_tables, *(score_tables(scores) if scores else [])],
+            files={name: _CONTENTS[name] for name in linked},
+            sections=sections,
+            class_key={name: colours[label] for name, label in cohort.card.classes.items() if label},
             plots=_agreement_plots(output, compared if scores and with_pictures else None),
-            pictures=_pictures(output.path, cohort) if with_pictures else [],
+            slides=_slides(output.path, cohort) if with_pictures else [],
         )
     return scores
 
@@ -147,14 +190,24 @@ def _agreement_plots(output: OutputFolder, compared: CohortScores | None) -> lis
     return urls
 
 
-def _pictures(output: Path, cohort: CohortTables) -> list[dict[str, object]]:
-    def picture(name: str) -> dict[str, object]:
-        is_compared = bool(cohort.summaries[name].scores) and (output / name / names.COMPARISON_FILE).is_file()
-        file = names.COMPARISON_FILE if is_compared else names.PREVIEW_FILE
-        with Image.open(output / name / file) as image:
-            image.thumbnail((_THUMBNAIL_SIDES[file],) * 2)
-            shown = {"name": name, "link": quote(name), "file": file, "url": data_url(image), "is_wide": is_compared}
-        return shown | {"has_objects": (output / name / names.OBJECTS_FILE).is_file()}
+def _slides(output: Path, cohort: CohortTables) -> list[dict[str, object]]:
+    """Each slide's links, and a picture for so many that the page stays small. Those with a warning come first."""
+    summaries = cohort.summaries
+    ordered = sorted(summaries, key=lambda name: (not summaries[name].all_warnings, name))
+    pictured = set(ordered[:_MAX_PICTURES])
 
-    previewed = [name for name in sorted(cohort.summaries) if (output / name / names.PREVIEW_FILE).is_file()]
-    return list(in_order(picture, previewed))
+    def slide(name: str) -> dict[str, object]:
+        summary, present = summaries[name], {file.name for file in (output / name).iterdir()}
+        is_compared = bool(summary.scores) and names.COMPARISON_FILE in present
+        file, url = names.COMPARISON_FILE if is_compared else names.PREVIEW_FILE, None
+        if name in pictured and file in present:
+            with Image.open(output / name / file) as image:
+                image.thumbnail((_THUMBNAIL_SIDES[file],) * 2)
+                url = data_url(image)
+        links = {
+            title: f"{quote(name)}/{own}" for title, own in ({"picture": file} | _SLIDE_FILES).items() if own in present
+        }
+        shown = {"name": f"{name} ⚠" if summary.all_warnings else name, "url": url, "is_wide": is_compared}
+        return shown | {"links": links, "made_by": summary.made_by}
+
+    return list(in_order(slide, sorted(summaries)))

@@ -1,18 +1,36 @@
 """The tables of a cohort's page. Each is narrow enough for a laptop with five classes, and shown if it has rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.profile_use import ProfileUse
 from nnunet_ext.pages.tables import Table, figure, with_interval
+from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.cohort_tables import NOT_SCORED, CohortTables, class_dice
 from nnunet_ext.segmentation.compartment_tables import CompartmentTables
-from nnunet_ext.segmentation.interpretation import STROMA_SHARE
-from nnunet_ext.segmentation.summary import ClassMeasures, Scores, SlideSummary
+from nnunet_ext.segmentation.page_cells import (
+    MAX_ROWS,
+    Rows,
+    area_and_share,
+    area_cell,
+    bounded_table,
+    cell,
+    density_cell,
+    first_units,
+    objects_cell,
+    ratio_cells,
+)
+from nnunet_ext.segmentation.summary import Scores, SlideSummary
 from nnunet_ext.segmentation.tumour_bed import BED_RADIUS
 
+_EACH_SUMMARY = f"the slides' own {files.SUMMARY_FILE}"
+_RATIO_HEADINGS = ["Tumour to stroma", "Stroma"]
+_BED_HEADINGS = ["Bed", "Bed (mm²)", "Tumour to stroma in the bed", "Stroma in the bed"]
+_NODE_HEADINGS = ["Largest deposit (mm)", "Category"]
+_ABOUT_STROMA = "Stroma is a share of tumour and stroma together."
 _ABOUT_THE_CUT = "The usual cut at 50% comes from the one field with most stroma, which a bed's mean is not."
 
 
@@ -21,13 +39,19 @@ def slide_tables(cohort: CohortTables) -> list[Table]:
     classes = cohort.card.class_names
     an_object = "a connected part of a class" if cohort.card.architecture else "what one outline encloses"
 
-    def table(title: str, note: str, columns: Sequence[str], cells: Callable[[SlideSummary], Sequence[str]]) -> Table:
-        rows = [
+    def table(
+        title: str,
+        note: str,
+        columns: Sequence[str],
+        cells: Callable[[SlideSummary], Sequence[str]],
+        file: str = files.TABLE_FILE,
+    ) -> Table:
+        rows = (
             [f"{name} ⚠" if summary.all_warnings else name, *row]
             for name, summary in sorted(cohort.summaries.items())
             if (row := cells(summary))
-        ]
-        return Table(title, note, ["Slide", *columns], rows)
+        )
+        return bounded_table(title, note, ["Slide", *columns], rows, file)
 
     return [
         table(
@@ -35,8 +59,8 @@ def slide_tables(cohort: CohortTables) -> list[Table]:
             "In mm², with each class's share of the tissue.",
             ["Tissue", *classes],
             lambda summary: [
-                figure(summary.tissue_area_mm2),
-                *(_area(measures.area_mm2, measures.share_of_tissue) for measures in summary.classes.values()),
+                area_cell(summary.tissue_area_mm2),
+                *(area_and_share(measures.area_mm2, measures.share_of_tissue) for measures in summary.classes.values()),
             ],
         ),
         table(
@@ -44,29 +68,30 @@ def slide_tables(cohort: CohortTables) -> list[Table]:
             "In mm². They are left out, and so is the tissue under them.",
             ["On the slide", "Tissue under them"],
             lambda summary: (
-                [figure(summary.tissue.ink_mm2), figure(summary.tissue_under_ink_mm2)]
+                [area_cell(summary.tissue.ink_mm2), area_cell(summary.tissue_under_ink_mm2)]
                 if summary.tissue and summary.tissue.ink_mm2
                 else []
             ),
+            _EACH_SUMMARY,
         ),
         table(
             "Objects",
             f"Their number, and the long axis of the longest. An object is {an_object}.",
             classes,
-            lambda summary: list(map(_objects, summary.classes.values())),
+            lambda summary: [objects_cell(own.objects, own.longest_axis_mm) for own in summary.classes.values()],
         ),
         table(
             "Tumour and stroma",
-            f"Stroma is a share of tumour and stroma together. A derived bed is what a disc of radius {BED_RADIUS} µm "
+            f"{_ABOUT_STROMA} A derived bed is what a disc of radius {BED_RADIUS} µm "
             f"cannot reach from outside the tumour. {_ABOUT_THE_CUT}",
-            ["Tumour to stroma", "Stroma", "Bed", "Bed (mm²)", "Tumour to stroma in the bed", "Stroma in the bed"],
+            [*_RATIO_HEADINGS, *_BED_HEADINGS],
             _tumour_and_stroma,
         ),
         table(
             "Lymph nodes",
             "By the long axis of the largest deposit, at 0.2 and 2 mm. Cells are not counted. A research figure.",
-            ["Largest deposit (mm)", "Category"],
-            lambda summary: list(map(_cell, summary.lymph_node.values())),
+            _NODE_HEADINGS,
+            lambda summary: list(map(cell, summary.lymph_node.values())),
         ),
         table(
             "Dice by slide",
@@ -79,6 +104,7 @@ def slide_tables(cohort: CohortTables) -> list[Table]:
             "The change is what converting does, or would do, to the usual colours of H&E, in levels of 255.",
             ["Profile", "Outcome", "Change"],
             lambda summary: _profile(summary.colour_profile),
+            _EACH_SUMMARY,
         ),
     ]
 
@@ -87,74 +113,143 @@ def _profile(use: ProfileUse | None) -> list[str]:
     return [use.name or "none", use.outcome, figure(use.change, "d")] if use and use.note else []
 
 
-def _area(area: float, share: float | None) -> str:
-    return figure(area) + ("" if pd.isna(share) else f" ({share:.1%})")
-
-
-def _objects(measures: ClassMeasures) -> str:
-    return f"{measures.objects:,}" + (f" ({measures.longest_axis_mm:.3g} mm)" if measures.longest_axis_mm else "")
-
-
 def _tumour_and_stroma(summary: SlideSummary) -> list[str]:
-    if not (bed := summary.tumour_bed):
-        return []
-    whole, inside = (
-        [figure(ratios["tumour_to_stroma"]), figure(ratios[STROMA_SHARE], ".1%")]
-        for ratios in (summary.ratios, bed.ratios)
-    )
-    return [*whole, bed.source, figure(bed.area_mm2), *inside]
+    bed = summary.tumour_bed
+    return [*ratio_cells(summary.ratios), bed.source, area_cell(bed.area_mm2), *ratio_cells(bed.ratios)] if bed else []
 
 
 def _dice(scores: Scores | None, classes: Sequence[str]) -> list[str]:
     if not scores:
         return []
-    return [figure(scores.dice), *(_cell(class_dice(scores, name)) for name in classes), scores.left_out]
+    return [figure(scores.dice), *(cell(class_dice(scores, name)) for name in classes), scores.left_out]
 
 
-def _cell(value: float | str, style: str = ".3f") -> str:
-    return value if isinstance(value, str) else figure(None if pd.isna(value) else value, style)
+def region_tables(cohort: CohortTables) -> list[Table]:
+    """The figures of each region, from the rows of `by_region.csv`."""
+    table = cohort.by_region[cohort.by_region["region"] != ""]
+    patient = ["Patient"] if any(entry.cores for entry in cohort.record.slides) else []
+    named = [
+        (
+            [
+                f"{first['slide']}{' ⚠' if first['flags'] else ''}: {first['region']}",
+                *(first["patient"] for _ in patient),
+            ],
+            rows,
+        )
+        for rows in first_units(table, len(cohort.card.class_names))
+        for first in rows[:1]
+    ]
+    note = "Regions may overlap, so their figures need not add up to the slide's."
+    return _tables_by("region", note, ["Slide and region", *patient], named, cohort, files.BY_REGION_FILE)
 
 
 def patient_tables(cohort: CohortTables) -> list[Table]:
-    """The areas and the Dice of each patient, from the rows of `by_patient.csv`."""
-    has_bed = cohort.interpretation.has_ratios
-    areas, dice = [], []
-    for patient, rows in cohort.by_patient.groupby("patient", sort=False):
-        first = rows.iloc[0]
-        name = f"{patient} ⚠" if first["flagged_slides"] else str(patient)
-        name += f", lacking {first['lacks']}" if first["lacks"] else ""
-        cells = list(map(_area, rows["area_mm2"], rows["share_of_tissue"]))
-        cells += [_cell(first[f"bed_{STROMA_SHARE}"], ".1%")] if has_bed else []
-        areas.append([name, str(first["slides"]), *([""] * len(cells) if pd.isna(first["area_mm2"]) else cells)])
-        if "dice" in rows and rows["dice"].notna().any():
-            by_class = (NOT_SCORED if pd.isna(value) else _cell(value) for value in rows["dice"])
-            dice.append([name, str(rows["scored_slides"].max()), *by_class])
-    columns = ["Patient", "Slides", *cohort.card.class_names]
+    """The figures of each patient, from the rows of `by_patient.csv`."""
+    classes, file = cohort.card.class_names, files.BY_PATIENT_FILE
+    patients = first_units(cohort.by_patient, len(classes))
+    named = [([_patient(rows[0]), str(rows[0]["slides"])], rows) for rows in patients]
+    note = "From the sums over the patient's slides or cores."
+    tables = _tables_by("patient", note, ["Patient", "Slides"], named, cohort, file)
+    if "dice" in cohort.by_patient:
+        scored = cohort.by_patient[
+            cohort.by_patient["dice"].notna().groupby(cohort.by_patient["patient"]).transform("any")
+        ]
+        note = "From areas summed over the patient's scored slides."
+        dice = map(_patients_dice, first_units(scored, len(classes)))
+        tables.append(bounded_table("Dice by patient", note, ["Patient", "Slides", *classes], dice, file))
+    return tables
+
+
+def _patient(row: Mapping[str, Any]) -> str:
+    return f"{row['patient']}{' ⚠' if row['flagged_slides'] else ''}" + (
+        f", lacking {row['lacks']}" if row["lacks"] else ""
+    )
+
+
+def _patients_dice(rows: Rows) -> list[str]:
+    slides = max(row["scored_slides"] for row in rows if pd.notna(row["dice"]))
     return [
-        Table(
-            "Areas by patient",
-            "In mm², summed over the patient's slides or cores.",
-            [*columns, *(["Stroma in the bed"] if has_bed else [])],
-            areas,
-        ),
-        Table("Dice by patient", "From areas summed over the patient's scored slides.", columns, dice),
+        _patient(rows[0]),
+        str(slides),
+        *(NOT_SCORED if pd.isna(row["dice"]) else cell(row["dice"]) for row in rows),
     ]
 
 
+def _tables_by(
+    unit: str,
+    note: str,
+    first_columns: Sequence[str],
+    named: Sequence[tuple[list[str], Rows]],
+    cohort: CohortTables,
+    file: str,
+) -> list[Table]:
+    """What regions and patients have in common. `named` pairs the first cells of each with its rows."""
+    classes, meaning = cohort.card.class_names, cohort.interpretation
+
+    def table(title: str, about: str, columns: Sequence[str], cells: Callable[[Rows], Sequence[str]]) -> Table:
+        rows = ([*name, *([""] * len(columns) if pd.isna(own[0]["area_mm2"]) else cells(own))] for name, own in named)
+        return bounded_table(f"{title} by {unit}", f"{about} {note}", [*first_columns, *columns], rows, file)
+
+    tables = [
+        table(
+            "Areas",
+            "In mm², with each class's share of the tissue.",
+            ["Tissue", *classes],
+            lambda rows: [
+                area_cell(rows[0]["tissue_area_mm2"]),
+                *(area_and_share(row["area_mm2"], row["share_of_tissue"]) for row in rows),
+            ],
+        ),
+        table(
+            "Objects",
+            "Their number, and the long axis of the longest.",
+            classes,
+            lambda rows: [objects_cell(row["objects"], row["longest_axis_mm"]) for row in rows],
+        ),
+    ]
+    if meaning.has_ratios:
+        columns = [*_RATIO_HEADINGS, *(_BED_HEADINGS if unit == "patient" else [])]
+        tables.append(
+            table("Tumour and stroma", _ABOUT_STROMA, columns, lambda rows: ratio_cells(rows[0]) + _bed(rows[0]))
+        )
+    if meaning.lymph_nodes:
+        tables.append(
+            table(
+                "Lymph nodes",
+                "By the long axis of the largest deposit.",
+                _NODE_HEADINGS,
+                lambda rows: [cell(rows[0]["largest_deposit_mm"]), rows[0]["node_category"]],
+            )
+        )
+    return tables
+
+
+def _bed(row: Mapping[str, Any]) -> list[str]:
+    return [row["bed_source"], area_cell(row["bed_area_mm2"]), *ratio_cells(row, "bed_")] if "bed_source" in row else []
+
+
 def compartment_tables(within: CompartmentTables, has_patients: bool) -> list[Table]:
-    """The density of each class in each compartment, by patient or else by slide."""
+    """The density of each class in each compartment, by patient or else by slide, and the patients' ratios."""
     unit, table = ("patient", within.by_patient) if has_patients else ("slide", within.by_slide)
-    rows = []
     known = table[table["objects"].notna()].sort_values(unit, kind="stable")
-    for (name, compartment), own in known.groupby([unit, "compartment"], sort=False):
-        densities = [
-            "absent" if pd.isna(density) else f"{density:,.{0 if density >= 100 else 1}f} ({count:,})"
-            for density, count in zip(own["objects_per_mm2"], own["objects"], strict=True)
-        ]
-        rows.append([f"{name}: {compartment}", figure(own["compartment_area_mm2"].iloc[0]), *densities])
+    rows = (
+        [f"{own[0][unit]}: {own[0]['compartment']}", area_cell(own[0]["compartment_area_mm2"]), *map(density_cell, own)]
+        for own in first_units(known, len(within.classes))
+    )
     note = "Objects per mm² of the compartment's tissue, and their number."
     note += " The zones around the tumour bed overlap the other compartments." if within.compartments.zones else ""
-    return [Table(f"Densities by {unit}", note, [f"{unit.capitalize()} and compartment", "mm²", *within.classes], rows)]
+    columns = [f"{unit.capitalize()} and compartment", "mm²", *within.classes]
+    file = files.STUDY_FILE if has_patients else files.BY_COMPARTMENT_FILE
+    tables = [bounded_table(f"Densities by {unit}", note, columns, rows, file)]
+    if has_patients and within.compartments.has_ratios:
+        study = within.study_columns(()).sort_index().head(MAX_ROWS + 1)
+        ratios = (
+            [str(patient), *ratio_cells(row, "compartment_"), *ratio_cells(row, "compartment_bed_")]
+            for patient, row in study.to_dict("index").items()
+        )
+        title, note = "Tumour and stroma of the compartments, by patient", f"{_ABOUT_STROMA} {_ABOUT_THE_CUT}"
+        tables.append(bounded_table(title, note, ["Patient", *_RATIO_HEADINGS, *_BED_HEADINGS[2:]], ratios, file))
+    return tables
 
 
 def score_tables(scores: Summary) -> list[Table]:
@@ -202,5 +297,5 @@ def _agreement_tables(scores: Summary, unit: str) -> list[Table]:
 
 
 def _agreement_row(title: str, figures: Summary, style: str) -> list[str]:
-    limits = "absent" if figures["limits"] is None else " to ".join(format(each, style) for each in figures["limits"])
+    limits = "absent" if figures["limits"] is None else " to ".join(figure(each, style) for each in figures["limits"])
     return [title, str(figures["n"]), figure(figures["bias"], style), limits, with_interval(figures["icc"])]
