@@ -12,7 +12,7 @@ from nnunet_ext.classification.metrics import Decisions
 from nnunet_ext.classification.patches import Layers, cut, patch_grid
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.networks.danet.network import MAIN, decompose
-from nnunet_ext.pages.charts import chart, draw_confusion, line_style
+from nnunet_ext.pages.charts import WIDE_PANEL_WIDTH, chart, confusion_chart, line_style, wrapped
 from nnunet_ext.recipes.schema import ClassifierRecipe
 
 _PICTURE_SIDE = 300
@@ -20,38 +20,38 @@ _PICTURE_SIDE = 300
 
 def confusion_matrices(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figure:
     """A confusion matrix for each of `levels`, which are patches and images."""
-    with chart(3 + 0.35 * len(classes)) as figure:
-        for axes, (level, decisions) in zip(figure.subplots(1, len(levels)), levels.items(), strict=True):
-            counts = metrics.confusion_matrix(decisions.truth, decisions.predicted, labels=range(len(classes)))
-            draw_confusion(axes, counts, classes, level.capitalize(), with_counts=True)
-        return figure
+    matrices = {
+        level.capitalize(): metrics.confusion_matrix(decisions.truth, decisions.predicted, labels=range(len(classes)))
+        for level, decisions in levels.items()
+    }
+    return confusion_chart(matrices, classes, with_counts=True)
 
 
 def roc_curves(levels: Mapping[str, Decisions], classes: Sequence[str]) -> Figure:
     """Each class's ROC curve against the rest, for each of `levels`."""
-    with chart(4.2) as figure:
-        for axes, (level, decisions) in zip(figure.subplots(1, len(levels)), levels.items(), strict=True):
-            lines, names = [], []
+    with chart(3.3 + 0.19 * len(classes), panels=len(levels)) as figure:
+        for panel, (level, decisions) in zip(figure.subfigs, levels.items(), strict=True):
+            axes, lines, names = panel.subplots(), [], []
             for label, area in enumerate(decisions.aucs()):
                 if not np.isnan(area):
                     false, true, _ = metrics.roc_curve(decisions.truth == label, decisions.probabilities[:, label])
                     lines += axes.plot(false, true, **line_style(label))
-                    names.append(f"{classes[label]} ({area:.3f})")
+                    names.append(wrapped(f"{classes[label]} ({area:.3f})"))
             axes.plot([0, 1], [0, 1], color="grey", linewidth=0.6)
-            axes.set(title=level.capitalize(), xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
-            axes.legend(lines, names, loc="lower right", frameon=False)
+            axes.set(title=level.capitalize(), xlabel="1 - specificity", ylabel="Sensitivity")
+            panel.legend(lines, names, loc="outside lower center", frameon=False)
         return figure
 
 
 def loss_curves(losses: Mapping[int, Sequence[float]]) -> Figure:
     """Each fold's training loss by epoch."""
-    with chart(3) as figure:
-        axes = figure.subplots()
+    with chart(2.6, WIDE_PANEL_WIDTH) as figure:
+        axes = figure.subfigs[0].subplots()
         for fold, values in losses.items():
             axes.plot(values, marker=".", label=f"Fold {fold}", **line_style(fold))
         axes.set(xlabel="Epoch", ylabel="Training loss")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        figure.legend(loc="outside right upper", frameon=False)
+        figure.subfigs[0].legend(loc="outside right upper", frameon=False)
         return figure
 
 

@@ -11,9 +11,10 @@ from nnunet_ext.classification import figures
 from nnunet_ext.classification.classifier import ImagePrediction
 from nnunet_ext.classification.metrics import BY_CLASS, Decisions
 from nnunet_ext.classification.sources import LabelledImage
+from nnunet_ext.evaluation.bootstrap import MIN_GROUPS
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.pages.charts import publish, svg_file
-from nnunet_ext.pages.tables import Table, figure
+from nnunet_ext.pages.tables import Table, figure, with_interval
 from nnunet_ext.storage.outputs import OutputFolder
 
 CHART_FILES = (svg_file("confusion"), svg_file("roc"))
@@ -77,12 +78,13 @@ def summarise(scored: Sequence[Scored], classes: Sequence[str]) -> Summary:
     """The figures of patches and of images, with the images' intervals."""
     levels, groups = _levels(scored), [each.image.group for each in scored]
     return {
-        "format_version": 1,
+        "format_version": 2,
         "classes": classes,
         "split_by": "patient" if scored[0].image.patient else "image",
         "groups": len(set(groups)),
         **{level: decisions.summary(classes) for level, decisions in levels.items()},
         "image_intervals": levels["images"].intervals(groups),
+        "class_intervals": levels["images"].class_intervals(groups, classes),
     }
 
 
@@ -102,12 +104,22 @@ def _score_tables(summary: Summary) -> list[Table]:
         interval = summary["image_intervals"].get(key) if level == "images" else None
         return figure(summary[level][key]) + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
 
-    levels = ("patches", "images")
+    levels, group = ("patches", "images"), summary["split_by"]
     return [
+        Table(
+            "Each class against the rest",
+            f"Of whole images. In brackets, 95% intervals from a bootstrap over {group}s, if at least {MIN_GROUPS} "
+            "of them have the class. With two classes, quote the row of the class that you call positive.",
+            ["Class", "Images", *HEADINGS],
+            [
+                [name, f"{summary['images']['classes'][name]['count']:,}", *(with_interval(own[k]) for k in BY_CLASS)]
+                for name, own in summary["class_intervals"].items()
+            ],
+        ),
         Table(
             "All classes",
             "Sensitivity, specificity, F-score and AUC are means over the classes. In brackets, 95% intervals from "
-            f"a bootstrap over {summary['split_by']}s. An image's class is its patches' majority vote, and its AUC "
+            f"a bootstrap over {group}s. An image's class is its patches' majority vote, and its AUC "
             "goes by their mean probability.",
             ["Of", "Count", "Accuracy", *HEADINGS],
             [
@@ -116,13 +128,12 @@ def _score_tables(summary: Summary) -> list[Table]:
             ],
         ),
         Table(
-            "Each class against the rest",
-            "With two classes, quote the row of the class that you call positive.",
-            ["Class", "Of", "Count", *HEADINGS],
+            "Each class, by patch",
+            "A patch has its image's class.",
+            ["Class", "Patches", *HEADINGS],
             [
-                [name, level, f"{each['count']:,}", *(figure(each[key]) for key in BY_CLASS)]
-                for level in levels
-                for name, each in summary[level]["classes"].items()
+                [name, f"{each['count']:,}", *(figure(each[key]) for key in BY_CLASS)]
+                for name, each in summary["patches"]["classes"].items()
             ],
         ),
     ]

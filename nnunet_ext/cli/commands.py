@@ -167,11 +167,11 @@ def compare_classifiers(options: CompareClassifiersOptions) -> None:
 def evaluate(options: EvaluateOptions) -> None:
     """Score a folder of masks against a folder of reference masks."""
     from nnunet_ext.comparison.evaluate import evaluate
-    from nnunet_ext.pages.tables import summary_tables
+    from nnunet_ext.pages.summary_tables import summary_tables
 
     evaluation = evaluate(options)
     _print_warnings(evaluation.warnings)
-    for table in summary_tables({"": evaluation.figures}):
+    for table in summary_tables({"": evaluation.figures}).in_order(of_one_model=True):
         secho(table.title, bold=True)
         for row in table.rows:
             for column, cell in zip(table.columns[1:], row[1:], strict=True):

@@ -11,7 +11,7 @@ from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, refuse_all, some_of
 from nnunet_ext.evaluation import overlap
-from nnunet_ext.evaluation.bootstrap import intervals
+from nnunet_ext.evaluation.bootstrap import class_intervals, intervals
 from nnunet_ext.evaluation.detection_scores import detection_summary
 from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.evaluation.scoring import score_models
@@ -125,7 +125,7 @@ def _figures(options: EvaluateOptions) -> Summary:
     return {
         "format_version": FORMAT_VERSION,
         **summarise(scores, rules),
-        "intervals": intervals(scores),
+        "intervals": intervals(scores) | {"classes": class_intervals(scores, rules.class_names[1:])},
         **detection_summary(scores, rules),
         "dice_by": {"case": dict(by_case), "slide": dice_by("slide", scores), "patient": dice_by("patient", scores)},
         "predictions_without_reference": [path.name for key, path in guesses.items() if key not in truths],

@@ -7,34 +7,42 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from nnunet_ext.comparison.scored_models import Comparison
-from nnunet_ext.datasets.raw import Reference
+from nnunet_ext.comparison.scored_models import Comparison, Entry
+from nnunet_ext.comparison.worst_cases import WORST_CASES, worst_cases
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import number
 from nnunet_ext.imaging.colours import Colour, label_colours
 from nnunet_ext.imaging.images import read_rgb
 from nnunet_ext.imaging.overlays import error_overlay, overlay
-from nnunet_ext.pages.charts import chart
+from nnunet_ext.pages.charts import chart, wrapped
 from nnunet_ext.pages.tables import figure
 
 PAGE_SIDE, PRINT_SIDE = 300, 750
+# With more models, fewer cases are drawn, so that the page stays small enough to send.
+_MAX_FULLY_SHOWN_MODELS = 4
+_Captioned = tuple[str, Image.Image]
 
 
 @dataclass(frozen=True)
 class Example:
-    """The captioned pictures of one case, in a row for each model that predicted it."""
+    """One case's captioned pictures: the `shared` image and reference, and each model's prediction and errors."""
 
     title: str
-    rows: list[list[tuple[str, Image.Image]]]
+    shared: list[_Captioned]
+    by_model: list[list[_Captioned]]
+
+    @property
+    def pictures(self) -> list[_Captioned]:
+        return [*self.shared, *(picture for own in self.by_model for picture in own)]
 
     def as_figure(self) -> Figure:
-        """The pictures as one figure, for print."""
-        width, height = self.rows[0][0][1].size
-        with chart(len(self.rows) * (2.45 * height / width + 0.3)) as drawn:
-            for row, all_axes in zip(self.rows, drawn.subplots(len(self.rows), 4, squeeze=False), strict=True):
-                for (caption, picture), axes in zip(row, all_axes, strict=True):
+        """The pictures as one figure for a paper, with a row for each model."""
+        width, height = self.shared[0][1].size
+        with chart(2.45 * height / width + 0.3, 10, len(self.by_model), columns=1) as drawn:
+            for own, panel in zip(self.by_model, drawn.subfigs, strict=True):
+                for (caption, picture), axes in zip([*self.shared, *own], panel.subplots(1, 4), strict=True):
                     axes.imshow(picture, interpolation="none")
-                    axes.set_title(caption, fontsize=9)
+                    axes.set_title(wrapped(caption), fontsize=9)
                     axes.set_axis_off()
             return drawn
 
@@ -43,41 +51,59 @@ class Examples:
     """Draws examples from the cases of a comparison."""
 
     def __init__(self, comparison: Comparison, drawn_colours: Mapping[str, Colour]) -> None:
-        self._comparison = comparison
+        self._rules, self._entries = comparison.rules, comparison.entries
+        self._shows_all = len(self._entries) <= _MAX_FULLY_SHOWN_MODELS
         self.colours = label_colours(comparison.rules.scored_labels, drawn_colours)
-        every = [entry.scores for entry in comparison.entries]
-        self._references = {case.name: case for scores in every for case in scores.references}
-        self._counts = [
-            {case.name: counts for case, counts in zip(scores.references, scores.counts, strict=True)}
-            for scores in every
-        ]
+        self._references = {case.name: case for entry in self._entries for case in entry.scores.references}
+        self._counts = {
+            entry.name: dict(zip((case.name for case in entry.scores.references), entry.scores.counts, strict=True))
+            for entry in self._entries
+        }
 
-    def ranked(self) -> list[Example]:
-        """The worst, median and best case by mean Dice over the models, of those with foreground that all predict."""
-        names = [name for name in self._references if all(name in counts for counts in self._counts)]
+    def worst(self, entry: Entry) -> list[Example]:
+        """One model's own worst cases and false positives. A case that is several of these is drawn once."""
+        worst = worst_cases(entry, self._rules)
+        ranks = ("Lowest Dice", "Second lowest Dice", "Third lowest Dice")[: WORST_CASES if self._shows_all else 2]
+        reasons = {case: [rank] for case, rank in zip(worst.lowest, ranks, strict=False)}
+        if false := worst.false_positive:
+            reasons.setdefault(false.case, []).append(f"Worst false positive, {false.extent}")
+        if (alarm := worst.false_alarm) and alarm != false:
+            reasons[alarm.case] = [f"Worst false positive without any foreground, {alarm.extent}"]
+        return [self._example(f"{'. '.join(own)}: {case}", case, [entry], PAGE_SIDE) for case, own in reasons.items()]
+
+    def typical(self) -> list[Example]:
+        """The median and best case by mean Dice over the models, of those with foreground that all predict."""
+        names = [name for name in self._references if all(name in counts for counts in self._counts.values())]
         if not names:
             return []
-        counts = np.array([[each[name] for name in names] for each in self._counts])
+        counts = np.array([[each[name] for name in names] for each in self._counts.values()])
         order = np.argsort(overlap.foreground_dice(counts).sum(0), kind="stable")
         order = order[overlap.has_foreground(counts[0])[order]]
-        places = {"Worst": 0, "Median": len(order) // 2, "Best": -1} if len(order) else {}
-        cases = {rank: self._references[names[order[place]]] for rank, place in places.items()}
-        return [self._example(f"{rank}: {case.name}", case, PAGE_SIDE) for rank, case in cases.items()]
+        places = {"Median": len(order) // 2} | ({"Best": -1} if self._shows_all else {})
+        over = " over the models" if len(self._entries) > 1 else ""
+        cases = {f"{rank} Dice{over}": names[order[place]] for rank, place in places.items() if len(order)}
+        return [self._example(f"{rank}: {case}", case, self._entries, PAGE_SIDE) for rank, case in cases.items()]
 
-    def named(self, names: Sequence[str]) -> list[Example]:
+    def named(self, names: Sequence[str], side: int) -> list[Example]:
         """Those of the named cases that this comparison has."""
-        return [self._example(name, self._references[name], PRINT_SIDE) for name in names if name in self._references]
+        return [self._example(name, name, self._entries, side) for name in names if name in self._references]
 
-    def _example(self, title: str, case: Reference, side: int) -> Example:
-        rules = self._comparison.rules
+    def _example(self, title: str, name: str, entries: Sequence[Entry], side: int) -> Example:
+        rules, case = self._rules, self._references[name]
         image, truth = read_rgb(case.images[0]), rules.read_reference(case.labels)
         shared = [("Image", overlay(image, truth, {}, side)), ("Reference", overlay(image, truth, self.colours, side))]
-        rows = []
-        for entry, counts in zip(self._comparison.entries, self._counts, strict=True):
-            if case.name in counts:
-                predicted = rules.read_prediction(case, entry.predictions.by_case[case.name])
+        by_model = []
+        for entry in entries:
+            if (counts := self._counts[entry.name].get(name)) is not None:
+                predicted = rules.read_prediction(case, entry.predictions.by_case[name])
+                outlined = overlay(image, predicted, self.colours, side)
                 errors = error_overlay(image, truth, predicted, len(rules.class_names), side)
-                dice = figure(number(overlap.foreground_dice(counts[case.name])))
-                own = [(entry.name, overlay(image, predicted, self.colours, side)), (f"Errors: Dice {dice}", errors)]
-                rows.append([*shared, *own])
-        return Example(title, rows)
+                by_model.append([(entry.name, outlined), (self._dice_caption(counts, side == PAGE_SIDE), errors)])
+        return Example(title, shared, by_model)
+
+    def _dice_caption(self, counts: overlap.Counts, with_classes: bool) -> str:
+        """With each class's Dice where the case has several, since their mean hides one that was missed."""
+        by_class = zip(self._rules.class_names[1:], overlap.dice(counts)[1:], strict=True)
+        present = [f"{name} {dice:.2f}" for name, dice in by_class if not np.isnan(dice)]
+        caption = f"Errors: Dice {figure(number(overlap.foreground_dice(counts)))}"
+        return caption + (f" ({', '.join(present)})" if with_classes and len(present) > 1 else "")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nnunet_ext.comparison import plots
-from nnunet_ext.comparison.examples import Examples
 from nnunet_ext.comparison.scored_models import Comparison
+from nnunet_ext.comparison.sections import section_files, write_section
 from nnunet_ext.comparison.whole_slide_tables import (
     SlideScore,
     dice_cells,
@@ -21,13 +21,11 @@ from nnunet_ext.comparison.whole_slide_tables import (
 )
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import FORMAT_VERSION, counts_by, number
-from nnunet_ext.imaging.colours import ERROR_COLOURS
-from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.pages.charts import publish, svg_file
 from nnunet_ext.pages.rendering import ReportFolder
-from nnunet_ext.pages.tables import Table, summary_tables, write_markdown_and_latex
+from nnunet_ext.pages.tables import Table, write_markdown_and_latex
 from nnunet_ext.storage.files import flattened
 from nnunet_ext.storage.outputs import read_our_json
 
@@ -43,14 +41,9 @@ _COUNT_COLUMNS = ("reference_objects", "predicted_objects")
 
 def claim_report_folder(path: Path, sets: Sequence[str], cases: Sequence[str]) -> ReportFolder:
     """The folder for a report on these `sets` that shows the named `cases`."""
-    charts = [svg_file(f"{kind}_{key}") for kind in ("dice", "confusion", "types") for key in sets]
-    names = [*_TEXT_FILES, *charts, _CURVES_FILE, _WHOLE_SLIDES_FILE, *map(_case_file, cases)]
+    names = [*_TEXT_FILES, _CURVES_FILE, _WHOLE_SLIDES_FILE, *section_files(sets, cases)]
     holds_report = read_our_json(path / "report.json", "title", "warnings")
     return ReportFolder(path, names, _TEXT_FILES if holds_report else ())
-
-
-def _case_file(case: str) -> str:
-    return svg_file(f"case_{case}")
 
 
 @dataclass(frozen=True)
@@ -88,11 +81,13 @@ def write_report(report: ReportContent, folder: ReportFolder) -> Path:
     folder.write_json("report.json", content)
     _write_csv_files(report, folder)
 
-    sections = [_section(report, comparison, folder) for comparison in report.comparisons]
+    has_one_model = len({entry.name for comparison in report.comparisons for entry in comparison.entries}) == 1
+    colours = report.dataset_settings.get("colours", {})
+    sections = [write_section(each, colours, report.named_cases, folder) for each in report.comparisons]
     titled = [
-        replace(table, title=f"{section['comparison'].title}: {table.title}")
+        replace(table, title=f"{section.comparison.title}: {table.title}")
         for section in sections
-        for table in section["tables"]
+        for table in section.all_tables(has_one_model)
     ]
     slide_tables = whole_slide_tables(whole_slides)
     cleanups, training = _cleanup_table(report.cleanups), _training_table(models)
@@ -105,7 +100,7 @@ def write_report(report: ReportContent, folder: ReportFolder) -> Path:
         date=time.strftime("%Y-%m-%d"),
         report=report,
         sections=sections,
-        error_colours=ERROR_COLOURS,
+        has_one_model=has_one_model,
         whole_slides=slide_tables,
         training=training,
         cleanups=cleanups,
@@ -114,29 +109,6 @@ def write_report(report: ReportContent, folder: ReportFolder) -> Path:
         models={name: model | {"settings": _spelt(model["recipe"] or {})} for name, model in models.items()},
         dataset_settings=_spelt(report.dataset_settings),
     )
-
-
-def _section(report: ReportContent, comparison: Comparison, folder: ReportFolder) -> dict[str, Any]:
-    examples = Examples(comparison, report.dataset_settings.get("colours", {}))
-    types_file = svg_file(f"types_{comparison.key}")
-    if not comparison.has_types:
-        folder.remove(types_file)
-    return {
-        "comparison": comparison,
-        "tables": summary_tables(comparison.summaries, comparison.baseline, comparison.unit),
-        "box_plot": publish(plots.box_plot(comparison), folder, svg_file(f"dice_{comparison.key}")),
-        "confusion": publish(plots.confusion_matrices(comparison), folder, svg_file(f"confusion_{comparison.key}")),
-        "types": publish(plots.type_confusions(comparison), folder, types_file) if comparison.has_types else None,
-        "colours": {name: examples.colours[label] for label, name in enumerate(comparison.rules.class_names) if label},
-        "ranked": [
-            (each.title, [[(caption, data_url(picture)) for caption, picture in row] for row in each.rows])
-            for each in examples.ranked()
-        ],
-        "named": [
-            (each.title, publish(each.as_figure(), folder, _case_file(each.title)))
-            for each in examples.named(report.named_cases)
-        ],
-    }
 
 
 def _training_table(models: Mapping[str, dict[str, Any]]) -> Table:

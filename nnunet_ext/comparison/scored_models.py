@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nnunet_ext.comparison.options import ReportOptions
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.errors import FileError, some_of
-from nnunet_ext.evaluation.bootstrap import intervals, paired_differences
+from nnunet_ext.evaluation.bootstrap import class_intervals, intervals, paired_differences
 from nnunet_ext.evaluation.detection_scores import detection_summary
 from nnunet_ext.evaluation.rules import Prediction, Rules
 from nnunet_ext.evaluation.scoring import Scores, score_models
@@ -88,6 +88,7 @@ class Contest:
         entries = []
         for (name, scores), uncleaned in zip(scored.items(), both[len(models) :], strict=True):
             summary = summarise(scores, rules, models[name].fold_of) | {"intervals": intervals(scores)}
+            summary["intervals"]["classes"] = class_intervals(scores, rules.class_names[1:])
             baseline = None if name == self.baseline else scored.get(self.baseline)
             if baseline:
                 summary["difference"] = paired_differences(scores, baseline)

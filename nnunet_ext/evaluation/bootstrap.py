@@ -3,7 +3,7 @@
 Where no patients are named, slides or images stand in for them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,9 +14,10 @@ from nnunet_ext.evaluation.summary import Summary, number, pooled_by
 
 RESAMPLES = 2000
 # Two or three patients who happen to score alike would give an interval of almost no width.
-_MIN_GROUPS = 5
+MIN_GROUPS = 5
 _FEW_GROUPS = 10
 STATISTICS = ("per_case_dice", "pooled_dice", "mdice")
+_OF_A_CLASS = ("dice", "recall", "precision", "area_error")
 _AT_ONCE = 50
 
 
@@ -26,7 +27,7 @@ def bootstrap(groups: int, statistics: Callable[[Floats], Floats]) -> Floats:
     `statistics` takes how often each group was drawn, as (draws, groups), and returns (draws, statistics).
     """
     bounds = np.full((statistics(np.ones((1, groups))).shape[1], 2), np.nan)
-    if groups < _MIN_GROUPS:
+    if groups < MIN_GROUPS:
         return bounds
     generator, batches = np.random.default_rng(0), []
     for _ in range(RESAMPLES // _AT_ONCE):
@@ -49,8 +50,8 @@ def estimates(names: Sequence[str], groups: int, statistics: Callable[[Floats], 
 
 def about_intervals(title: str, count: int, group: str) -> list[str]:
     """Warns where `count` is too few for good intervals. `group` says whether they are patients, slides or images."""
-    if count < _MIN_GROUPS:
-        return [f"{title}: an interval needs at least {_MIN_GROUPS} {group}s, and there are {count}."]
+    if count < MIN_GROUPS:
+        return [f"{title}: an interval needs at least {MIN_GROUPS} {group}s, and there are {count}."]
     if count < _FEW_GROUPS:
         return [f"{title}: with {count} {group}s, the intervals are rough and tend to be too narrow."]
     return []
@@ -59,6 +60,32 @@ def about_intervals(title: str, count: int, group: str) -> list[str]:
 def intervals(scores: Scores) -> Summary:
     """One model's Dice by case, pooled Dice and mDice, each with its interval."""
     return _resampled([reference.patient for reference in scores.references], [_summable(scores)])
+
+
+def class_intervals(scores: Scores, names: Sequence[str]) -> Summary:
+    """Each foreground class's pooled figures with their intervals, and the number of `groups` that have the class."""
+    _, sums = pooled_by([case.patient for case in scores.references], scores.weighted_counts[:, 1:])
+
+    def statistics(copies: Floats) -> Floats:
+        counts = np.tensordot(copies, sums, 1)
+        area_error = overlap.ratio(overlap.predicted_pixels(counts), overlap.reference_pixels(counts)) - 1
+        return np.hstack([overlap.dice(counts), overlap.recall(counts), overlap.precision(counts), area_error])
+
+    found = estimates([f"{key} of {name}" for key in _OF_A_CLASS for name in names], len(sums), statistics)
+    having = np.count_nonzero(overlap.reference_pixels(sums), axis=0).tolist()
+    return {
+        name: {"groups": groups} | of_class(found, _OF_A_CLASS, name, groups)
+        for name, groups in zip(names, having, strict=True)
+    }
+
+
+def of_class(found: Summary, keys: Iterable[str], name: str, groups: int) -> Summary:
+    """One class's entries of `estimates`, which are named "KEY of NAME". `groups` is how many have the class.
+
+    Resampling a class of one patient would give an interval of no width, however many others there are.
+    """
+    no_bounds = {"low": None, "high": None} if groups < MIN_GROUPS else {}
+    return {key: found[f"{key} of {name}"] | no_bounds for key in keys}
 
 
 def paired_differences(scores: Scores, baseline: Scores) -> Summary | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnunet_ext.datasets.raw import Reference
-from nnunet_ext.evaluation.bootstrap import estimates
+from nnunet_ext.evaluation.bootstrap import estimates, of_class
 from nnunet_ext.evaluation.overlap import Floats, mean_of_present, ratio
 from nnunet_ext.evaluation.rules import Rules
 from nnunet_ext.evaluation.scoring import Scores
@@ -50,7 +50,8 @@ def _estimated(cases: Sequence[Reference], models: Sequence[Scores], names: Sequ
     overall, by_type = _figures(sums[0])
     keys = [*overall, *(f"{key} of {name}" for key in by_type for name in names)]
     found = estimates(keys, len(set(patients)), statistics)
-    types = {name: {key: found[f"{key} of {name}"] for key in by_type} for name in names}
+    having = np.count_nonzero(sums[0]["reference"][:, 1:], axis=0).tolist()
+    types = {name: of_class(found, by_type, name, groups) for name, groups in zip(names, having, strict=True)}
     return {key: found[key] for key in overall} | ({"types": types} if by_type else {})
 
 

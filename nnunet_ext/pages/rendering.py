@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from nnunet_ext.pages.columns import columns_of, value_and_bounds
 from nnunet_ext.storage.files import write_json, write_text
 from nnunet_ext.storage.outputs import OutputFolder
 from nnunet_ext.storage.tables import write_table
@@ -16,6 +17,8 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.filters["columns"] = columns_of
+_TEMPLATES.filters["value_and_bounds"] = value_and_bounds
 _TEMPLATES.filters["thousands"] = "{:,}".format
 _TEMPLATES.filters["percent"] = "{:.1%}".format
 _TEMPLATES.filters["hex"] = lambda colour: "#{:02x}{:02x}{:02x}".format(*colour)

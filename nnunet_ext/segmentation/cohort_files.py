@@ -9,7 +9,7 @@ from PIL import Image
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.overlays import data_url
-from nnunet_ext.pages.charts import FIGURES_FOLDER, agreement_plots, publish, svg_file
+from nnunet_ext.pages.charts import FIGURES_FOLDER, Panels, agreement_plots, publish, svg_file
 from nnunet_ext.pages.rendering import write_page
 from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.segmentation import result_folders as names
@@ -136,7 +136,7 @@ def _write_challenge_files(output: OutputFolder, cohort: CohortTables) -> None:
             write_text(file, "".join(f"{probability!r},{x:.0f},{y:.0f}\n" for probability, x, y in detections))
 
 
-def _agreement_plots(output: OutputFolder, compared: CohortScores | None) -> list[str]:
+def _agreement_plots(output: OutputFolder, compared: CohortScores | None) -> list[Panels]:
     urls = []
     for unit, name in _AGREEMENT_PLOTS.items():
         pairs = compared.areas(unit) if compared else {}
