@@ -19,7 +19,7 @@ from nnunet_ext.options.shared import (
     PatientPattern,
     Workers,
 )
-from nnunet_ext.options.values import IN_ANY_CASE, OnePath, OptionalPath, Texts
+from nnunet_ext.options.values import IN_ANY_CASE, OnePath, OptionalModelName, OptionalPath, Texts
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.options import KeepInk, ResolutionOptions, SquareMpp
 
@@ -100,7 +100,7 @@ class _Tiles(Options):
 class _LaterRounds(Options):
     heading = "Later rounds"
     extend: Annotated[int | None, DATASET_IDS, Option("Add to this dataset, or correct its slides.", "ID")] = None
-    mine: Annotated[OptionalPath, Option("Put sampled tiles where this model is wrong.", "MODEL")] = None
+    mine: Annotated[OptionalModelName, Option("Put sampled tiles where this model is wrong.", "MODEL")] = None
 
 
 class SlideOptions(ConvertOptions, AnnotationOptions, ResolutionOptions, _Tiles, _LaterRounds):

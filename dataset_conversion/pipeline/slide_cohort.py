@@ -216,11 +216,11 @@ def _surveyed(jobs: Sequence[SlideJob], options: SlideOptions) -> dict[SlideFile
     return {file: outcome for file, outcome in outcomes.items() if not isinstance(outcome, UserError)}
 
 
-def _held_out_model(folder: Path) -> "HeldOutModel":
+def _held_out_model(name: Path | str) -> "HeldOutModel":
     # Only now, since converting otherwise needs no torch.
     from nnunet_ext.segmentation.held_out import HeldOutModel
 
-    return HeldOutModel(folder)
+    return HeldOutModel(name)
 
 
 def _with_predictions(

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from nnunet_ext.errors import UserError
 from nnunet_ext.options.model import Option, Options
 from nnunet_ext.options.shared import OUTPUT_FLAGS, Device, FoldsToTrain, PatientPattern, Settings
-from nnunet_ext.options.values import NAME_OR_PATH, OnePath, OptionalPath, Paths, PatientTable, Texts
+from nnunet_ext.options.values import NAME_OR_PATH, OnePath, OptionalModelName, OptionalPath, Paths, PatientTable, Texts
 from nnunet_ext.slides.options import Mpp
 
 _Source = Annotated[
@@ -31,7 +31,9 @@ class TrainingOptions(_Patients):
 
     source: _Source
     output: Annotated[OnePath, Option("Gets the trained folds and their report.", "DIR", OUTPUT_FLAGS)]
-    nuclei: Annotated[OptionalPath, Option("A segmentation model of nuclei, if the recipe needs one.", "MODEL")] = None
+    nuclei: Annotated[
+        OptionalModelName, Option("A segmentation model of nuclei, if the recipe needs one.", "MODEL")
+    ] = None
     settings: Settings = ()
     mpp: Annotated[Mpp, Option("The images' resolution. The default is what they record.", "MPP")] = None
     folds: FoldsToTrain = ()

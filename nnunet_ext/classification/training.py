@@ -27,7 +27,7 @@ from nnunet_ext.classification.report import ClassifierReport, claim_report_fold
 from nnunet_ext.classification.sources import Collection, LabelledImage, assign_folds, read_collection, resolutions_of
 from nnunet_ext.errors import FileError, UserError, some_of
 from nnunet_ext.inference.export import export_model
-from nnunet_ext.models.model import load_model
+from nnunet_ext.models.model import load_model, warn_of_lacking_cleanup
 from nnunet_ext.models.seen import SEEN_FILE
 from nnunet_ext.models.weights import save_weights
 from nnunet_ext.recipes.loading import load_classifier_recipe
@@ -94,7 +94,7 @@ def train(
     return report
 
 
-def nuclei_masks(recipe: ClassifierRecipe, model: Path | None, device: torch.device) -> NucleiMasks | None:
+def nuclei_masks(recipe: ClassifierRecipe, model: Path | str | None, device: torch.device) -> NucleiMasks | None:
     """The source of the nuclei masks that a recipe needs. None for a network that sees only the whole image."""
     if not recipe.network.needs_nuclei:
         return None
@@ -104,6 +104,7 @@ def nuclei_masks(recipe: ClassifierRecipe, model: Path | None, device: torch.dev
             "image, such as danet-single."
         )
     nuclei = load_model(model)
+    warn_of_lacking_cleanup(nuclei.card)
     return NucleiMasks(nuclei, nuclei.digest(), device)
 
 

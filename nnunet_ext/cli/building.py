@@ -9,6 +9,7 @@ import click
 from nnunet_ext.errors import UserError
 from nnunet_ext.options.functions import choices_of, model_of
 from nnunet_ext.options.model import Declaration, Options
+from nnunet_ext.options.values import MODEL_NAME
 from nnunet_ext.runtime.slurm import Slurm
 
 _FURTHER_ARGUMENTS = "further_arguments"
@@ -49,7 +50,20 @@ class ModelCommand(click.Command):
         given = {name: value for name, value in typed.items() if value not in (None, ())}
         if "slurm" in typed:
             given = _with_slurm_as_one(given)
-        self._work(self._model(**given, **self._fixed))
+        self._work(self._with_numbered_models_found(self._model(**given, **self._fixed)))
+
+    def _with_numbered_models_found(self, options: Options) -> Options:
+        """Says which model a dataset's number stands for, since that changes as more are trained."""
+        for declared in self._declared:
+            name = getattr(options, declared.name, None)
+            if MODEL_NAME in declared.field.metadata and isinstance(name, str) and name.isdecimal():
+                # `--help` does without what this imports.
+                from nnunet_ext.models.locating import locate_model
+
+                folder = locate_model(name)
+                click.echo(f"The model {name} is {folder.absolute()}.")
+                options = options.but(**{declared.name: folder})
+        return options
 
     def sections(self) -> dict[str, list[tuple[str, str]]]:
         """The rows of the help, as how to type an option and what it does, by heading."""

@@ -18,7 +18,7 @@ from nnunet_ext.classification.options import (
 )
 from nnunet_ext.comparison.options import EvaluateOptions, ReportOptions
 from nnunet_ext.errors import refuse_all
-from nnunet_ext.inference.options import ExportOptions
+from nnunet_ext.inference.options import LICENCE, ExportOptions
 from nnunet_ext.options.model import Option, Options
 from nnunet_ext.options.shared import Device
 from nnunet_ext.options.values import OnePath
@@ -182,10 +182,16 @@ def evaluate(options: EvaluateOptions) -> None:
 def export(options: ExportOptions) -> None:
     """Write a model to hand over. It is self-contained, as safetensors and ONNX, with no pickle in it."""
     from nnunet_ext.inference.export import export
+    from nnunet_ext.inference.qupath_package import LIMITS
 
     exported = export(options)
     difference = exported.graph_difference
     echo(f"Wrote {exported.folder}. Its ONNX logits differ from torch's by at most {difference:.1e} of their range.")
+    if exported.qupath:
+        echo(f"For QuPath's bioimage.io extension: {exported.qupath / 'rdf.yaml'}")
+        echo(LIMITS)
+        if not options.licence:
+            echo(f"It must state a licence, and states {LICENCE}. Choose your own with --licence before you share it.")
 
 
 def distill(options: DistillOptions) -> None:

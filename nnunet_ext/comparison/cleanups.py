@@ -7,16 +7,17 @@ from nnunet_ext.datasets.format import data_hash
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.evaluation.cleanup_choice import CleanupChooser
 from nnunet_ext.evaluation.rules import Rules
+from nnunet_ext.models.carried import carry_fold_files
 from nnunet_ext.models.chosen_cleanup import (
-    CLEANUP_FILE,
     ChosenCleanup,
     PatientsCleanup,
     read_chosen_cleanup,
     validation_key,
     weight_stamps,
+    write_chosen_cleanup,
 )
+from nnunet_ext.models.seen import carry_seen
 from nnunet_ext.models.trained import TrainedFold, TrainedModel
-from nnunet_ext.storage.files import write_json
 
 _MAX_GROUPS = 10
 
@@ -32,13 +33,17 @@ def stored_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup | 
 
 
 def choose_cleanup(model: TrainedModel, dataset: RawDataset) -> ChosenCleanup:
-    """Chooses and stores a model's clean-up, unless no fold has been added, trained or validated since the last."""
+    """Chooses and stores a model's clean-up, unless no fold has been added, trained or validated since the last.
+
+    It leaves the model ready for nnU-Net's zip, also one that an earlier release or nnU-Net's own trainer made.
+    """
+    for fold in model.folds:
+        carry_seen(model.folder, fold.number)
+        carry_fold_files(fold.validation.parent)
     stored = _read(model, dataset)
     key = validation_key(model.folder, [fold.number for fold in model.folds])
-    if stored and stored.format_version > 2 and stored.key == key:
-        return stored
-    chosen = _chosen(model, dataset)
-    write_json(model.folder / CLEANUP_FILE, chosen.model_dump(mode="json"))
+    chosen = stored if stored and stored.format_version > 2 and stored.key == key else _chosen(model, dataset)
+    write_chosen_cleanup(model.folder, chosen)
     return chosen
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import read_rgb
 from nnunet_ext.inference.features import cells_of, has_features, stained_cells, window_features
-from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, checkpoint_stamp
+from nnunet_ext.models.carried import drop_fold_file
+from nnunet_ext.models.checkpoints import FEATURES_FILE, FINAL_CHECKPOINT, checkpoint_stamp
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.models.training_features import (
-    FEATURES_FILE,
     Spread,
     TrainingFeatures,
     UsualFeatures,
@@ -58,7 +58,7 @@ def describe_features(
 
     `window` is the size in which it will predict, if that is not its patch's.
     """
-    (fold / FEATURES_FILE).unlink(missing_ok=True)
+    drop_fold_file(fold / FEATURES_FILE)
     if len({image.patient for image in images}) < _MIN_PATIENTS or not (fold / FINAL_CHECKPOINT).is_file():
         return
     try:

@@ -71,5 +71,6 @@ class Predictor:
 def load_model(options: LoadOptions) -> Predictor:
     """Loads a model to predict images that are in memory. Its folds predict as an ensemble."""
     model = stored.load_model(options.path, options.folds)
+    stored.warn_of_lacking_cleanup(model.card)
     model.card.mpp = options.mpp or model.card.mpp
     return Predictor(model.card, Backend.for_model(model, pick_device(options.device), exact=options.exact))

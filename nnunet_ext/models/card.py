@@ -29,8 +29,9 @@ class ModelCard(BaseModel):
     """What a model predicts and how its input is prepared. An export stores it as `model.json`.
 
     `labels` names each value of nnU-Net's mask. With `region_labels`, each output paints one of them. `cleanup` is the
-    one that was chosen for the model, if any was. `colours` are those that its classes were drawn in, and
-    `appearance` is that of its training images. Without their `colour_profile`, it gets every slide as stored.
+    one that was chosen for the model, if any was, and it `lacks_cleanup` if it should have one. `colours` are those
+    that its classes were drawn in, and `appearance` is that of its training images. Without their `colour_profile`,
+    it gets every slide as stored.
     With `keep_ink`, its dataset was converted without the ink rule. `features` sums up files beside the weights, and
     is not stored.
     """
@@ -51,6 +52,7 @@ class ModelCard(BaseModel):
     has_borders: bool = False
     prediction: PredictionSettings = PredictionSettings()
     cleanup: Cleanup | None = None
+    lacks_cleanup: bool = False
     colours: dict[str, tuple[Byte, Byte, Byte]] = {}
     appearance: UsualAppearance | None = None
     colour_profile: ColourProfile | None = None
@@ -96,6 +98,17 @@ class ModelCard(BaseModel):
     def shipped_cleanup(self) -> Cleanup:
         """The chosen clean-up, or else the default one, in square micrometres."""
         return (self.cleanup or Cleanup.of_specks(self.class_names, None)).in_micrometres(self.resolution)
+
+    @property
+    def cleanup_warning(self) -> str | None:
+        """What to tell whoever uses a model that lacks its chosen clean-up."""
+        if not self.lacks_cleanup:
+            return None
+        return (
+            f"Warning: {self.name} has no clean-up that was chosen for its weights, so it gets thresholds of 0.5 and "
+            "the default sizes, and its results can differ much from its report's. `nnunet-ext run` chooses one, on "
+            "the machine that has its dataset. Zip or export the model after that."
+        )
 
     @property
     def resolution(self) -> Resolution | None:

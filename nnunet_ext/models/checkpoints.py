@@ -15,8 +15,13 @@ LATEST_CHECKPOINT = "checkpoint_latest.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
 # What our trainers leave in a fold's folder once it is validated.
 RECORD_FILE = "training.json"
+SEEN_FILE = "seen.json"
+APPEARANCE_FILE = "appearance.json"
+FEATURES_FILE = "features.safetensors"
 VALIDATION_FOLDER = "validation"
 LOGITS_FOLDER = "validation_logits"
+# What an exported model has in place of nnU-Net's plans.
+CARD_FILE = "model.json"
 _DAMAGED = "is damaged or no checkpoint. Copy it again, or train the fold again."
 
 # nnU-Net's log holds numpy scalars. Checkpoints from before numpy 2 name another module for them.

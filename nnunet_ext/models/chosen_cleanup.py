@@ -1,18 +1,20 @@
 """`cleanup.json`: the clean-up that cross-validation chose for the model in a results folder."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.errors import FileError
+from nnunet_ext.models.carried import CARRIER_FILE, section_by_fold, write_section
 from nnunet_ext.models.checkpoints import VALIDATION_FOLDER, checkpoint_stamp, final_checkpoints
 from nnunet_ext.objects.cleanup import Cleanup
-from nnunet_ext.storage.files import digest_of, read_json, reuse_key
+from nnunet_ext.storage.files import digest_of, read_json, reuse_key, write_json
 
 CLEANUP_FILE = "cleanup.json"
+_SECTION = "cleanup"
 
 
 class PatientsCleanup(BaseModel):
@@ -75,12 +77,34 @@ def held_out_cleanup(model: Path, fold: int, classes: list[str], patient: str | 
 
 def read_chosen_cleanup(model: Path, data: str | None, classes: list[str]) -> ChosenCleanup | None:
     """A results folder's chosen clean-up. None if it has none, or has since been trained again, on any `data`."""
-    file = model / CLEANUP_FILE
-    if not file.exists():
-        return None
-    try:
-        chosen = ChosenCleanup.model_validate(read_json(file))
-    except ValidationError as error:
-        raise FileError(file, f"is damaged, or from a newer nnunet-ext. Delete it and `run` again. {error}") from error
-    is_for_data = chosen.data == data and list(chosen.cleanup.classes) == classes
-    return chosen if is_for_data and chosen.is_for_the_folds_of(model) else None
+    for file, content in _stored(model):
+        try:
+            chosen = ChosenCleanup.model_validate(content)
+        except ValidationError as error:
+            advice = "Delete it and `run` again."
+            raise FileError(file, f"is damaged, or from a newer nnunet-ext. {advice} {error}") from error
+        if chosen.data == data and list(chosen.cleanup.classes) == classes and chosen.is_for_the_folds_of(model):
+            return chosen
+    return None
+
+
+def write_chosen_cleanup(model: Path, chosen: ChosenCleanup) -> None:
+    """Stores a results folder's clean-up beside the folds, and where nnU-Net's zip carries it."""
+    content, file = chosen.model_dump(mode="json"), model / CLEANUP_FILE
+    write_section(model, _SECTION, content)
+    if not file.exists() or read_json(file) != content:
+        write_json(file, content)
+
+
+def could_have_cleanup(model: Path) -> bool:
+    """Whether `run` has chosen a clean-up for a results folder, or would: a numbered fold of it was validated."""
+    return (model / CLEANUP_FILE).exists() or any(model.glob(f"fold_[0-9]*/{VALIDATION_FOLDER}/summary.json"))
+
+
+def _stored(model: Path) -> Iterator[tuple[Path, Any]]:
+    """The file, and then the folds' copies of it."""
+    if (model / CLEANUP_FILE).exists():
+        yield model / CLEANUP_FILE, read_json(model / CLEANUP_FILE)
+    for checkpoint, content in zip(final_checkpoints(model).values(), section_by_fold(model, _SECTION), strict=True):
+        if content is not None:
+            yield checkpoint.with_name(CARRIER_FILE), content

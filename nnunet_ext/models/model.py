@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,9 @@ from pydantic import ValidationError
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash, our_section
 from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.models.card import ModelCard, describe
-from nnunet_ext.models.checkpoints import final_checkpoints, read_checkpoint
-from nnunet_ext.models.chosen_cleanup import read_chosen_cleanup
+from nnunet_ext.models.checkpoints import CARD_FILE, final_checkpoints, read_checkpoint
+from nnunet_ext.models.chosen_cleanup import could_have_cleanup, read_chosen_cleanup
+from nnunet_ext.models.locating import locate_model
 from nnunet_ext.models.training_features import read_usual_features
 from nnunet_ext.models.training_images import read_usual_appearance
 from nnunet_ext.storage.files import digest_of, read_json
@@ -21,7 +23,7 @@ from nnunet_ext.storage.files import digest_of, read_json
 if TYPE_CHECKING:
     from torch import nn
 
-CARD_FILE = "model.json"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Model:
     def digest(self) -> str:
         """A hash of all that decides a window's logits. What is done around the networks does not count."""
         left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance", "keep_ink"}
-        left_out |= set() if self.card.colour_profile else {"colour_profile"}
+        left_out |= {"lacks_cleanup"} if self.card.colour_profile else {"lacks_cleanup", "colour_profile"}
         # Results and classifiers store this digest, so a new version of the card must not change it.
         settings = self.card.model_dump(mode="json", exclude=left_out) | {"format_version": 1}
         return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()
@@ -48,9 +50,18 @@ class Model:
         return [build_network(self.folder, self.card, path).eval().requires_grad_(False) for path in self.weights]
 
 
-def load_model(path: Path, folds: Sequence[str | int] = ()) -> Model:
-    """Opens an nnU-Net results folder, one fold's folder in it, or an exported model. No `folds` means all."""
-    path = path.resolve()
+def warn_of_lacking_cleanup(card: ModelCard) -> None:
+    """Logs a warning if the model lacks its chosen clean-up. It is for work that applies that."""
+    if warning := card.cleanup_warning:
+        _log.warning(warning)
+
+
+def load_model(name: Path | str, folds: Sequence[str | int] = ()) -> Model:
+    """Opens a results folder, one fold's folder in it or an exported model, as `locate_model` finds it.
+
+    No `folds` means all.
+    """
+    path = locate_model(name).resolve()
     if path.name.startswith("fold_") and (path.parent / "plans.json").exists():
         folds = [path.name.removeprefix("fold_")]
         path = path.parent
@@ -100,4 +111,5 @@ def _card_of_results(folder: Path, checkpoint_file: Path) -> ModelCard:
     our_section(description, folder / DESCRIPTION_FILE)
     card = describe(plans, configuration, description, checkpoint.get("inference_allowed_mirroring_axes"), trainer)
     chosen = read_chosen_cleanup(folder, data_hash(description), card.class_names)
-    return card.model_copy(update={"name": folder.name, "cleanup": chosen and chosen.cleanup})
+    cleanup = {"cleanup": chosen.cleanup} if chosen else {"lacks_cleanup": could_have_cleanup(folder)}
+    return card.model_copy(update={"name": folder.name, **cleanup})

@@ -14,12 +14,12 @@ from nnunet_ext.datasets.colour_profiles import STORED_FILE
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.models.carried import carry_json, holder_of, read_fold_json
+from nnunet_ext.models.checkpoints import SEEN_FILE
 from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.storage.files import digest_of, read_json, write_json
 from nnunet_ext.storage.names import identifier_key
-
-SEEN_FILE = "seen.json"
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class Seen(BaseModel):
 
     @classmethod
     def read(cls, file: Path) -> "Seen":
-        """Reads a `seen.json` of any version."""
+        """Reads a `seen.json` of any version, or the copy that nnU-Net's zip has carried."""
         try:
-            return cls.model_validate(read_json(file))
+            return cls.model_validate(read_fold_json(file))
         except ValidationError as error:
-            raise FileError(file, f"is damaged, or from a newer nnunet-ext: {error}") from error
+            raise FileError(holder_of(file), f"is damaged, or from a newer nnunet-ext: {error}") from error
 
     @classmethod
     def of(cls, dataset: RawDataset, cases: Sequence[str]) -> "Seen":
@@ -110,7 +110,7 @@ def is_as_trained_on(dataset: RawDataset, model: Path) -> bool:
 def read_seen(model: Path, fold: int | str) -> Seen:
     """What a fold was trained on. Without `seen.json`, that is worked out from its dataset, if that is unchanged."""
     file = model / f"fold_{fold}" / SEEN_FILE
-    if file.is_file():
+    if read_fold_json(file) is not None:
         return Seen.read(file)
     dataset = RawDataset(folders.root(folders.RAW) / read_json(model / "plans.json")["dataset_name"])
     if is_as_trained_on(dataset, model):
@@ -131,12 +131,22 @@ def _exported_file(model: Path, fold: int | str) -> Path:
 def recorded_seen(model: Path, fold: int | str) -> Seen | None:
     """What a fold of a results folder or of an exported model was trained on. None where nothing says."""
     for file in (model / f"fold_{fold}" / SEEN_FILE, _exported_file(model, fold)):
-        if file.is_file():
+        if read_fold_json(file) is not None:
             return Seen.read(file)
     if (model / "plans.json").is_file():
         with suppress(UserError):
             return read_seen(model, fold)
     return None
+
+
+def carry_seen(model: Path, fold: int) -> None:
+    """Lets nnU-Net's zip carry what a fold without `seen.json` was trained on, while its dataset can still tell.
+
+    It writes no such file, since nnU-Net's own trainer would leave that in place when it trains the fold again.
+    """
+    file = model / f"fold_{fold}" / SEEN_FILE
+    if read_fold_json(file) is None and (seen := recorded_seen(model, fold)):
+        carry_json(file, seen.model_dump())
 
 
 def export_seen(seen: Seen, model: Path, fold: int | str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, our_section
+from nnunet_ext.models.carried import read_fold_json
 from nnunet_ext.models.checkpoints import (
     LOGITS_FOLDER,
     RECORD_FILE,
@@ -130,5 +131,5 @@ def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
         dice=list(map(float, log["mean_fg_dice"])),
         seconds=float(in_epochs - sum(log.get("compile_seconds", []))),
         parameters=sum(sizes.values()),
-        record=read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {},
+        record=read_fold_json(folder / RECORD_FILE) or {},
     )

@@ -3,6 +3,8 @@
 It holds sums over all images, and no image, name or hash of one.
 """
 
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,11 +18,11 @@ from pydantic import BaseModel, Field, FiniteFloat
 from scipy import special
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.models.checkpoints import checkpoint_stamp
-from nnunet_ext.storage.files import atomic_path, digest_of
+from nnunet_ext.models.carried import CARRIER_FILE, carried_bytes
+from nnunet_ext.models.checkpoints import FEATURES_FILE, checkpoint_stamp
+from nnunet_ext.storage.files import atomic_path
 
 Floats = NDArray[np.float32]
-FEATURES_FILE = "features.safetensors"
 _ARRAYS = ("mean", "whitening", "magnification")
 _Variance = Annotated[FiniteFloat, Field(ge=0)]
 
@@ -99,20 +101,28 @@ class TrainingFeatures:
     @classmethod
     def read(cls, file: Path) -> Self:
         """Reads a file that `save` wrote."""
+        return cls.from_bytes(file.read_bytes(), file)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, file: Path) -> Self:
+        """Reads the `content` of such a file. An error names the `file` that held it."""
         try:
-            with safetensors.safe_open(file, "numpy") as stored:
-                header = _Header.model_validate_json((stored.metadata() or {})["nnunet_ext"])
-                mean, whitening, magnification = (stored.get_tensor(name).astype(np.float32) for name in _ARRAYS)
+            stored = safetensors.numpy.load(content)
+            mean, whitening, magnification = (stored[name].astype(np.float32) for name in _ARRAYS)
+            # The library gives the metadata only of a file. It lies in the JSON whose length the first bytes give.
+            metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+            header = _Header.model_validate_json(metadata["nnunet_ext"])
             fit = mean.ndim == 1 and magnification.shape == mean.shape and whitening.ndim == 2
             if not (fit and 0 < len(whitening) <= len(mean)):
                 raise ValueError("Its arrays do not fit each other.")
             if not all(np.isfinite(array).all() for array in (mean, whitening, magnification)):
                 raise ValueError("It holds numbers that are not finite.")
-        except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise FileError(
                 file, f"is damaged, or from a newer nnunet-ext. Copy it again, or delete it and `run` again. {error}"
             ) from error
-        return cls(mean, whitening, magnification, header.share_power, header.usual, header.checkpoint)
+        usual = header.usual.model_copy(update={"digest": hashlib.sha256(content).hexdigest()})
+        return cls(mean, whitening, magnification, header.share_power, usual, header.checkpoint)
 
 
 def features_file(weights: Path) -> Path:
@@ -124,19 +134,21 @@ def features_file(weights: Path) -> Path:
 def read_training_features(weights: Path) -> TrainingFeatures | None:
     """The features of a fold's `weights`. None if there are none, or only those of an earlier training."""
     file = features_file(weights)
-    if not file.is_file():
-        return None
-    features = TrainingFeatures.read(file)
-    return features if weights.suffix == ".safetensors" or features.checkpoint == checkpoint_stamp(weights) else None
+    own = TrainingFeatures.read(file) if file.is_file() else None
+    if weights.suffix == ".safetensors" or (own and own.checkpoint == checkpoint_stamp(weights)):
+        return own
+    content = carried_bytes(file)
+    copy = TrainingFeatures.from_bytes(content, file.with_name(CARRIER_FILE)) if content else None
+    return copy if copy and copy.checkpoint == checkpoint_stamp(weights) else None
 
 
 def read_usual_features(folds: Sequence[Path]) -> UsualFeatures | None:
     """The joint spreads of those `folds`, given by their weights, that have features."""
-    found = {weights: features.usual for weights in folds if (features := read_training_features(weights))}
+    found = [features.usual for weights in folds if (features := read_training_features(weights))]
     if not found:
         return None
     return UsualFeatures(
-        distance=Spread.of_ensemble([usual.distance for usual in found.values()]),
-        magnification=Spread.of_ensemble([usual.magnification for usual in found.values()]),
-        digest=digest_of(map(features_file, found)),
+        distance=Spread.of_ensemble([usual.distance for usual in found]),
+        magnification=Spread.of_ensemble([usual.magnification for usual in found]),
+        digest=hashlib.sha256(bytes.fromhex("".join(usual.digest for usual in found))).hexdigest(),
     )

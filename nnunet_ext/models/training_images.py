@@ -12,11 +12,12 @@ from pydantic import ValidationError
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.errors import FileError
 from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb
+from nnunet_ext.models.carried import holder_of, read_fold_json
+from nnunet_ext.models.checkpoints import APPEARANCE_FILE
 from nnunet_ext.slides.appearance import UsualAppearance, appearance_of, evenly, patches_of
 from nnunet_ext.slides.geometry import Box
-from nnunet_ext.storage.files import read_json, write_json
+from nnunet_ext.storage.files import write_json
 
-APPEARANCE_FILE = "appearance.json"
 _MAX_SAMPLES = 100
 _PATCHES_A_SAMPLE = 6
 # With fewer slides, their tiles say more about the spread than they do.
@@ -68,11 +69,12 @@ def _patches(files: Sequence[Path]) -> Iterator[NDArray[np.uint8]]:
 def read_usual_appearance(folds: Sequence[Path]) -> UsualAppearance | None:
     """The joint appearance of those `folds` that record one."""
     found = []
-    for file in filter(Path.exists, (fold / APPEARANCE_FILE for fold in folds)):
+    for file in (fold / APPEARANCE_FILE for fold in folds):
         try:
-            found.append(UsualAppearance.model_validate(read_json(file)))
+            if (content := read_fold_json(file)) is not None:
+                found.append(UsualAppearance.model_validate(content))
         except ValidationError as error:
             raise FileError(
-                file, f"is damaged, or from a newer nnunet-ext. Delete it and `run` again. {error}"
+                holder_of(file), f"is damaged, or from a newer nnunet-ext. Delete it and `run` again. {error}"
             ) from error
     return UsualAppearance.of_ensemble(found)

@@ -22,7 +22,7 @@ ObjectKind = Literal["annotation", "detection", "cell", "tile", "core"]
 CellPart = Literal["nuclei", "whole"]
 Unlabelled = Literal["background", "ignore"]
 
-MODEL_HELP = "An nnU-Net results folder, one fold's folder, or an exported model."
+MODEL_HELP = "A dataset's number, an nnU-Net results folder, a fold in it, an exported model, or hf-hub:ORG/NAME."
 OUTPUT_FLAGS = ("-o", "--output")
 _FOLDS = Option("Which folds. The default is all.", "0,1", ("-f", "--folds"))
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from nnunet_ext.storage.files import flattened
+from nnunet_ext.storage.hub import hub_repository
 
 PathLike = str | os.PathLike[str]
 # A mapping, or the command line's NAME=VALUE texts.
@@ -28,6 +29,16 @@ def as_path(value: PathLike) -> Path:
         raise ValueError("it should be a path")
     # Unlike pathlib's, this leaves a name such as ~old.tif as it is.
     return Path(os.path.expanduser(value))  # noqa: PTH111
+
+
+def _as_model(value: PathLike | int) -> Path | str:
+    """A dataset's number and a name on the hub stay texts. `./1` and any `Path` are folders."""
+    text = str(value) if type(value) is int else value
+    if isinstance(text, str) and (text.isdecimal() or hub_repository(text) is not None):
+        return text
+    if isinstance(text, int):
+        raise ValueError("it should be a path, a dataset's number or hf-hub:ORG/NAME")
+    return as_path(text)
 
 
 def _as_paths(value: PathLike | Iterable[PathLike]) -> tuple[Path, ...]:
@@ -109,6 +120,9 @@ def _all_lowered(value: str | Iterable[str]) -> tuple[str, ...]:
 
 OnePath = Annotated[Path, BeforeValidator(as_path)]
 OptionalPath = Annotated[Path | None, BeforeValidator(as_path)]
+MODEL_NAME = BeforeValidator(_as_model)
+ModelName = Annotated[Path | str, MODEL_NAME]
+OptionalModelName = Annotated[Path | str | None, MODEL_NAME]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_paths)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 Pairs = Annotated[tuple[str, ...], BeforeValidator(_as_pairs)]

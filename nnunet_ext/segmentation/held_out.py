@@ -8,7 +8,8 @@ from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.errors import FileError, UserError, about_file, refuse_all, some_of
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.chosen_cleanup import held_out_cleanup
-from nnunet_ext.models.model import load_model
+from nnunet_ext.models.locating import locate_results
+from nnunet_ext.models.model import load_model, warn_of_lacking_cleanup
 from nnunet_ext.models.seen import Candidate, read_seen
 from nnunet_ext.runtime.progress import silently
 from nnunet_ext.segmentation.jobs import SegmentJob, run_jobs, segment_one
@@ -34,7 +35,8 @@ class HeldOutSlide(NamedTuple):
 class HeldOutModel:
     """A trained model whose folds segment held-out slides into its own folder, for mining and for reports."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, name: Path | str) -> None:
+        path = locate_results(name)
         loaded = load_model(path)
         self.folder, self.card, self.output = loaded.folder, loaded.card, loaded.folder / _FOLDER
         if not (self.folder / DESCRIPTION_FILE).is_file():
@@ -83,6 +85,7 @@ class HeldOutModel:
                 f"has the classes {some_of(self.card.class_names)}, and not {some_of(classes)} in that order. "
                 "Give --label to match, or another model.",
             )
+        warn_of_lacking_cleanup(self.card)
         seen = {fold: read_seen(self.folder, fold) for fold in self.card.folds}
         unseen_by = {
             slide: [fold for fold in seen if not seen[fold].includes(slide.patient, slide.file.name, slide.hashes)]

@@ -19,7 +19,7 @@ from nnunet_ext.options.shared import (
     PatientPattern,
     Workers,
 )
-from nnunet_ext.options.values import ALL_IN_ANY_CASE, OnePath, OptionalPath, Paths, Texts
+from nnunet_ext.options.values import ALL_IN_ANY_CASE, OnePath, OptionalModelName, OptionalPath, Paths, Texts
 from nnunet_ext.recipes.schema import MAX_OVERLAP
 from nnunet_ext.runtime.slurm import OnSlurm
 from nnunet_ext.slides.options import Mpp, ResolutionOptions
@@ -119,7 +119,7 @@ class SegmentOptions(
 
     positional = ("slides", "model", "output")
     slides: Annotated[Paths, Option("Slides, images or folders of them to add.", "SLIDE", is_argument=True)] = ()
-    model: Annotated[OptionalPath, Option(MODEL_HELP, "MODEL", ("-m", "--model"))] = None
+    model: Annotated[OptionalModelName, Option(MODEL_HELP, "MODEL", ("-m", "--model"))] = None
     outlines: Annotated[
         OptionalPath, Option("In place of a model: measure the objects that another tool or a person drew.", "DIR")
     ] = None

@@ -71,6 +71,8 @@ class Planner:
         self._plan = Plan(record)
         if method:
             self._adopt(method)
+            if (warning := method.card.cleanup_warning) and options.cleanup is not False and not method.as_nnunet:
+                self._plan.notes.append(warning)
         if record.slides and not (output / COHORT_FILE).exists():
             self._plan.notes += _about_unrecorded_options(output, self._given, options.forget)
 

@@ -14,11 +14,12 @@ from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash, has_borders,
 from nnunet_ext.errors import UserError
 from nnunet_ext.imaging.label_names import IGNORE_NAME, class_names
 from nnunet_ext.networks.encoders import hub
-from nnunet_ext.networks.encoders.catalogue import hub_repository, pathology_encoder
+from nnunet_ext.networks.encoders.catalogue import pathology_encoder
 from nnunet_ext.objects import sizes
 from nnunet_ext.objects.borders import Mask
 from nnunet_ext.recipes.loading import for_objects
 from nnunet_ext.recipes.schema import Recipe
+from nnunet_ext.storage.hub import hub_repository
 from nnunet_ext.trainers.freshness import REFERENCE_FOLDER
 from nnunet_ext.trainers.plans import Json, plans_section
 

@@ -18,6 +18,7 @@ from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import Fold
 from nnunet_ext.errors import UserError
 from nnunet_ext.inference.feature_fitting import describe_features
+from nnunet_ext.models.carried import carry_fold_files
 from nnunet_ext.models.checkpoints import (
     BEST_CHECKPOINT,
     FINAL_CHECKPOINT,
@@ -287,6 +288,7 @@ class GuardedTrainer(nnUNetTrainer):
                 "versions": {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")},
             }
             write_json(self.fold_folder / RECORD_FILE, record)
+            carry_fold_files(self.fold_folder)
 
     @contextmanager
     def _describing_training_images(self) -> Iterator[None]:

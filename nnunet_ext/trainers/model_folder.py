@@ -5,9 +5,14 @@ from pathlib import Path
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.errors import UserError
-from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER
-from nnunet_ext.models.seen import SEEN_FILE
-from nnunet_ext.models.training_images import APPEARANCE_FILE
+from nnunet_ext.models.checkpoints import (
+    APPEARANCE_FILE,
+    FINAL_CHECKPOINT,
+    LOGITS_FOLDER,
+    RECORD_FILE,
+    SEEN_FILE,
+    VALIDATION_FOLDER,
+)
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.work import changed_settings, dated_folder, is_locked, locked

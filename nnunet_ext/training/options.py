@@ -9,7 +9,7 @@ from nnunet_ext.errors import UserError
 from nnunet_ext.inference.options import ModelToExport
 from nnunet_ext.options.model import Option, Options
 from nnunet_ext.options.shared import OUTPUT_FLAGS, DatasetId, Device, FoldsToTrain, Settings
-from nnunet_ext.options.values import NAME_OR_PATH, OptionalPath, Paths, Texts
+from nnunet_ext.options.values import NAME_OR_PATH, OptionalModelName, OptionalPath, Paths, Texts
 from nnunet_ext.runtime.slurm import OnSlurm
 from nnunet_ext.slides.options import SlideMpp
 
@@ -31,7 +31,7 @@ class PlanOptions(Options):
 class _FineTuning(Options):
     heading = "Fine-tuning"
     start_from: Annotated[
-        OptionalPath, Option("Fine-tune each fold from the same fold of this model.", "MODEL", ("--from",))
+        OptionalModelName, Option("Fine-tune each fold from the same fold of this model.", "MODEL", ("--from",))
     ] = None
     distinct_patients: Annotated[bool, Option("--from saw other patients, even where names agree.")] = False
 

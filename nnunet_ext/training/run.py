@@ -10,6 +10,7 @@ from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.datasets.splits import FOLD_COUNT
 from nnunet_ext.errors import UserError, refuse_all, some_of
+from nnunet_ext.models.locating import locate_results
 from nnunet_ext.recipes.loading import load_recipe, recipe_path
 from nnunet_ext.runtime.devices import pick_device, worker_environments
 from nnunet_ext.runtime.progress import Announce, silently
@@ -43,7 +44,7 @@ def run(options: RunOptions, announce: Announce = silently) -> RunOutcome:
     """
     recipes, device, slurm = options.recipes, options.device, options.slurm
     dataset = RawDataset.with_id(options.dataset)
-    start = Start(options.start_from) if options.start_from else None
+    start = Start(locate_results(options.start_from)) if options.start_from else None
     if not recipes and not start:
         recipes = (_recommended_recipe(device, slurm),)
         announce(f"Using the recommended recipe for this device, {recipes[0]}.")

@@ -169,7 +169,7 @@ def test_the_hub_is_asked_only_for_the_file_even_if_it_was_imported_first(tmp_pa
 import os
 import huggingface_hub.file_download
 import nnunet_ext.trainers.catalogue
-from nnunet_ext.networks.encoders.weights import from_hub
+from nnunet_ext.storage.hub import from_hub
 assert not {"HF_HUB_DISABLE_TELEMETRY", "HF_XET_TELEMETRY_ENABLED"} & set(os.environ)
 assert from_hub("lab/model", "config.json").read_text() == "{}"
 assert os.environ["HF_XET_TELEMETRY_ENABLED"] == "0"

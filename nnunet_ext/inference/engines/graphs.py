@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -35,7 +36,7 @@ def write_graph(network: nn.Module, card: ModelCard, path: Path, with_features: 
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             WithFeatures(network) if with_features else network,
-            (_windows(card, 2),),
+            (random_windows(card, 2),),
             input_names=["windows"],
             output_names=["logits", "cells"] if with_features else ["logits"],
             dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
@@ -49,7 +50,7 @@ def write_graph(network: nn.Module, card: ModelCard, path: Path, with_features: 
         node.metadata_props.clear()
     program.save(path)
     # Another batch size than the traced one, to show that it is free.
-    window = _windows(card, 1)
+    window = random_windows(card, 1)
     if has_openvino():
         logits = OpenVinoEngine(path, card.patch_size, exact=True)(window).numpy()
     else:
@@ -57,8 +58,12 @@ def write_graph(network: nn.Module, card: ModelCard, path: Path, with_features: 
         from onnx.reference import ReferenceEvaluator
 
         logits = np.concatenate(list(ReferenceEvaluator(str(path)).run(["logits"], {"windows": window.numpy()})))
-    expected = network(window).numpy()
-    return float(np.abs(logits - expected).max() / max(np.ptp(expected), 1))
+    return relative_difference(logits, network(window).numpy())
+
+
+def relative_difference(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """How far a graph's output is from torch's at most, as a share of its range."""
+    return float(np.abs(found - expected).max() / max(np.ptp(expected), 1))
 
 
 def _antialiased_bicubic(maps: Any, output_size: Sequence[int], align_corners: bool, *_: object) -> Any:
@@ -78,6 +83,7 @@ def _antialiased_bicubic(maps: Any, output_size: Sequence[int], align_corners: b
     return op.MatMul(op.MatMul(left, maps), right)
 
 
-def _windows(card: ModelCard, count: int) -> Tensor:
+def random_windows(card: ModelCard, count: int) -> Tensor:
+    """Normalised windows of noise, with which a network is traced and checked."""
     pixels = np.random.default_rng(count).integers(60, 256, (count, *card.patch_size, 3), dtype=np.uint8)
     return torch.from_numpy(np.stack([normalized(each, card) for each in pixels]))

@@ -9,10 +9,10 @@ from timm.layers import SwiGLUPacked
 from torch import nn
 
 from nnunet_ext.networks.base import IMAGENET_DEVIATION, IMAGENET_MEAN
+from nnunet_ext.storage.hub import hub_repository
 
 Triple = tuple[float, float, float]
 Options = dict[str, bool | int | float]
-HUB_PREFIX = "hf-hub:"
 _VIT_MODULES = ("vision_transformer", "eva", "deit")
 _NON_COMMERCIAL = "gated; CC BY-NC-ND 4.0, for non-commercial academic research only"
 
@@ -119,11 +119,6 @@ PATHOLOGY_ENCODERS = {
         terms="Lunit's licence, for non-commercial use only",
     ),
 }
-
-
-def hub_repository(name: str) -> str | None:
-    """The repository in a name such as `hf-hub:OWNER/MODEL`, or None. Like timm, it takes `hf_hub:` too."""
-    return name[len(HUB_PREFIX) :] if name.lower().replace("_", "-").startswith(HUB_PREFIX) else None
 
 
 def pathology_encoder(name: str) -> EncoderSpec | None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from nnunet_ext.errors import UserError
 from nnunet_ext.networks.encoders.catalogue import Options
-from nnunet_ext.networks.encoders.weights import from_hub
 from nnunet_ext.storage.files import read_json
+from nnunet_ext.storage.hub import from_hub
 
 Json = dict[str, Any]
 

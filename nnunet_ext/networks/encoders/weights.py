@@ -1,17 +1,15 @@
 """Finds and reads the published weights of timm models, and checks that they fit whole."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-import huggingface_hub.constants
 import timm.models
 import torch
 from torch import Tensor
 
 from nnunet_ext.errors import FileError, UserError, some_of
+from nnunet_ext.storage.hub import from_hub
 
 
 def read_weights(file: Path, recipe_key: str) -> dict[str, Tensor]:
@@ -48,18 +46,6 @@ def fetch_weights(name: str, published: Mapping[str, Any], recipe_key: str) -> P
             f"The weights of {name} could not be fetched ({type(error).__name__}). {advice} If this machine has no "
             f"network, {use_a_file}."
         ) from error
-
-
-def from_hub(repository: str, filename: str) -> Path:
-    """A file of the Hugging Face hub, from its cache if it is there. All our requests to the hub start here."""
-    # No telemetry, from the hub or from its downloader. The hub has read its own variable on import.
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_XET_TELEMETRY_ENABLED="0")
-    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, filename), str):
-        return Path(cached)
-    # This fails at once where the download itself would retry for a minute.
-    huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, filename), timeout=30)
-    return Path(huggingface_hub.hf_hub_download(repository, filename))
 
 
 def _from_url(url: str) -> Path:

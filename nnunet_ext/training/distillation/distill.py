@@ -22,7 +22,7 @@ from nnunet_ext.inference.export import export_model, refuse_occupied
 from nnunet_ext.inference.feature_fitting import describe_features
 from nnunet_ext.inference.large_windows import with_large_windows
 from nnunet_ext.inference.windows import Blender
-from nnunet_ext.models.model import Model, load_model
+from nnunet_ext.models.model import Model, load_model, warn_of_lacking_cleanup
 from nnunet_ext.models.seen import Seen, export_seen, identities
 from nnunet_ext.models.training_images import TrainingImage, training_images
 from nnunet_ext.objects.cleanup import Cleanup
@@ -71,6 +71,7 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
     teacher = load_model(options.model, options.folds)
     output, settings = options.output, options.settings
     refuse_occupied(output)
+    warn_of_lacking_cleanup(teacher.card)
     if teacher.card.region_labels:
         raise FileError(teacher.folder, "has region labels, which a student cannot learn. Train it with plain labels.")
     chosen = pick_device(options.device)
@@ -164,7 +165,7 @@ def _as_student(folder: Path, teacher: Model) -> Model:
     """It has learnt the teacher's thresholds, and takes over the rest of its clean-up."""
     student, card = load_model(folder), teacher.card
     sizes = {name: each.model_copy(update={"threshold": 0.5}) for name, each in card.shipped_cleanup.classes.items()}
-    keys = ("dataset", "mpp", "colours", "appearance", "colour_profile", "keep_ink")
+    keys = ("dataset", "mpp", "colours", "appearance", "colour_profile", "keep_ink", "lacks_cleanup")
     inherited = {key: getattr(card, key) for key in keys}
     own = {"name": f"student of {card.name}", "cleanup": Cleanup(unit=card.shipped_cleanup.unit, classes=sizes)}
     student = Model(folder, student.card.model_copy(update=inherited | own), student.weights)
