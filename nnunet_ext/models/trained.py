@@ -8,6 +8,7 @@ from typing import Any
 
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, our_section
+from nnunet_ext.models.carried import read_fold_json
 from nnunet_ext.models.checkpoints import LOGITS_FOLDER, RECORD_FILE, VALIDATION_FOLDER, final_checkpoints
 from nnunet_ext.models.fold_history import FoldHistory, read_history
 from nnunet_ext.storage.files import read_json
@@ -106,5 +107,5 @@ def _fold(number: int, checkpoint_file: Path) -> TrainedFold:
         folder / VALIDATION_FOLDER,
         cases=[re.split(r"[/\\]", case["prediction_file"])[-1].rpartition(".")[0] for case in scored],
         history=read_history(checkpoint_file),
-        record=read_json(folder / RECORD_FILE) if (folder / RECORD_FILE).exists() else {},
+        record=read_fold_json(folder / RECORD_FILE) or {},
     )
