@@ -22,7 +22,7 @@ _FUNCTIONS = {
     "evaluate": "nnunet_ext.comparison.evaluate",
     "segment": "nnunet_ext.segmentation.segment",
     "view": "nnunet_ext.viewer.view",
-    "export": "nnunet_ext.inference.export",
+    "export": "nnunet_ext.exporting.export",
     "distill": "nnunet_ext.training.distillation.distill",
     "load_model": "nnunet_ext.inference.predictor",
     "train_classifier": "nnunet_ext.classification.training",

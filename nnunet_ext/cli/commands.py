@@ -18,7 +18,7 @@ from nnunet_ext.classification.options import (
 )
 from nnunet_ext.comparison.options import EvaluateOptions, ReportOptions
 from nnunet_ext.errors import refuse_all
-from nnunet_ext.inference.options import LICENCE, ExportOptions
+from nnunet_ext.exporting.options import LICENCE, ExportOptions
 from nnunet_ext.options.model import Option, Options
 from nnunet_ext.options.shared import Device
 from nnunet_ext.options.values import OnePath
@@ -181,8 +181,8 @@ def evaluate(options: EvaluateOptions) -> None:
 
 def export(options: ExportOptions) -> None:
     """Write a model to hand over. It is self-contained, as safetensors and ONNX, with no pickle in it."""
-    from nnunet_ext.inference.export import export
-    from nnunet_ext.inference.qupath_package import LIMITS
+    from nnunet_ext.exporting.export import export
+    from nnunet_ext.exporting.qupath_package import LIMITS
 
     exported = export(options)
     difference = exported.graph_difference

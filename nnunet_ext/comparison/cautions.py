@@ -182,22 +182,17 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
 
 def about_validation(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
     """Warns where a model's cross-validation is optimistic, or not comparable with the others'."""
-    folds, group = dataset.folds, group_of_dataset(dataset)
+    group = group_of_dataset(dataset)
     warnings = []
     for model in models:
-        others = [
-            fold.number
-            for fold in model.folds
-            if fold.number >= len(folds) or set(fold.cases) != set(folds[fold.number]["val"])
-        ]
-        if others:
+        if others := folds_of_another_split(model, dataset):
             warnings.append(f"{model.name} used a different split than the dataset's, in folds {some_of(others)}.")
         if any(fold.record.get("chosen_on_validation") for fold in model.folds):
             warnings.append(
                 f"{model.name}: the epoch was chosen on the scored fold, so its cross-validation is optimistic."
             )
-        tuned_on, tuned_fold = _tuned_on(model)
-        if tuned_on == dataset.folder.name and any(str(fold.number) != tuned_fold for fold in model.folds):
+        if scores_what_tuned_it(model, dataset):
+            _, tuned_fold = _tuned_on(model)
             warnings.append(
                 f"{model.name} was tuned on the training {group}s of fold {tuned_fold}. Its other folds score those "
                 f"{group}s, so their figures are optimistic."
@@ -213,6 +208,22 @@ def about_validation(models: Sequence[TrainedModel], dataset: RawDataset) -> lis
             "The models used different folds, so their rows cover different cases. Use the paired differences."
         )
     return warnings
+
+
+def folds_of_another_split(model: TrainedModel, dataset: RawDataset) -> list[int]:
+    """The model's folds that held out other cases than the dataset's do."""
+    folds = dataset.folds
+    return [
+        fold.number
+        for fold in model.folds
+        if fold.number >= len(folds) or set(fold.cases) != set(folds[fold.number]["val"])
+    ]
+
+
+def scores_what_tuned_it(model: TrainedModel, dataset: RawDataset) -> bool:
+    """Whether one of its folds holds out cases on which `tune` chose its recipe's numbers."""
+    tuned_on, tuned_fold = _tuned_on(model)
+    return tuned_on == dataset.folder.name and any(str(fold.number) != tuned_fold for fold in model.folds)
 
 
 def _tuned_on(model: TrainedModel) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnunet_ext.comparison import cautions
-from nnunet_ext.comparison.scored_models import Comparison, Contest, Predictions
+from nnunet_ext.comparison.scored_models import Comparison, Contest, Predictions, compare
 from nnunet_ext.comparison.starting_model import fine_tuned
 from nnunet_ext.datasets import leaks
 from nnunet_ext.datasets.raw import RawDataset, Reference
@@ -40,7 +40,7 @@ def compare_on_external_set(contest: Contest, other: RawDataset) -> Comparison:
     unscored = tuple(label for label in range(1, len(other.class_names) + 1) if label not in relabel.values())
     rules = replace(Rules.for_dataset(other, cases, options.tolerance), unscored=unscored)
     note = f"Every scored {other.unit} of {other.folder.name}, predicted by each model's ensemble with no fine-tuning."
-    return contest.compare("external", note, cases, predictions, rules, other.unit)
+    return compare("external", note, cases, predictions, rules, other.unit, contest.baseline)
 
 
 def _unseen(contest: Contest, other: RawDataset) -> list[Reference]:

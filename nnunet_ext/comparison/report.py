@@ -10,9 +10,17 @@ from pandas import DataFrame
 from nnunet_ext.comparison import cautions, paper_tables
 from nnunet_ext.comparison.cleanups import choose_cleanup, stored_cleanup
 from nnunet_ext.comparison.external_set import compare_on_external_set
+from nnunet_ext.comparison.methods_file import Study
 from nnunet_ext.comparison.options import ReportOptions
 from nnunet_ext.comparison.report_files import ReportContent, claim_report_folder, write_report
-from nnunet_ext.comparison.scored_models import Comparison, Contest, Predictions, validation_predictions
+from nnunet_ext.comparison.scored_models import (
+    Comparison,
+    Contest,
+    Predictions,
+    compare,
+    cross_validation,
+    validation_predictions,
+)
 from nnunet_ext.comparison.starting_model import StartingModel, fine_tuned
 from nnunet_ext.comparison.whole_slides import WholeSlides
 from nnunet_ext.datasets import folders
@@ -27,7 +35,6 @@ from nnunet_ext.models.chosen_cleanup import ChosenCleanup
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.trained import TrainedModel, find_models
 from nnunet_ext.models.training_images import APPEARANCE_FILE, describe_training_images, training_images
-from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.pages.rendering import ReportFolder
 from nnunet_ext.pages.tables import Table
 from nnunet_ext.runtime.devices import pick_device
@@ -110,16 +117,18 @@ def report(options: ReportOptions, announce: Announce = silently) -> Report:
         slide_scores = whole.scores(models, options.device, options.slurm, announce)
         warnings += whole.warnings
 
-    default = Cleanup.of_specks(dataset.class_names, dataset.resolution)
+    external = None if options.external is None else RawDataset.with_id(options.external)
+    study = Study(dataset, external, not options.same_resolution, models, chosen, sets.comparisons)
+    if options.choose_cleanups:
+        for model in models:
+            study.provenances[model.name].carry_in(model.folder)
     training = [line for model in models for line in _training_commands(model, options.dataset)]
     content = ReportContent(
         title=sets.title,
-        models=models,
-        comparisons=sets.comparisons,
+        study=study,
         warnings=warnings,
         commands=[*training, _report_command(options, contest.baseline)],
         dataset_settings=_settings_to_show(dataset),
-        cleanups={name: choice.cleanup if choice else default for name, choice in chosen.items()},
         named_cases=named,
         whole_slides=slide_scores,
         paper_tables=sets.paper_tables,
@@ -202,12 +211,9 @@ def _own_sets(contest: Contest, starts: Sequence[StartingModel], chosen: _Cleanu
         *cautions.about_patients(models, dataset),
         *cautions.about_quality_filter(dataset),
     ]
-    cases = dataset.in_split("train")
     validated = {model.name: validation_predictions(model, dataset, chosen[model.name]) for model in models}
     validated |= {start.name: start.cross_validation() for start in starts}
-    note = f"Each {dataset.unit} is predicted by the fold that did not train on it."
-    rules = Rules.for_dataset(dataset, cases, options.tolerance)
-    comparisons = [contest.compare("cross_validation", note, cases, validated, rules, dataset.unit)]
+    comparisons = [cross_validation(dataset, validated, contest.baseline, options.tolerance)]
     if tested := _test_set(contest, starts):
         comparisons.append(tested)
     papers = paper_tables.tables_of_own_sets(dataset, models, comparisons, options.predict_test, options.device)
@@ -241,7 +247,7 @@ def _test_set(contest: Contest, starts: Sequence[StartingModel]) -> Comparison |
         return None
     predictions |= {start.name: start.test() for start in starts}
     note = f"Each {dataset.unit} is predicted by the ensemble of a model's finished folds."
-    return contest.compare("test", note, cases, predictions, rules, dataset.unit)
+    return compare("test", note, cases, predictions, rules, dataset.unit, contest.baseline)
 
 
 def _external_set(contest: Contest, dataset_id: int) -> _Sets:

@@ -5,11 +5,12 @@ import platform
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from nnunet_ext.comparison import plots
+from nnunet_ext.comparison.methods_file import Study, methods_text
 from nnunet_ext.comparison.scored_models import Comparison
 from nnunet_ext.comparison.sections import section_files, write_section
 from nnunet_ext.comparison.whole_slide_tables import (
@@ -21,12 +22,14 @@ from nnunet_ext.comparison.whole_slide_tables import (
 )
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import FORMAT_VERSION, counts_by, number
+from nnunet_ext.methods.document import METHODS_FILE
 from nnunet_ext.models.trained import TrainedModel
 from nnunet_ext.objects.cleanup import Cleanup
 from nnunet_ext.pages.charts import publish, svg_file
 from nnunet_ext.pages.rendering import ReportFolder
-from nnunet_ext.pages.tables import Table, write_markdown_and_latex
-from nnunet_ext.storage.files import flattened
+from nnunet_ext.pages.tables import Table, figure, write_markdown_and_latex
+from nnunet_ext.runtime.versions import versions_of
+from nnunet_ext.storage.files import flattened, write_text
 from nnunet_ext.storage.outputs import read_our_json
 
 REPORT_FILE = "report.html"
@@ -41,7 +44,7 @@ _COUNT_COLUMNS = ("reference_objects", "predicted_objects")
 
 def claim_report_folder(path: Path, sets: Sequence[str], cases: Sequence[str]) -> ReportFolder:
     """The folder for a report on these `sets` that shows the named `cases`."""
-    names = [*_TEXT_FILES, _CURVES_FILE, _WHOLE_SLIDES_FILE, *section_files(sets, cases)]
+    names = [*_TEXT_FILES, METHODS_FILE, _CURVES_FILE, _WHOLE_SLIDES_FILE, *section_files(sets, cases)]
     holds_report = read_our_json(path / "report.json", "title", "warnings")
     return ReportFolder(path, names, _TEXT_FILES if holds_report else ())
 
@@ -51,12 +54,10 @@ class ReportContent:
     """Everything that a report shows. `named_cases` are those that the user asked to see."""
 
     title: str
-    models: Sequence[TrainedModel]
-    comparisons: Sequence[Comparison]
+    study: Study
     warnings: Sequence[str]
     commands: Sequence[str]
     dataset_settings: dict[str, Any]
-    cleanups: Mapping[str, Cleanup]
     named_cases: Sequence[str]
     whole_slides: Sequence[SlideScore]
     paper_tables: Sequence[Table]
@@ -64,15 +65,15 @@ class ReportContent:
 
 def write_report(report: ReportContent, folder: ReportFolder) -> Path:
     """Writes all the files of a report, and returns the path of its page."""
-    versions = {"Python": platform.python_version()}
-    versions |= {package: version(package) for package in ("nnunet-ext", "nnunetv2", "torch")}
-    models = {model.name: _training_of(model, report.cleanups[model.name]) for model in report.models}
+    versions = {"Python": platform.python_version()} | versions_of("nnunetv2", "torch")
+    shipped = {model.name: report.study.cleanup_of(model) for model in report.study.models}
+    models = {model.name: _training_of(model, shipped[model.name]) for model in report.study.models}
     whole_slides = whole_slide_figures(report.whole_slides)
     content = {
         "format_version": FORMAT_VERSION,
         "title": report.title,
         "warnings": report.warnings,
-        "sets": {comparison.key: comparison.summaries for comparison in report.comparisons},
+        "sets": {comparison.key: comparison.summaries for comparison in report.study.comparisons},
         "whole_slides": whole_slides,
         "models": models,
         "versions": versions,
@@ -80,17 +81,19 @@ def write_report(report: ReportContent, folder: ReportFolder) -> Path:
     }
     folder.write_json("report.json", content)
     _write_csv_files(report, folder)
+    with folder.writing(METHODS_FILE) as file:
+        write_text(file, methods_text(report.study, whole_slides, report.warnings, versions, report.commands))
 
-    has_one_model = len({entry.name for comparison in report.comparisons for entry in comparison.entries}) == 1
+    has_one_model = len({entry.name for comparison in report.study.comparisons for entry in comparison.entries}) == 1
     colours = report.dataset_settings.get("colours", {})
-    sections = [write_section(each, colours, report.named_cases, folder) for each in report.comparisons]
+    sections = [write_section(each, colours, report.named_cases, folder) for each in report.study.comparisons]
     titled = [
         replace(table, title=f"{section.comparison.title}: {table.title}")
         for section in sections
         for table in section.all_tables(has_one_model)
     ]
     slide_tables = whole_slide_tables(whole_slides)
-    cleanups, training = _cleanup_table(report.cleanups), _training_table(models)
+    cleanups, training = _cleanup_table(shipped), _training_table(models)
     tables = [*titled, *slide_tables, *report.paper_tables, cleanups, training]
     write_markdown_and_latex(folder, tables, report.warnings)
     return folder.write_page(
@@ -104,9 +107,9 @@ def write_report(report: ReportContent, folder: ReportFolder) -> Path:
         whole_slides=slide_tables,
         training=training,
         cleanups=cleanups,
-        curves=publish(plots.learning_curves(report.models), folder, _CURVES_FILE),
+        curves=publish(plots.learning_curves(report.study.models), folder, _CURVES_FILE),
         versions=versions,
-        models={name: model | {"settings": _spelt(model["recipe"] or {})} for name, model in models.items()},
+        trainings={name: provenance.training for name, provenance in report.study.provenances.items()},
         dataset_settings=_spelt(report.dataset_settings),
     )
 
@@ -115,10 +118,12 @@ def _training_table(models: Mapping[str, dict[str, Any]]) -> Table:
     rows = []
     for name, model in models.items():
         folds = f"{len(model['folds'])} (no. {', '.join(map(str, model['folds']))})"
-        figures = [f"{model['parameters'] / 1e6:.2f}", f"{model['epochs']:.0f}", f"{model['seconds'] / 60:.1f}"]
-        rows.append([name, model["trainer"], folds, *figures])
-    note = "Time is the sum of the epochs, as a mean over folds, on whatever device each model was trained on."
-    columns = ["Model", "Trainer", "Finished folds", "Parameters (M)", "Epochs", "Minutes a fold"]
+        batch = f"{model['batch_size']} of {' × '.join(map(str, model['patch_size']))}"
+        steps = "unknown" if model["steps"] is None else f"{model['steps']:,.0f}"
+        course = [batch, f"{model['epochs']:.0f}", steps, figure(model["seconds"] / 60, ".1f")]
+        rows.append([name, model["trainer"], folds, figure(model["parameters"] / 1e6, ".2f"), *course])
+    note = "Epochs, steps and time are means over the folds. Time is of whatever device each model was trained on."
+    columns = ["Model", "Trainer", "Finished folds", "Parameters (M)", "Batch", "Epochs", "Steps", "Minutes a fold"]
     return Table("Size and training time", note, columns, rows)
 
 
@@ -142,14 +147,18 @@ def _spelt(settings: dict[str, Any]) -> str:
 
 
 def _training_of(model: TrainedModel, cleanup: Cleanup) -> dict[str, Any]:
-    folds = model.folds
+    folds, histories = model.folds, [fold.history for fold in model.folds]
+    steps = [history.steps for history in histories]
     return {
         "trainer": model.trainer,
         "plans": model.plans_name,
         "folds": [fold.number for fold in folds],
-        "parameters": folds[0].parameters,
-        "epochs": sum(len(fold.losses) for fold in folds) / len(folds),
-        "seconds": sum(fold.seconds for fold in folds) / len(folds),
+        "parameters": histories[0].parameters,
+        "patch_size": histories[0].patch_size,
+        "batch_size": histories[0].batch_size,
+        "epochs": fmean(len(history.epochs) for history in histories),
+        "steps": fmean(filter(None, steps)) if all(steps) else None,
+        "seconds": fmean(history.seconds for history in histories),
         "recipe": model.recipe,
         "versions": folds[0].record.get("versions", {}),
         "cleanup": cleanup.model_dump(),
@@ -157,7 +166,7 @@ def _training_of(model: TrainedModel, cleanup: Cleanup) -> dict[str, Any]:
 
 
 def _write_csv_files(report: ReportContent, folder: ReportFolder) -> None:
-    comparisons = report.comparisons
+    comparisons = report.study.comparisons
     folder.write_csv("comparison.csv", (row for each in comparisons for row in _summary_rows(each)))
     case_rows = (row for each in comparisons for row in _case_rows(each))
     has_objects = any(entry.scores.detections for comparison in comparisons for entry in comparison.entries)

@@ -71,32 +71,43 @@ class Contest:
     baseline: str
     warnings: list[str]
 
-    def compare(
-        self,
-        key: str,
-        note: str,
-        cases: Sequence[Reference],
-        models: Mapping[str, Predictions],
-        rules: Rules,
-        unit: str,
-    ) -> Comparison:
-        """Scores each model's predictions of `cases`, with and without clean-up, and against the baseline's."""
-        shipped = [predictions.by_case for predictions in models.values()]
-        plain = [{case: each.without_cleanup() for case, each in by_case.items()} for by_case in shipped]
-        both = score_models(cases, [*shipped, *plain], rules)
-        scored = dict(zip(models, both[: len(models)], strict=True))
-        entries = []
-        for (name, scores), uncleaned in zip(scored.items(), both[len(models) :], strict=True):
-            summary = summarise(scores, rules, models[name].fold_of) | {"intervals": intervals(scores)}
-            summary["intervals"]["classes"] = class_intervals(scores, rules.class_names[1:])
-            baseline = None if name == self.baseline else scored.get(self.baseline)
-            if baseline:
-                summary["difference"] = paired_differences(scores, baseline)
-            summary |= detection_summary(scores, rules, baseline)
-            summary["without_cleanup"] = summarise(uncleaned, rules, models[name].fold_of)
-            summary["without_cleanup"] |= detection_summary(uncleaned, rules)
-            entries.append(Entry(name, models[name], scores, summary))
-        return Comparison(key, note, rules, self.baseline, entries, unit)
+
+def compare(
+    key: str,
+    note: str,
+    cases: Sequence[Reference],
+    models: Mapping[str, Predictions],
+    rules: Rules,
+    unit: str,
+    baseline: str,
+) -> Comparison:
+    """Scores each model's predictions of `cases`, with and without clean-up, and against the `baseline`'s."""
+    shipped = [predictions.by_case for predictions in models.values()]
+    plain = [{case: each.without_cleanup() for case, each in by_case.items()} for by_case in shipped]
+    both = score_models(cases, [*shipped, *plain], rules)
+    scored = dict(zip(models, both[: len(models)], strict=True))
+    entries = []
+    for (name, scores), uncleaned in zip(scored.items(), both[len(models) :], strict=True):
+        summary = summarise(scores, rules, models[name].fold_of) | {"intervals": intervals(scores)}
+        summary["intervals"]["classes"] = class_intervals(scores, rules.class_names[1:])
+        other = None if name == baseline else scored.get(baseline)
+        if other:
+            summary["difference"] = paired_differences(scores, other)
+        summary |= detection_summary(scores, rules, other)
+        summary["without_cleanup"] = summarise(uncleaned, rules, models[name].fold_of)
+        summary["without_cleanup"] |= detection_summary(uncleaned, rules)
+        entries.append(Entry(name, models[name], scores, summary))
+    return Comparison(key, note, rules, baseline, entries, unit)
+
+
+def cross_validation(
+    dataset: RawDataset, models: Mapping[str, Predictions], baseline: str = "", tolerance: float | None = None
+) -> Comparison:
+    """Scores the predictions that each model's folds made of their held-out cases."""
+    cases = dataset.in_split("train")
+    note = f"Each {dataset.unit} is predicted by the fold that did not train on it."
+    rules = Rules.for_dataset(dataset, cases, tolerance)
+    return compare("cross_validation", note, cases, models, rules, dataset.unit, baseline)
 
 
 def validation_predictions(model: TrainedModel, dataset: RawDataset, chosen: ChosenCleanup | None) -> Predictions:

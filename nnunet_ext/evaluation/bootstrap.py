@@ -59,7 +59,14 @@ def about_intervals(title: str, count: int, group: str) -> list[str]:
 
 def intervals(scores: Scores) -> Summary:
     """One model's Dice by case, pooled Dice and mDice, each with its interval."""
-    return _resampled([reference.patient for reference in scores.references], [_summable(scores)])
+    return _resampled(
+        [reference.patient for reference in scores.references], [_summable(scores.counts, scores.weights)]
+    )
+
+
+def dice_intervals(patients: Sequence[str], counts: overlap.Counts) -> Summary:
+    """As `intervals`, from the `counts` of cases that all weigh the same, and their `patients`."""
+    return _resampled(patients, [_summable(counts)])
 
 
 def class_intervals(scores: Scores, names: Sequence[str]) -> Summary:
@@ -93,7 +100,10 @@ def paired_differences(scores: Scores, baseline: Scores) -> Summary | None:
     shared = {case.name for case in scores.references} & {case.name for case in baseline.references}
     if not shared:
         return None
-    sums = [_summable(model)[[case.name in shared for case in model.references]] for model in (scores, baseline)]
+    sums = [
+        _summable(model.counts, model.weights)[[case.name in shared for case in model.references]]
+        for model in (scores, baseline)
+    ]
     patients = [case.patient for case in scores.references if case.name in shared]
     return _resampled(patients, sums) | {"cases": len(shared)}
 
@@ -109,11 +119,11 @@ def _resampled(patients: Sequence[str], models: Sequence[Floats]) -> Summary:
     return estimates(STATISTICS, len(sums[0]), statistics)
 
 
-def _summable(scores: Scores) -> Floats:
+def _summable(counts: overlap.Counts, weights: Floats | float = 1) -> Floats:
     """A row for each case, times its weight: its Dice, whether it has one, and the three counts of each class."""
-    dice = overlap.foreground_dice(scores.counts)
-    columns = [np.nan_to_num(dice), ~np.isnan(dice), scores.counts.reshape(len(dice), -1)]
-    return np.column_stack(columns) * scores.weights[:, None]
+    dice = overlap.foreground_dice(counts)
+    columns = [np.nan_to_num(dice), ~np.isnan(dice), counts.reshape(len(dice), -1)]
+    return np.column_stack(columns) * np.reshape(weights, (-1, 1))
 
 
 def _statistics(sums: Floats) -> Floats:

@@ -1,6 +1,5 @@
-"""`nnunet-ext export`: a self-contained model with no pickle in it."""
+"""Writes the files of an exported model, which hold no pickle."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,45 +8,13 @@ from torch import nn
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
-from nnunet_ext.inference.options import LICENCE, ExportOptions
-from nnunet_ext.inference.qupath_package import PACKAGE_FOLDER, refuse_unfit_for_qupath, write_qupath_package
 from nnunet_ext.models.checkpoints import CARD_FILE
-from nnunet_ext.models.model import Model, load_model, warn_of_lacking_cleanup
+from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.models.seen import export_seen, recorded_seen
 from nnunet_ext.models.training_features import features_file, read_training_features
 from nnunet_ext.models.weights import save_weights
-from nnunet_ext.slides.inputs import profile_of_slide
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.work import atomic_folder
-
-
-@dataclass(frozen=True)
-class Exported:
-    """An exported model. `graph_difference` is how far ONNX's logits are from torch's, as a share of their range.
-
-    `qupath` is the folder of the package for QuPath, if one was asked for.
-    """
-
-    folder: Path
-    graph_difference: float
-    qupath: Path | None = None
-
-
-def export(options: ExportOptions) -> Exported:
-    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it.
-
-    With `qupath`, a folder in it has the model as TorchScript, for QuPath's bioimage.io extension.
-    """
-    model = load_model(options.model, options.folds)
-    warn_of_lacking_cleanup(model.card)
-    model.card.mpp = options.model_mpp or model.card.mpp
-    if options.model_profile:
-        model.card.colour_profile = profile_of_slide(options.model_profile)
-    if options.qupath:
-        refuse_unfit_for_qupath(model)
-    licence = (options.licence or LICENCE) if options.qupath else None
-    difference = export_model(model, options.output, qupath_licence=licence)
-    return Exported(options.output, difference, options.output / PACKAGE_FOLDER if options.qupath else None)
 
 
 def refuse_occupied(folder: Path) -> None:
@@ -56,17 +23,12 @@ def refuse_occupied(folder: Path) -> None:
         raise FileError(folder, "exists already. Choose a new folder with -o.")
 
 
-def export_model(model: Model, folder: Path, *, onnx: bool = True, qupath_licence: str | None = None) -> float:
-    """Writes an exported model. Returns how far ONNX's logits are from torch's at most, as a share of their range.
-
-    With a `qupath_licence`, it adds the package for QuPath, which states that licence.
-    """
+def export_model(model: Model, folder: Path, *, onnx: bool = True) -> float:
+    """Writes an exported model. Returns how far ONNX's logits are from torch's at most, as a share of their range."""
     refuse_occupied(folder)
     card, differences = model.card.model_copy(deep=True), []
     with atomic_folder(folder) as written:
         networks = model.networks()
-        if qupath_licence:
-            write_qupath_package(model, networks, written / PACKAGE_FOLDER, qupath_licence)
         for fold, network, source in zip(card.folds, networks, model.weights, strict=True):
             weights = written / f"fold_{fold}.safetensors"
             save_weights(network, weights)

@@ -8,7 +8,7 @@ from nnunet_ext.datasets.protocols import PROTOCOLS
 from nnunet_ext.datasets.raw import RawDataset
 from nnunet_ext.evaluation.rules import group_of_dataset
 from nnunet_ext.methods.references import COHORTS
-from nnunet_ext.methods.wording import counted, listed, micrometres, paragraph
+from nnunet_ext.methods.wording import counted, listed, micrometres, paragraph, pixels
 
 
 def source_of(name: str, description: dict[str, Any]) -> str:
@@ -30,10 +30,14 @@ def about_data(name: str, description: dict[str, Any], classes: Sequence[str], d
     """A paragraph on the training data. Without the `dataset` itself, it has only what `description` records."""
     settings, resolution = _settings(description), median_resolution(description)
     unit = "tile" if "grid_limit" in settings else "image"
-    cases = amount(dataset, list(dataset.training_images)) if dataset else counted(description.get("numTraining", 0), unit)
-    sentences = [f"The training data were {cases}, from {source_of(name, description)}, labelled for {listed(classes)}."]
+    cases = (
+        amount(dataset, list(dataset.training_images)) if dataset else counted(description.get("numTraining", 0), unit)
+    )
+    sentences = [
+        f"The training data were {cases}, from {source_of(name, description)}, labelled for {listed(classes)}."
+    ]
     if side := settings.get("side") or settings.get("size"):
-        sentences.append(f"The {unit}s had {side} × {side} pixels.")
+        sentences.append(f"The {unit}s had {pixels((side, side))}.")
     if resolution:
         sentences.append(f"The median resolution was {micrometres(resolution)}.")
     if protocol := PROTOCOLS.get(settings.get("protocol", "")):
@@ -70,7 +74,9 @@ def about_labels(dataset: RawDataset) -> list[str]:
     if dataset.is_quality_filtered:
         sentences.append("A quality filter dropped some tiles but spared those with tumour, which raises the scores.")
     if dataset.has_guided_tiles:
-        sentences.append("Tiles were chosen with the outlines in view, so scores do not estimate those of whole slides.")
+        sentences.append(
+            "Tiles were chosen with the outlines in view, so scores do not estimate those of whole slides."
+        )
     elif any(case.weight != 1 for case in dataset.references):
         sentences.append("Scored tiles were a sample of each slide's grid, weighted by the number that each stood for.")
     return sentences

@@ -1,6 +1,7 @@
 """The `README.md` of an exported model: what it predicts, what it learnt from, how well it did, and on what terms."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from nnunet_ext.methods.document import Document
 from nnunet_ext.methods.prediction import about_cleanup, about_windows
@@ -10,6 +11,7 @@ from nnunet_ext.methods.wording import listed, micrometres, named, paragraph
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.pages.tables import Table
 from nnunet_ext.runtime.versions import versions_of
+from nnunet_ext.storage.files import write_text
 
 README_FILE = "README.md"
 _NO_SCORES = "No held-out score is recorded for this model. Score it on annotated slides before you rely on it."
@@ -17,6 +19,12 @@ _LIMITS = (
     "It is for research, not for diagnosis. The scores hold for tissue like the training data. On slides of another "
     "organ, lab or scanner, check it against some annotations first."
 )
+
+
+def write_model_card(card: ModelCard, provenance: Provenance, folder: Path) -> None:
+    """Gives the exported model in `folder` its card, and the account from which later texts are written."""
+    write_text(folder / README_FILE, model_card(card, provenance))
+    provenance.export_to(folder)
 
 
 def model_card(card: ModelCard, provenance: Provenance, package_notes: Sequence[str] = ()) -> str:
@@ -32,9 +40,7 @@ def model_card(card: ModelCard, provenance: Provenance, package_notes: Sequence[
         stated = "" if card.resolution else " --model-mpp MPP"
         document.commands([f"nnunet-ext segment SLIDES -m THIS_FOLDER -o RESULTS{stated}"])
     document.section("Data and training", provenance.making)
-    document.section("Held-out scores", provenance.scores or [_NO_SCORES])
-    for table in provenance.tables:
-        document.table(table)
+    document.section("Validation", provenance.scores or [_NO_SCORES])
     terms = provenance.terms or ["The terms of its data and of any pretrained weights are not recorded."]
     document.items("Terms", [*terms, "Whoever trained the model may have set further terms."])
     document.section("Versions", [f"It was exported with {about_versions(versions_of('nnunetv2', 'torch'))}."])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nnunet_ext.methods.wording import listed
+from nnunet_ext.methods.wording import listed, pixels
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup, has_types
 
 
@@ -10,8 +10,7 @@ def about_windows(patch_size: Sequence[int], overlap: float, mirror: bool) -> st
     """A sentence on the sliding window."""
     overlapping = f"overlapped by {100 * overlap:g}%" if overlap else "did not overlap"
     mirrored = "averaged over their mirror images" if mirror else "not mirrored"
-    height, width = patch_size
-    return f"The network predicted windows of {height} × {width} pixels, which {overlapping} and were {mirrored}."
+    return f"The network predicted windows of {pixels(patch_size)}, which {overlapping} and were {mirrored}."
 
 
 def about_cleanup(cleanup: Cleanup, has_borders: bool) -> list[str]:

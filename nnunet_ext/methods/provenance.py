@@ -5,26 +5,29 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from nnunet_ext.datasets.format import DESCRIPTION_FILE
+from nnunet_ext.datasets.format import DESCRIPTION_FILE, has_borders
 from nnunet_ext.errors import FileError, UserError
+from nnunet_ext.imaging.label_names import class_names
 from nnunet_ext.methods.data import about_data, terms_of_data
 from nnunet_ext.methods.training import Training
 from nnunet_ext.methods.wording import paragraph
-from nnunet_ext.models.checkpoints import FINAL_CHECKPOINT, checkpoint_stamp, final_checkpoints
+from nnunet_ext.models.carried import read_section, write_section
+from nnunet_ext.models.checkpoints import CARD_FILE, FINAL_CHECKPOINT, checkpoint_stamp, final_checkpoints
 from nnunet_ext.models.fold_history import FoldHistory, read_history
-from nnunet_ext.models.model import CARD_FILE, Model, load_model
+from nnunet_ext.models.model import Model
 from nnunet_ext.models.seen import dataset_of, recorded_seen
-from nnunet_ext.pages.tables import Table
 from nnunet_ext.storage.files import digest_of, read_json, write_json
 
 PROVENANCE_FILE = "provenance.json"
+_SECTION = "provenance"
 _UNRECORDED = "This model was exported by a release before 0.3.0, which kept no account of its data and training."
 
 
 class Provenance(BaseModel, frozen=True):
-    """Paragraphs on a model's training `data`, its `training` and its held-out `scores`, with `tables` of those.
+    """Paragraphs on a model's training `data`, its `training` and its held-out `scores`.
 
     `origin` tells of the model that it started from or learnt from. `terms` are those of the data and weights that
     went into it. In a results folder, `weights` has a hash of each fold that this is about.
@@ -35,7 +38,6 @@ class Provenance(BaseModel, frozen=True):
     data: str
     training: str = ""
     scores: list[str] = []
-    tables: list[Table] = []
     terms: list[str] = []
     weights: dict[str, str] = {}
 
@@ -55,8 +57,12 @@ class Provenance(BaseModel, frozen=True):
         terms = list(dict.fromkeys([*self.terms, *earlier.terms]))
         return self.model_copy(update={"origin": origin, "data": paragraph([closing, self.data]), "terms": terms})
 
-    def save(self, folder: Path) -> None:
-        """Stores it with the model in `folder`."""
+    def carry_in(self, folder: Path) -> None:
+        """Stores it with the model in a results `folder`, where nnU-Net's zip takes it along."""
+        write_section(folder, _SECTION, self.model_dump(mode="json"))
+
+    def export_to(self, folder: Path) -> None:
+        """Stores it in the `folder` of an exported model."""
         write_json(folder / PROVENANCE_FILE, self.model_dump(mode="json"))
 
 
@@ -66,49 +72,52 @@ def provenance_of(model: Model) -> Provenance:
         return stored
     if (model.folder / CARD_FILE).exists():
         return Provenance(data=_UNRECORDED)
-    return recount(model)
+    return recount(model.folder, model.weights)
 
 
 def stored_provenance(folder: Path) -> Provenance | None:
     """None if the model has none, or if it has a fold that was added or trained again since."""
     file = folder / PROVENANCE_FILE
-    if not file.exists():
+    if (content := read_json(file) if file.exists() else read_section(folder, _SECTION)) is None:
         return None
     try:
-        stored = Provenance.model_validate(read_json(file))
+        stored = Provenance.model_validate(content)
     except ValidationError as error:
-        raise FileError(file, f"is damaged, or from a newer nnunet-ext. Delete it. {error}") from error
+        problem = "has an account of its training that is damaged, or from a newer nnunet-ext. Copy the model again."
+        raise FileError(folder, f"{problem} {error}") from error
     return stored if _stamps(list(final_checkpoints(folder).values())).items() <= stored.weights.items() else None
 
 
-def recount(model: Model) -> Provenance:
-    """The account of the folds of a results folder, without scores."""
-    card, description = model.card, read_json(model.folder / DESCRIPTION_FILE)
-    folds = list(map(read_history, model.weights))
-    training = Training(card.architecture, card.patch_size, folds)
+def recount(folder: Path, checkpoints: Sequence[Path]) -> Provenance:
+    """The account of those folds of a results folder that have these `checkpoints`, without scores."""
+    name, description = read_json(folder / "plans.json")["dataset_name"], read_json(folder / DESCRIPTION_FILE)
+    # A region label is a list.
+    labels = {label: int(np.max(value)) for label, value in description["labels"].items()}
+    classes = class_names(labels, has_borders(description))
+    training = Training(list(map(read_history, checkpoints)))
     own = Provenance(
-        data=about_data(card.dataset, description, card.class_names, dataset_of(model)),
+        data=about_data(name, description, classes, dataset_of(folder)),
         training=training.text(),
-        terms=[terms_of_data(card.dataset, description), *training.terms()],
-        weights=_stamps(model.weights),
+        terms=[terms_of_data(name, description), *training.terms()],
+        weights=_stamps(checkpoints),
     )
     if not (training.recipe and training.recipe.start_from):
         return own
-    earlier = _start_of(model, Path(training.recipe.start_from), folds) or Provenance(
+    earlier = _start_of(folder, Path(training.recipe.start_from), training.folds) or Provenance(
         data="That model was no longer at hand as it had been, so it is not described.",
         terms=["The model that it started from: its terms are not recorded. Ask whoever trained it."],
     )
     return own.after(earlier, "The model was fine-tuned from an earlier one.", "It was then fine-tuned, fold by fold.")
 
 
-def _start_of(model: Model, start: Path, folds: Sequence[FoldHistory]) -> Provenance | None:
+def _start_of(folder: Path, start: Path, folds: Sequence[FoldHistory]) -> Provenance | None:
     """The account of the model in `start`, if that still has the weights that each of the `folds` began with."""
     with suppress(UserError, OSError):
         for fold in folds:
-            seen = recorded_seen(model.folder, fold.name)
+            seen = recorded_seen(folder, fold.name)
             if not seen or seen.started_from != digest_of([start / f"fold_{fold.name}" / FINAL_CHECKPOINT]):
                 return None
-        return provenance_of(load_model(start))
+        return stored_provenance(start) or recount(start, list(final_checkpoints(start).values()))
     return None
 
 

@@ -4,15 +4,9 @@ from collections.abc import Iterator
 
 from nnunet_ext.evaluation.bootstrap import MIN_GROUPS, RESAMPLES
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.methods.references import GLAS, HOVER_NET, MONUSEG
-from nnunet_ext.methods.wording import counted, listed, named, paragraph
-from nnunet_ext.pages.tables import figure
-
-
-def estimate(found: Summary, style: str = ".3f") -> str:
-    """A figure with its interval, if it has one, such as "0.908 (0.889 to 0.928)"."""
-    bounds = "" if found["low"] is None else f" ({figure(found['low'], style)} to {figure(found['high'], style)})"
-    return figure(found["value"], style) + bounds
+from nnunet_ext.methods.references import HOVER_NET, MONUSEG
+from nnunet_ext.methods.wording import counted, listed, paragraph
+from nnunet_ext.pages.tables import with_interval
 
 
 def about_resampling(groups: int, group: str) -> str:
@@ -28,36 +22,28 @@ def about_scores(opening: str, summary: Summary, unit: str) -> str:
     scored = counted(summary["cases"], unit)
     if group != "image":
         scored += f" of {counted(summary['patients'], group)}"
-    overall = (
-        f"{opening}, on {scored}, the mean Dice by {unit} was {estimate(intervals['per_case_dice'])}, and the pooled "
-        f"Dice was {estimate(intervals['pooled_dice'])}."
-    )
+    by_case, pooled = (with_interval(intervals[key]) for key in ("per_case_dice", "pooled_dice"))
+    overall = f"{opening}, on {scored}, the mean Dice by {unit} was {by_case}, and the pooled Dice was {pooled}."
     sentences = [overall, *_about_classes(summary), *_about_objects(summary)]
     return paragraph([*sentences, about_resampling(summary["patients"], group)])
 
 
-def about_cross_validation(summary: Summary, unit: str) -> str:
-    """`about_scores` for the folds' held-out cases."""
-    folds = summary["folds"]
-    opening = f"In cross-validation over {named('fold', folds)}" if len(folds) > 1 else f"In held-out fold {folds[0]}"
-    return about_scores(opening, summary, unit)
-
-
 def _about_classes(summary: Summary) -> Iterator[str]:
-    classes = list(summary["classes"].items())[1:]
+    classes = summary["intervals"]["classes"]
     if len(classes) > 1:
-        dice = [f"{estimate(figures['intervals']['dice'])} for {name}" for name, figures in classes]
-        yield f"Those are means over the classes, without background. The pooled Dice was {listed(dice)}."
+        dice = [f"{with_interval(figures['dice'])} for {name}" for name, figures in classes.items()]
+        yield f"Those are means over the classes, without background. By class, the pooled Dice was {listed(dice)}."
 
 
 def _about_objects(summary: Summary) -> Iterator[str]:
     if not (found := summary.get("detection")):
         return
+    f1, aji, quality = (with_interval(found[key]) for key in ("f1", "aji", "panoptic_quality"))
     yield (
-        f"For {counted(found['reference_objects'], 'annotated object')}, the detection F1 was {estimate(found['f1'])}, "
-        f"the aggregated Jaccard index {MONUSEG} was {estimate(found['aji'])}, the panoptic quality {HOVER_NET} was "
-        f"{estimate(found['panoptic_quality'])}, and the count was off by {estimate(found['count_error'], '+.1%')}."
+        f"For {counted(found['reference_objects'], 'annotated object')}, the detection F1 was {f1}, the aggregated "
+        f"Jaccard index {MONUSEG} was {aji}, the panoptic quality {HOVER_NET} was {quality}, and the count was off by "
+        f"{with_interval(found['count_error'], '+.1%')}."
     )
     if types := found.get("types"):
-        scores = [f"{estimate(figures['f_score'])} for {name}" for name, figures in types.items()]
+        scores = [f"{with_interval(figures['f_score'])} for {name}" for name, figures in types.items()]
         yield f"The types' F-scores were {listed(scores)}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnunet_ext.methods.references import ENCODERS, NETWORKS, NNUNET, OPTUNA
-from nnunet_ext.methods.wording import counted, counted_range, listed, named, paragraph
+from nnunet_ext.methods.wording import counted, counted_range, listed, named, paragraph, pixels
 from nnunet_ext.models.fold_history import EpochFacts, FoldHistory
 from nnunet_ext.recipes.schema import Loss, Recipe, SegmentationAugmentation
 
@@ -20,8 +20,6 @@ _SCHEDULES = {"cosine": "fell along a cosine", "polynomial": "fell polynomially"
 class Training:
     """The training of a model's `folds`."""
 
-    architecture: dict[str, Any]
-    patch_size: tuple[int, int]
     folds: Sequence[FoldHistory]
 
     @property
@@ -30,11 +28,11 @@ class Training:
 
     @property
     def _network(self) -> str:
-        return str(self.architecture["network_class_name"]).rpartition(".")[2]
+        return str(self.folds[0].architecture["network_class_name"]).rpartition(".")[2]
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return dict(self.architecture["arch_kwargs"])
+        return dict(self.folds[0].architecture["arch_kwargs"])
 
     def text(self) -> str:
         """A paragraph on the network, the steps, the settings, the hardware and the versions."""
@@ -70,7 +68,7 @@ class Training:
         if self._network in _WITH_PRETRAINED_ENCODER:
             yield self._about_encoder()
         elif "encoder" in arguments:
-            yield f"Its encoder, {arguments['encoder']}, had no pretrained weights."
+            yield f"Its encoder, {arguments['encoder']}, was not pretrained."
         if arguments.get("scale", 1) > 1:
             yield f"It shrank each image by a factor of {arguments['scale']}."
         if arguments.get("enlargement", 1) > 1:
@@ -85,13 +83,16 @@ class Training:
         is_from_timm = not (arguments.get("encoder_weights") or arguments.get("encoder_repository"))
         works = [f" {work}" for part, work in ENCODERS.items() if is_from_timm and part in arguments["encoder"]]
         weights = "weights from a local file" if arguments.get("encoder_weights") else "its published weights"
+        began = "had once begun" if self.recipe and self.recipe.start_from else "began"
         if arguments.get("frozen"):
             use = "was frozen"
         else:
-            use = f"learnt at {self.recipe.optimizer.encoder_rate:g} times the learning rate" if self.recipe else "learnt"
+            use = (
+                f"learnt at {self.recipe.optimizer.encoder_rate:g} times the learning rate" if self.recipe else "learnt"
+            )
             if arguments.get("frozen_stride") and not self._has_vit():
                 use += f", except for its stages up to a stride of {arguments['frozen_stride']}, which were frozen"
-        return f"The encoder, {self._encoder_name}{''.join(works[:1])}, began with {weights} and {use}."
+        return f"The encoder, {self._encoder_name}{''.join(works[:1])}, {began} with {weights} and {use}."
 
     def _has_vit(self) -> bool:
         from nnunet_ext.networks.encoders.catalogue import encoder_spec
@@ -111,7 +112,7 @@ class Training:
         batches = counted_range((fold.batch_size for fold in folds), "crop")
         yield (
             f"{who} trained in the nnU-Net framework {NNUNET} for {length}{' each' if len(folds) > 1 else ''}, on "
-            f"batches of {batches} of {self.patch_size[0]} × {self.patch_size[1]} pixels."
+            f"batches of {batches} of {pixels(folds[0].patch_size)}."
         )
         if recipe and recipe.minutes:
             yield f"The number of steps followed from a budget of {recipe.minutes:g} minutes a fold."
@@ -158,7 +159,9 @@ class Training:
         else:
             name = "binary cross-entropy" if self._arguments.get("single_logit") else "cross-entropy"
             if loss.dice_weight:
-                name += " plus a Dice loss" if loss.dice_weight == 1 else f" plus {loss.dice_weight:.3g} times a Dice loss"
+                name += (
+                    " plus a Dice loss" if loss.dice_weight == 1 else f" plus {loss.dice_weight:.3g} times a Dice loss"
+                )
         if loss.deep_supervision and self._network in _WITH_SEVERAL_OUTPUTS:
             name += ", with deep supervision"
         if loss.consistency not in (0, "auto"):
@@ -181,7 +184,8 @@ def _about_hardware(epoch: EpochFacts) -> str:
     kind, _, model = epoch.hardware.partition(" ")
     devices = counted(epoch.devices, kind) if epoch.devices else f"several {kind}s"
     threads = f"with {counted(epoch.threads, 'thread')}" if epoch.threads else ""
-    return paragraph([f"a {kind}" if epoch.devices == 1 else devices, model, threads, epoch.precision and f"in {epoch.precision}"])
+    precision = f"in {epoch.precision}" if epoch.precision else ""
+    return paragraph([f"a {kind}" if epoch.devices == 1 else devices, model, threads, precision])
 
 
 def about_versions(versions: dict[str, str]) -> str:

@@ -29,6 +29,11 @@ def named(noun: str, names: Iterable[object]) -> str:
     return f"{noun}{'s' if len(distinct) > 1 else ''} {listed(names)}"
 
 
+def pixels(sides: Iterable[int]) -> str:
+    """A size, such as "256 × 256 pixels"."""
+    return f"{' × '.join(map(str, sides))} pixels"
+
+
 def micrometres(resolution: Resolution) -> str:
     """A resolution with its unit."""
     return f"{' × '.join(dict.fromkeys(f'{side:.3g}' for side in resolution))} µm per pixel"

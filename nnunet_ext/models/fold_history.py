@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from nnunet_ext.datasets.format import our_section
+from nnunet_ext.models.carried import CARRIER_FILE, read_fold_json
 from nnunet_ext.models.checkpoints import RECORD_FILE, read_checkpoint
 from nnunet_ext.recipes.schema import Loss, Recipe
 from nnunet_ext.recipes.stored import read_stored
-from nnunet_ext.storage.files import read_json
 
 # Our keys in a checkpoint's log, which has a value for each epoch.
 COMPILE_SECONDS, EPOCH_FACTS = "compile_seconds", "epoch_facts"
@@ -43,6 +43,8 @@ class FoldHistory:
     name: str
     trainer: str
     recipe: Recipe | None
+    architecture: dict[str, Any]
+    patch_size: list[int]
     batch_size: int
     parameters: int
     seconds: float
@@ -71,6 +73,7 @@ def read_history(checkpoint_file: Path) -> FoldHistory:
     log, trainer, arguments = checkpoint["logging"], checkpoint["trainer_name"], checkpoint["init_args"]
     stored = our_section(arguments["plans"], checkpoint_file).get("recipes", {}).get(trainer)
     recipe = read_stored(stored, str(checkpoint_file)) if stored else None
+    configuration = PlansManager(arguments["plans"]).get_configuration(arguments["configuration"])
     unlogged = _facts_beside(checkpoint_file.parent, recipe)
     logged = log.get(EPOCH_FACTS, [None] * len(log["train_losses"]))
     # nnU-Net's U-Net lists each tensor under several names.
@@ -84,7 +87,9 @@ def read_history(checkpoint_file: Path) -> FoldHistory:
         name=checkpoint_file.parent.name.removeprefix("fold_"),
         trainer=trainer,
         recipe=recipe,
-        batch_size=PlansManager(arguments["plans"]).get_configuration(arguments["configuration"]).batch_size,
+        architecture=configuration.configuration["architecture"],
+        patch_size=list(configuration.patch_size),
+        batch_size=configuration.batch_size,
         parameters=sum(sizes.values()),
         seconds=float(in_epochs - sum(log.get(COMPILE_SECONDS, []))),
         losses=list(map(float, log["train_losses"])),
@@ -95,7 +100,7 @@ def read_history(checkpoint_file: Path) -> FoldHistory:
 
 def _facts_beside(fold: Path, recipe: Recipe | None) -> EpochFacts:
     """For epochs of nnU-Net's own trainers and of releases before 0.3.0: what the fold's other files tell."""
-    debug, record = (read_json(file) if file.is_file() else {} for file in (fold / "debug.json", fold / RECORD_FILE))
+    debug, record = (read_fold_json(fold / name) or {} for name in (CARRIER_FILE, RECORD_FILE))
     has_fixed_steps = "num_iterations_per_epoch" in debug and not (recipe and recipe.minutes)
     hardware = "CPU" if debug.get("device") == "cpu" else ""
     if "gpu_name" in debug:

@@ -107,6 +107,14 @@ def is_as_trained_on(dataset: RawDataset, model: Path) -> bool:
     return is_at_hand and data_hash(dataset.description) == data_hash(read_json(model / DESCRIPTION_FILE))
 
 
+def dataset_of(model: Path) -> RawDataset | None:
+    """The dataset that a model was trained on. It is None for an export, and if it has gone or changed."""
+    if not folders.is_set(folders.RAW) or not (model / DESCRIPTION_FILE).is_file():
+        return None
+    dataset = RawDataset(folders.root(folders.RAW) / read_json(model / "plans.json")["dataset_name"])
+    return dataset if is_as_trained_on(dataset, model) else None
+
+
 def read_seen(model: Path, fold: int | str) -> Seen:
     """What a fold was trained on. Without `seen.json`, that is worked out from its dataset, if that is unchanged."""
     file = model / f"fold_{fold}" / SEEN_FILE

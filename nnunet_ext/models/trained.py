@@ -74,10 +74,11 @@ def find_models(dataset_name: str) -> list[TrainedModel]:
     """Every model of a dataset. Each is named by its plans where that says enough, and else by its trainer too."""
     results = folders.root(folders.RESULTS) / dataset_name
     found = [path.parent for path in sorted(results.glob("*/plans.json")) if path.parent.name.count("__") == 2]
-    return [_model(_name_of(folder, found), folder) for folder in found]
+    return [trained_model(folder, _name_of(folder, found)) for folder in found]
 
 
-def _model(name: str, folder: Path) -> TrainedModel:
+def trained_model(folder: Path, name: str = "The model") -> TrainedModel:
+    """The model in a results folder."""
     folds = [_fold(int(fold), path) for fold, path in final_checkpoints(folder).items() if _is_validated(path.parent)]
     return TrainedModel(name, folder, folds, read_json(folder / "plans.json"), read_json(folder / DESCRIPTION_FILE))
 

@@ -119,7 +119,9 @@ class Options(BaseModel):
             if isinstance(value, bool):
                 words.append(flag if value else flag.replace("--", "--no-", 1))
             else:
-                words += [word for item in (value if isinstance(value, tuple) else [value]) for word in (flag, str(item))]
+                words += [
+                    word for item in (value if isinstance(value, tuple) else [value]) for word in (flag, str(item))
+                ]
         return words
 
     def but(self, **changes: Any) -> Self:

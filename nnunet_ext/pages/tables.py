@@ -39,13 +39,11 @@ class Table:
 
     def markdown(self) -> str:
         """The table as Markdown, under its title."""
-
-        def text(cell: str) -> str:
-            return re.sub(r"([\\`*_<>|\[\]$&#~])", r"\\\1", cell).replace("\n", " ")
-
-        header, *rows = ("| " + " | ".join(map(text, row)) + " |" for row in (self.columns, *self.rows))
+        header, *rows = ("| " + " | ".join(map(markdown_text, row)) + " |" for row in (self.columns, *self.rows))
         rule = "| --- |" + " ---: |" * (len(self.columns) - 1)
-        return "\n".join([f"### {text(self.title)}", "", header, rule, *rows, "", text(self.note), ""])
+        return "\n".join(
+            [f"### {markdown_text(self.title)}", "", header, rule, *rows, "", markdown_text(self.note), ""]
+        )
 
     def latex(self) -> str:
         """The table as LaTeX, which needs the package booktabs."""
@@ -59,6 +57,11 @@ class Table:
         opening = [r"\begin{table}", r"\centering\small", caption, rf"\begin{{tabular}}{{{alignment}}}"]
         body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
         return "\n".join([*opening, *body, r"\end{tabular}", r"\end{table}", ""])
+
+
+def markdown_text(text: str) -> str:
+    """`text` on one line, with nothing that Markdown would take for markup. Within a word, an underscore is none."""
+    return re.sub(r"[\r\n]+", " ", re.sub(r"[\\`*<>|\[\]$&#~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text))
 
 
 def write_markdown_and_latex(folder: OutputFolder, tables: Sequence[Table], warnings: Sequence[str]) -> None:

@@ -10,12 +10,15 @@ from PIL import Image
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.colours import label_colours
 from nnunet_ext.imaging.overlays import data_url
+from nnunet_ext.methods.document import METHODS_FILE
+from nnunet_ext.methods.provenance import Provenance
 from nnunet_ext.pages.charts import FIGURES_FOLDER, Panels, agreement_plots, publish, svg_file
 from nnunet_ext.pages.rendering import write_page
 from nnunet_ext.runtime.workers import in_order
 from nnunet_ext.segmentation import result_folders as names
 from nnunet_ext.segmentation.cohort_scores import CohortScores
 from nnunet_ext.segmentation.cohort_tables import CohortTables
+from nnunet_ext.segmentation.methods_file import methods_text
 from nnunet_ext.segmentation.page_tables import (
     compartment_tables,
     patient_tables,
@@ -38,7 +41,7 @@ _EVERY_RUNS_FILES = (names.INDEX_FILE, names.TABLE_FILE)
 _COMPARTMENT_FILES = (names.BY_COMPARTMENT_FILE, names.BY_REGION_AND_COMPARTMENT_FILE)
 _FILES = (*_EVERY_RUNS_FILES, names.BY_REGION_FILE, *_COMPARTMENT_FILES, *_PATIENT_FILES, *_SCORING_FILES)
 # No slide's folder can have one of these.
-RESERVED_NAMES = (*_FILES, names.COHORT_FILE, names.CHALLENGE_FOLDER, FIGURES_FOLDER)
+RESERVED_NAMES = (*_FILES, METHODS_FILE, names.COHORT_FILE, names.CHALLENGE_FOLDER, FIGURES_FOLDER)
 _THUMBNAIL_SIDES = {names.PREVIEW_FILE: 560, names.COMPARISON_FILE: 1120}
 _MAX_PICTURES = 100
 _CONTENTS = {
@@ -51,7 +54,7 @@ _CONTENTS = {
     names.AGREEMENT_FILE: "the predicted figures beside the annotated ones",
     names.SCORES_FILE: "the pooled scores and the agreement",
     f"{names.CHALLENGE_FOLDER}/": "a table of detections for each slide, as the challenge's script reads them",
-    names.METHODS_FILE: "how these figures were made, for a paper's Methods",
+    METHODS_FILE: "how these figures were made, for a paper's Methods",
 }
 _SLIDE_FILES = {
     "outlines": names.OUTLINES_FILE,
@@ -64,7 +67,7 @@ _SLIDE_FILES = {
 
 def claim_files(output: Path, record: Record) -> OutputFolder:
     """The folder to write the cohort's files to. It is refused at once if one of them would replace somebody's."""
-    tables, written = record.tables, list(_EVERY_RUNS_FILES)
+    tables, written = record.tables, [*_EVERY_RUNS_FILES, METHODS_FILE]
     written += [_challenge_file(entry.name) for entry in record.slides] if tables.camelyon16 else []
     written += _SCORING_FILES if tables.annotations else []
     written += [names.BY_REGION_FILE] if tables.regions else []
@@ -82,6 +85,7 @@ def write_cohort_files(
     output: OutputFolder,
     cohort: CohortTables,
     method: Method,
+    provenance: Provenance | None,
     warnings: Sequence[str],
     notes: Sequence[str],
     with_pictures: bool,
@@ -109,6 +113,11 @@ def write_cohort_files(
     for name, table in csv_files.items():
         _write_table(output, name, table)
     _write_challenge_files(output, cohort)
+    if cohort.summaries:
+        with output.writing(METHODS_FILE) as file:
+            write_text(file, methods_text(cohort, method, provenance, scores))
+    else:
+        output.remove(METHODS_FILE)
 
     errors = [_error_line(entry) for entry in entries if entry.error]
     if errors and tables.annotations:
@@ -123,7 +132,7 @@ def write_cohort_files(
     linked = [name for name, table in csv_files.items() if table is not None]
     linked += [names.SCORES_FILE] if scores else []
     linked += [f"{names.CHALLENGE_FOLDER}/"] if tables.camelyon16 and cohort.summaries else []
-    linked += [names.METHODS_FILE] if (output.path / names.METHODS_FILE).is_file() else []
+    linked += [METHODS_FILE] if cohort.summaries else []
     colours = label_colours(cohort.card.classes, cohort.card.colours)
     with output.writing(names.INDEX_FILE) as file:
         write_page(

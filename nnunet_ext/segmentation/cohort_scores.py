@@ -107,6 +107,8 @@ class CohortScores:
 
     def _intervals(self, counts: overlap.Counts) -> Summary:
         """Of the two Dice figures, from resampling patients. A slide without one stands for itself."""
+        from nnunet_ext.evaluation.bootstrap import dice_intervals
+
         patients = {entry.name: entry.patient for entry in self.cohort.record.slides}
         groups = [f"patient {patients[name]}" if patients[name] else f"slide {name}" for name in self._pooled]
         found = dice_intervals(groups, counts)

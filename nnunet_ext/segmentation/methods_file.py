@@ -7,16 +7,18 @@ from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.methods.document import HOW_TO_USE, Document
 from nnunet_ext.methods.prediction import about_cleanup, about_windows
 from nnunet_ext.methods.provenance import Provenance
-from nnunet_ext.methods.scores import about_resampling, estimate
+from nnunet_ext.methods.scores import about_resampling
 from nnunet_ext.methods.training import about_versions
 from nnunet_ext.methods.wording import counted, listed, micrometres, micrometres_range, named, paragraph
+from nnunet_ext.pages.tables import with_interval
 from nnunet_ext.runtime.versions import versions_of
 from nnunet_ext.segmentation.cohort_tables import CohortTables
 from nnunet_ext.segmentation.equivalent_command import equivalent_command
 from nnunet_ext.segmentation.summary import SlideSummary
 from nnunet_ext.segmentation.tasks import Method
+from nnunet_ext.segmentation.tumour_bed import BED_RADIUS
 
-_FORMATS = {"geojson": "GeoJSON", "imagej": "ImageJ's regions", "labels": "label images"}
+_FORMATS = {"geojson": "GeoJSON", "xml": "XML", "imagej": "ImageJ's regions", "labels": "label images"}
 _LEFT_OUT = {
     "training slide": "the model was trained on them",
     "training patient": "the model was trained on their patients",
@@ -102,7 +104,7 @@ def _about_prediction(summaries: Sequence[SlideSummary], method: Method) -> Iter
 
 def _about_outlines(cohort: CohortTables) -> Iterator[str]:
     contents = [summary.outlines for summary in cohort.summaries.values() if summary.outlines]
-    formats = listed(sorted(_FORMATS.get(each.format, "annotation files") for each in contents))
+    formats = listed(sorted(_FORMATS[each.format] for each in contents))
     yield (
         f"No model was run. The outlines of {listed(cohort.card.class_names)} came from another tool or a person, "
         f"and were read from {formats}."
@@ -130,7 +132,7 @@ def _about_measurements(cohort: CohortTables) -> Iterator[str]:
         if beds["derived"]:
             yield (
                 f"On {_some(beds['derived'], len(summaries))}, the bed was derived by joining nests of tumour up to "
-                "0.5 mm apart, with whatever they enclosed."
+                f"{2 * BED_RADIUS / 1000:g} mm apart, with whatever they enclosed."
             )
     if meaning.lymph_nodes:
         yield (
@@ -158,14 +160,15 @@ def _about_agreement(cohort: CohortTables, scores: Summary) -> Iterator[str]:
     left_out = Counter(each.left_out for each in cohort.scores.values() if each.left_out)
     if scores:
         intervals = scores["intervals"]
+        by_slide, pooled = (with_interval(intervals[key]) for key in ("dice_by_slide", "pooled_dice"))
         yield (
-            f"Against the annotations of {counted(scores['slides'], 'slide')}, the mean Dice by slide was "
-            f"{estimate(intervals['dice_by_slide'])}, and the pooled Dice was {estimate(intervals['pooled_dice'])}."
+            f"Against the annotations of {counted(scores['slides'], 'slide')}, the mean Dice by slide was {by_slide}, "
+            f"and the pooled Dice was {pooled}."
         )
         yield about_resampling(intervals["groups"], intervals["grouped_by"])
         unit = "patient" if "patient" in scores["agreement"] else "slide"
         correlations = [
-            f"{estimate(figures['icc'], '.2f')} for {name}"
+            f"{with_interval(figures['icc'], '.2f')} for {name}"
             for name, figures in scores["agreement"][unit].items()
             if figures["icc"]["value"] is not None
         ]

@@ -7,6 +7,7 @@ import pandas as pd
 
 from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.imaging.profile_use import ProfileUse
+from nnunet_ext.methods.scores import about_resampling
 from nnunet_ext.pages.tables import Table, figure, with_interval
 from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.cohort_tables import NOT_SCORED, CohortTables, class_dice
@@ -254,12 +255,14 @@ def compartment_tables(within: CompartmentTables, has_patients: bool) -> list[Ta
 
 def score_tables(scores: Summary) -> list[Table]:
     """The pooled scores and the agreement, from the content of `scores.json`."""
-    figures = {"Mean Dice by slide": scores["dice_by_slide"]["mean"], "Pooled Dice": scores["pooled_dice"]}
-    note = f"On the {scores['slides']} scored slides that are not left out."
+    intervals = scores["intervals"]
+    rows = [["Mean Dice by slide", with_interval(intervals["dice_by_slide"])]]
+    rows += [["Pooled Dice", with_interval(intervals["pooled_dice"])]]
+    note = f"On the {scores['slides']} scored slides that are not left out. "
+    note += about_resampling(intervals["groups"], intervals["grouped_by"])
     if challenge := scores.get("camelyon16"):
-        figures |= {"Lesion FROC": challenge["froc"], "Slide AUC": challenge["slide_auc"]}
+        rows += [["Lesion FROC", figure(challenge["froc"])], ["Slide AUC", figure(challenge["slide_auc"])]]
         note += f" Left out of the FROC, as in the challenge: {', '.join(challenge['excluded_from_froc']) or 'none'}."
-    rows = [[name, figure(value)] for name, value in figures.items()]
     tables = [Table("Against the annotations", note, ["Metric", "Value"], rows)]
     for unit in scores["agreement"]:
         tables += _agreement_tables(scores, unit)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nnunet_ext.errors import FileError, UserError, about_file, is_disk_full, some_of
 from nnunet_ext.evaluation.summary import Summary
+from nnunet_ext.methods.provenance import Provenance, provenance_of
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.runtime.progress import Announce, silently, track
 from nnunet_ext.runtime.workers import do_all, in_order, result_or_error
@@ -61,6 +62,7 @@ def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented
     output = options.output
     loaded = load_model(options.model, options.folds) if options.model else None
     method = _method(loaded, options) if loaded else None
+    provenance = provenance_of(loaded) if loaded else None
     busy = FileError(output, "is being written by another command. Wait for it.")
     try:
         # Planning and loading come before the lock, so that a refusal leaves nothing behind.
@@ -77,7 +79,7 @@ def segment(options: SegmentOptions, announce: Announce = silently) -> Segmented
             with locked(output / UNFINISHED / ".cohort.lock", busy):
                 if _version_of_record(output) != before:
                     raise FileError(output, "was written by another command meanwhile. Run again.")
-                return _Run(plan, files, loaded, options, announce).finish(pool)
+                return _Run(plan, files, loaded, provenance, options, announce).finish(pool)
     except OSError as error:
         is_ours = error.filename and Path(error.filename).absolute().is_relative_to(output.absolute())
         if is_disk_full(error) or not is_ours:
@@ -136,10 +138,16 @@ class _Run:
     """Carries out a plan. `_extracted` has the results that hold for it, and `_done` those that are tabulated too."""
 
     def __init__(
-        self, plan: Plan, files: OutputFolder, model: Model | None, options: SegmentOptions, announce: Announce
+        self,
+        plan: Plan,
+        files: OutputFolder,
+        model: Model | None,
+        provenance: Provenance | None,
+        options: SegmentOptions,
+        announce: Announce,
     ) -> None:
         self._plan, self._files, self._model, self._method = plan, files, model, plan.method
-        self._options, self._announce = options, announce
+        self._provenance, self._options, self._announce = provenance, options, announce
         self._extracted: dict[str, SlideSummary] = {}
         self._done: dict[str, SlideSummary] = {}
         # For a model without `seen.json` this hashes its training images, which only patients and scores need.
@@ -292,7 +300,10 @@ class _Run:
         if not with_tables:
             return cohort, {}
         warnings = list(map(str, plan.strays))
-        return cohort, write_cohort_files(self._files, cohort, self._method, warnings, plan.notes, with_pictures)
+        scores = write_cohort_files(
+            self._files, cohort, self._method, self._provenance, warnings, plan.notes, with_pictures
+        )
+        return cohort, scores
 
     def _state_of(self, entry: Entry) -> State:
         """The state of a slide that is not done."""

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from nnunet_ext.comparison.options import Baseline
 from nnunet_ext.errors import UserError
-from nnunet_ext.inference.options import ModelToExport
+from nnunet_ext.exporting.options import ModelToExport
 from nnunet_ext.options.model import Option, Options
 from nnunet_ext.options.shared import OUTPUT_FLAGS, DatasetId, Device, FoldsToTrain, Settings
 from nnunet_ext.options.values import NAME_OR_PATH, OptionalModelName, OptionalPath, Paths, Texts

@@ -8,6 +8,7 @@ Run it once for each release, with that release's code:
 
 import base64
 import io
+import json
 import re
 import shutil
 import sys
@@ -21,11 +22,13 @@ import safetensors.numpy
 import torch
 from PIL import Image
 
+from dataset_conversion.synthetic import write_synthetic_patches
+from tests.encoders import tiny_convnext
 from tests.marked_slides import stroke
 from tests.one_slide import feature, write_features
 from tests.pyramids import NORMAL, TUMOUR, painted_slide, square, write_asap, write_geojson, write_pyramid
 from tests.stand_ins import STROMA, write_model
-from tests.workspace import Workspace, checkpoint, load
+from tests.workspace import TINY, Workspace, checkpoint, load
 
 BUDGET = ("iterations_per_epoch=25", "batch_size=4", "patch_size=32", "validation_iterations=1", "network.width=2")
 CLASSIFIER = ("network.backbone=test_resnet", "network.pretrained=false", "network.width=4", "network.inputs=image")
@@ -44,10 +47,13 @@ SCORING = ("segment", "cohort", "--exact", "--annotations", "cohort")
 MEASURED = (*SCORING, "-m", "two-classes", "-o", "measured", "--negative", "normal_001", "--probabilities")
 MEASURED += ("--regions", "regions", "--groups", "cohort.csv")
 CHALLENGE = (*SCORING, "-m", "one-class", "-o", "challenge", "--camelyon16")
+COUNTING = ("segment", "cohort", "--outlines", "cells", "-o", "counted", "--within", "measured")
+COUNTING += ("--groups", "cohort.csv")
+RECOMMENDED = "nnUNetTrainerPretrained"
+ZIPPED = ("-tr", RECOMMENDED, "-p", "pretrained-cpu", "-f", 0)
 # Logs name the machine, and nothing reads them.
 LEFT_OUT = (
     "training_log_*",
-    "debug.json",
     "progress.png",
     "run.log",
     "training.log",
@@ -56,6 +62,7 @@ LEFT_OUT = (
     ".partial-*",
     "checkpoint_best.pth",
 )
+READ_OF_DEBUG = ("nnunet_ext", "num_iterations_per_epoch", "device", "is_ddp", "torch_version")
 # Pages and charts are large, and are only ever written anew.
 LEFT_OUT += ("*.html", "*.svg")
 
@@ -222,16 +229,46 @@ def make_study(workspace, ext):
     ext("classify", "test", "other-images", "-m", "study/fast/repeat_0", "-o", "classifier-test")
 
 
+def make_cells(workspace, ext):
+    """The recommended model, in nnU-Net's zip and as an export, and another tool's cells within compartments."""
+    root = workspace.root
+    write_synthetic_patches(root / "patches", patients=3, images_each=1, size=48)
+    ext("convert", "patches", "patches", "-d", 6, "--patient-pattern", r"p\d", "--mpp", 1, "--folds", 3)
+    encoder = [f"--set={setting}" for setting in (*TINY, *tiny_convnext(root)[0], "network.width=4")]
+    ext("run", "-d", 6, "--recipe", "pretrained-cpu", "--folds", 0, *encoder)
+    model = workspace.model(RECOMMENDED, "pretrained-cpu", 6)
+    forget_momentum(model)
+    trim_debug_files(model)
+    Image.new("L", (1, 1)).save(model / "fold_0" / "progress.png")
+    workspace.run("nnUNetv2_export_model_to_zip", "-d", 6, "-o", "model.zip", "-c", "2d", *ZIPPED)
+    ext("segment", "cohort/tumor_001.tif", "-m", model, "-o", "by-zipped", "--exact")
+    for folder in (model.parent, workspace.preprocessed(6), workspace.raw(6), root / "patches"):
+        shutil.rmtree(folder)
+    (root / "encoder.pth").unlink()
+
+    (root / "cells").mkdir()
+    for name in ("tumor_001", "tumor_002", "normal_001"):
+        write_geojson(root / "cells" / f"{name}.geojson", [("lymphocyte", square(x, 42, 6)) for x in (42, 70, 90)])
+    ext(*COUNTING)
+
+
 def make_studies(workspace):
     def ext(*arguments):
         workspace.run("nnunet-ext", *arguments)
 
     (workspace.root / "mine.toml").write_text(RECIPE)
-    for make in (make_loop, make_borders, make_results, make_study):
+    for make in (make_loop, make_borders, make_results, make_study, make_cells):
         make(workspace, ext)
 
 
+def trim_debug_files(root):
+    """Most of their keys describe the machine, and nothing reads those."""
+    for file in root.rglob("debug.json"):
+        file.write_text(json.dumps({key: value for key, value in load(file).items() if key in READ_OF_DEBUG}))
+
+
 def pack(folder, file):
+    trim_debug_files(folder)
     for pattern in LEFT_OUT:
         for path in folder.rglob(pattern):
             path.unlink()

@@ -28,6 +28,10 @@ def test_a_student_learns_and_is_scored_only_on_what_neither_saw(workspace, teac
     assert distilled.cases == sum((row["slide"], row["role"]) == (kept_apart, "grid") for row in rows)
     assert distilled.teacher.dice == 1 and distilled.student.dice > 0.85 and not distilled.warnings
     assert not list(workspace.root.glob(".distilling*")) and len(list((workspace.root / "raw").glob("Dataset*"))) == 1
+    card = (distilled.folder / "README.md").read_text()
+    assert f"student's pooled Dice was {distilled.student.dice:.3f}, and the teacher's was 1.000" in card
+    assert "The teacher was fold 0" in card and "of 2 further slides" in card and "2 epochs with 80 steps" in card
+    assert "Lessons" not in card
     workspace.ext("segment", unlabelled / "new.tif", "-m", distilled.folder, "-o", workspace.root / "out")
     assert load(workspace.root / "out/new/summary.json")["classes"]["Tumor"]["area_mm2"] == pytest.approx(0.01, rel=0.2)
 

@@ -22,10 +22,16 @@ from nnunet_ext.inference.export import export_model, refuse_occupied
 from nnunet_ext.inference.feature_fitting import describe_features
 from nnunet_ext.inference.large_windows import with_large_windows
 from nnunet_ext.inference.windows import Blender
+from nnunet_ext.methods.model_card import write_model_card
+from nnunet_ext.methods.provenance import Provenance, provenance_of
+from nnunet_ext.methods.training import Training
+from nnunet_ext.methods.wording import counted, listed, named, paragraph
+from nnunet_ext.models.fold_history import read_history
 from nnunet_ext.models.model import Model, load_model, warn_of_lacking_cleanup
-from nnunet_ext.models.seen import Seen, export_seen, identities
+from nnunet_ext.models.seen import Seen, dataset_of, export_seen, identities
 from nnunet_ext.models.training_images import TrainingImage, training_images
 from nnunet_ext.objects.cleanup import Cleanup
+from nnunet_ext.pages.tables import figure
 from nnunet_ext.recipes.loading import load_recipe
 from nnunet_ext.recipes.schema import Recipe
 from nnunet_ext.runtime.devices import pick_device
@@ -77,7 +83,7 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
     chosen = pick_device(options.device)
     recipe = options.recipe or ("student" if chosen.type == "cuda" else "student-cpu")
     student_recipe = load_recipe(recipe, settings)
-    dataset = scores.dataset_of(teacher)
+    dataset = dataset_of(teacher.folder)
     if dataset and any(len(case.images) > 1 for case in dataset.references):
         raise FileError(dataset.folder, "has a file for each channel. Convert it to RGB with `convert patches`.")
     seen = scores.seen_by(teacher) if dataset else Seen()
@@ -117,8 +123,32 @@ def distill(options: DistillOptions, announce: Announce = silently) -> Distilled
             export_seen(seen, draft, 0)
             cases, warnings = _cases_to_score(dataset, seen)
             figures = _figures([teacher, load_model(draft)], dataset, cases, chosen)
+            distilled = Distilled(output, figures[0], figures[1], len(cases), warnings)
+            lessons_text = _about_lessons(len(images), unlabelled)
+            write_model_card(trained.card, _provenance(trained, teacher, lessons_text, distilled), draft)
     lock.unlink(missing_ok=True)
-    return Distilled(output, figures[0], figures[1], len(cases), warnings)
+    return distilled
+
+
+def _about_lessons(images: int, slides: Sequence[UnlabelledSlide]) -> str:
+    sources = [f"{counted(images, 'image')} of its training data"] if images else []
+    if tiles := sum(len(slide.tiles) for slide in slides):
+        sources.append(f"{counted(tiles, 'tile')} of {counted(len(slides), 'further slide')}")
+    return f"The teacher labelled {listed(sources)}, and the student learnt from those model-labelled images alone."
+
+
+def _provenance(student: Model, teacher: Model, lessons: str, result: Distilled) -> Provenance:
+    """The student's account, which begins with its teacher's."""
+    training, scores = Training(list(map(read_history, student.weights))), []
+    if result.cases:
+        figures = (
+            f"On {counted(result.cases, 'labelled case')} that neither model had trained on, the student's pooled Dice "
+            f"was {figure(result.student.dice)}, and the teacher's was {figure(result.teacher.dice)}."
+        )
+        scores = [paragraph([figures, *result.warnings])]
+    own = Provenance(data=lessons, training=training.text(), scores=scores, terms=training.terms())
+    used = f"The teacher was {named('fold', teacher.card.folds)} of that model."
+    return own.after(provenance_of(teacher), "The model is a student, which was distilled from a larger one.", used)
 
 
 def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> Seen:

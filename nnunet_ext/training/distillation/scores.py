@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nnunet_ext.datasets import folders
-from nnunet_ext.datasets.format import DESCRIPTION_FILE
 from nnunet_ext.datasets.raw import RawDataset, Reference
 from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.rules import Rules
@@ -20,17 +18,9 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.cases import CasePredictions
 from nnunet_ext.inference.windows import Blender
 from nnunet_ext.models.model import Model
-from nnunet_ext.models.seen import Seen, identities, is_as_trained_on, read_seen
+from nnunet_ext.models.seen import Seen, identities, read_seen
 
 _TIMED_SIDE, _ROUNDS = 1536, 3
-
-
-def dataset_of(model: Model) -> RawDataset | None:
-    """The dataset that a model was trained on. It is None for an export, and if it has gone or changed."""
-    if not folders.is_set(folders.RAW) or not (model.folder / DESCRIPTION_FILE).is_file():
-        return None
-    dataset = RawDataset(folders.root(folders.RAW) / model.card.dataset)
-    return dataset if is_as_trained_on(dataset, model.folder) else None
 
 
 def seen_by(model: Model) -> Seen:

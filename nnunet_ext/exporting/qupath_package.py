@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 from torch import nn
 
 from nnunet_ext.errors import FileError
-from nnunet_ext.inference.tile_model import tile_mpp, write_tile_model
+from nnunet_ext.exporting.tile_model import tile_mpp, write_tile_model
+from nnunet_ext.methods.model_card import README_FILE, model_card
+from nnunet_ext.methods.provenance import Provenance
+from nnunet_ext.methods.wording import listed
 from nnunet_ext.models.card import ModelCard
 from nnunet_ext.models.model import Model
 from nnunet_ext.storage.files import write_text
@@ -25,7 +28,7 @@ LIMITS = (
     "clean-up do not run there, so its counts and areas are not those of `nnunet-ext segment`. This package follows "
     "the source of QuPath's bioimage.io extension, and has not been opened in QuPath."
 )
-_WEIGHTS, _TEST_INPUT, _TEST_OUTPUT, _README = "weights.pt", "test_input.npy", "test_output.npy", "README.md"
+_WEIGHTS, _TEST_INPUT, _TEST_OUTPUT = "weights.pt", "test_input.npy", "test_output.npy"
 # Glass, eosin and haematoxylin.
 _COLOURS = np.array([(242, 240, 243), (232, 160, 200), (90, 50, 140)], np.float32)
 _SQUARE = 16
@@ -39,21 +42,23 @@ def refuse_unfit_for_qupath(model: Model) -> None:
         )
 
 
-def write_qupath_package(model: Model, networks: Sequence[nn.Module], folder: Path, licence: str) -> None:
+def write_qupath_package(
+    model: Model, networks: Sequence[nn.Module], provenance: Provenance, folder: Path, licence: str
+) -> None:
     """Makes `folder`, with `rdf.yaml`, the TorchScript of all the `networks` as one, and a synthetic test tile."""
     folder.mkdir()
     tile = _synthetic_tile(*model.card.patch_size)
     np.save(folder / _TEST_INPUT, tile)
     np.save(folder / _TEST_OUTPUT, write_tile_model(model, networks, folder / _WEIGHTS, torch.from_numpy(tile)).numpy())
-    write_text(folder / _README, _documentation(model))
+    write_text(folder / README_FILE, model_card(model.card, provenance, _usage(model.card, licence)))
     write_text(folder / "rdf.yaml", yaml.safe_dump(_description(model.card, folder, licence), sort_keys=False))
 
 
-def _documentation(model: Model) -> str:
-    """The package's `README.md`."""
-    card = model.card
-    classes = "".join(f"- Class {channel} is {name}.\n" for channel, name in enumerate(card.classes))
-    return f"# {_name(card)}\n\nIt works at {tile_mpp(card):g} µm per pixel.\n\n{classes}\n## Validation\n\n{LIMITS}\n"
+def _usage(card: ModelCard, licence: str) -> list[str]:
+    """What the package's model card says of running it."""
+    classes = listed(f"{channel} is {name}" for channel, name in enumerate(card.classes))
+    facts = f"This package takes tiles at {tile_mpp(card):g} µm per pixel. Of its classes, {classes}."
+    return [f"{facts} Its licence is {licence}.", LIMITS, "The scores below are with the split and the clean-up."]
 
 
 def _synthetic_tile(height: int, width: int) -> NDArray[np.float32]:
@@ -100,7 +105,7 @@ def _description(card: ModelCard, folder: Path, licence: str) -> dict[str, Any]:
         "authors": [{"name": f"Exported by nnunet-ext {version('nnunet-ext')}"}],
         "license": licence,
         "cite": [{"text": "Isensee et al. (2021), nnU-Net", "doi": "10.1038/s41592-020-01008-z"}],
-        "documentation": _README,
+        "documentation": README_FILE,
         "inputs": [tensor("image", ["red", "green", "blue"], taken, _TEST_INPUT)],
         "outputs": [tensor("probabilities", list(card.classes), given, _TEST_OUTPUT)],
         "weights": {"torchscript": file(_WEIGHTS) | {"pytorch_version": str(torch.__version__).partition("+")[0]}},

@@ -14,11 +14,12 @@ import torch
 import yaml
 
 import nnunet_ext
+from nnunet_ext.exporting.qupath_package import write_qupath_package
 from nnunet_ext.inference import export
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
-from nnunet_ext.inference.qupath_package import write_qupath_package
 from nnunet_ext.inference.windows import Blender
+from nnunet_ext.methods.provenance import Provenance
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
 from tests.pyramids import GLASS, TUMOUR
@@ -40,7 +41,7 @@ def run(package, *images):
 
 
 def packaged(model, folder, networks=None):
-    write_qupath_package(model, networks or model.networks(), folder / "qupath", "MIT")
+    write_qupath_package(model, networks or model.networks(), Provenance(data=""), folder / "qupath", "MIT")
     return folder / "qupath"
 
 

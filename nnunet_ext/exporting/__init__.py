@@ -1,0 +1,1 @@
+"""`export`: a model to hand over, with its card and perhaps a package for QuPath."""
