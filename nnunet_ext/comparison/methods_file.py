@@ -90,7 +90,7 @@ def _about_prediction(study: Study, model: TrainedModel) -> Iterator[str]:
     if study.dataset.resolution:
         yield "Whatever was predicted on glass became background."
     if study.chosen[model.name]:
-        yield "A clean-up was chosen on the held-out cases of all folds, for test sets and new slides."
+        yield "A clean-up was chosen on the held-out cases of these folds, for test sets and new slides."
     yield from about_cleanup(study.cleanup_of(model), study.dataset.has_borders)
 
 

@@ -25,7 +25,10 @@ def about_scores(opening: str, summary: Summary, unit: str) -> str:
     by_case, pooled = (with_interval(intervals[key]) for key in ("per_case_dice", "pooled_dice"))
     overall = f"{opening}, on {scored}, the mean Dice by {unit} was {by_case}, and the pooled Dice was {pooled}."
     sentences = [overall, *_about_classes(summary), *_about_objects(summary)]
-    return paragraph([*sentences, about_resampling(summary["patients"], group)])
+    sentences.append(about_resampling(summary["patients"], group))
+    if min(figures["groups"] for figures in intervals["classes"].values()) < MIN_GROUPS <= summary["patients"]:
+        sentences.append(f"A class that is in fewer than {MIN_GROUPS} of them has no interval.")
+    return paragraph(sentences)
 
 
 def _about_classes(summary: Summary) -> Iterator[str]:

@@ -70,9 +70,9 @@ class Training:
         elif "encoder" in arguments:
             yield f"Its encoder, {arguments['encoder']}, was not pretrained."
         if arguments.get("scale", 1) > 1:
-            yield f"It shrank each image by a factor of {arguments['scale']}."
+            yield f"The network shrank each image by a factor of {arguments['scale']}."
         if arguments.get("enlargement", 1) > 1:
-            yield f"It enlarged each image by a factor of {arguments['enlargement']:g}."
+            yield f"The network enlarged each image by a factor of {arguments['enlargement']:g}."
         if arguments.get("types"):
             yield "Shape and type had separate outputs."
         if arguments.get("depth"):
@@ -107,15 +107,13 @@ class Training:
         steps = [fold.steps for fold in folds if fold.steps is not None]
         if len(steps) == len(folds):
             length += f" with {counted_range(steps, 'step')} in all"
-        else:
-            length += ", whose steps were not recorded"
-        batches = counted_range((fold.batch_size for fold in folds), "crop")
-        yield (
-            f"{who} trained in the nnU-Net framework {NNUNET} for {length}{' each' if len(folds) > 1 else ''}, on "
-            f"batches of {batches} of {pixels(folds[0].patch_size)}."
-        )
+        batches = f"{counted_range((fold.batch_size for fold in folds), 'crop')} of {pixels(folds[0].patch_size)}"
+        trained = "each trained" if len(folds) > 1 else "trained"
+        yield f"{who} {trained} in the nnU-Net framework {NNUNET} for {length}, on batches of {batches}."
+        if len(steps) < len(folds):
+            yield "The number of steps was not recorded."
         if recipe and recipe.minutes:
-            yield f"The number of steps followed from a budget of {recipe.minutes:g} minutes a fold."
+            yield f"The length of an epoch followed from a budget of {recipe.minutes:g} minutes a fold."
         if recipe and recipe.early_stopping:
             yield f"Training ended at the latest after {counted(recipe.early_stopping, 'epoch')} without a better Dice."
         if recipe and recipe.final_weights == "best":

@@ -72,7 +72,7 @@ def test_scores_are_given_with_their_intervals_and_a_second_report_replaces_them
         "folds 0, 1, 2, 3 and 4, on 10 images of 5 patients, the mean Dice by image was 0.750 (0.750 to 0.750)" in text
     )
     assert "2,000 bootstrap samples of the 5 patients" in text and r"labelled for a\_\*b\*." in text
-    assert "whose steps were not recorded" in text and "hardware that was not recorded" in text
+    assert "steps was not recorded" in text and "hardware that was not recorded" in text
     assert "objects under 2.5 µm² were dropped" in text and "0.5 µm per pixel" in text
     assert HOSTILE not in text and "Isensee F" in text and "Kumar" not in text
 

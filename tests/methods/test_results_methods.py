@@ -14,7 +14,9 @@ def study(workspace):
     study = Study(workspace)
     for number in range(5):
         study.add(f"secret{number}", (60, 60, 80), stroma=40 + number)
-        study.draw("marks", f"secret{number}", ("tumor", shapely.box(60, 60, 140, 100 + 10 * number)))
+        study.draw(
+            "marks", f"secret{number}", ("tumor", shapely.box(60, 60, 140, 100 + 10 * number).exterior.coords[:4])
+        )
     (study.root / "patients.csv").write_text("slide,patient\n" + "".join(f"secret{n},who{n}\n" for n in range(5)))
     return study
 
