@@ -1,6 +1,7 @@
 """`convert glas`: the Warwick gland segmentation challenge, as it ships."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,8 @@ def convert_glas(options: GlasOptions) -> Converted:
                     raise FileError(path, f"has no {stem}_anno file. Unpack the release again.")
                 if match_key(stem) not in grades:
                     raise FileError(path, "has no row in Grade.csv, so its patient is unknown. Use the release's file.")
-                cases.append(_write(draft.folder, path, pairing.partners[stem], grades[match_key(stem)], size))
+                case = _write(draft.folder, path, pairing.partners[stem], grades[match_key(stem)], size)
+                cases.append(replace(case, split="train") if options.pool else case)
             except FileError as problem:
                 problems.append(problem)
         refuse_all("Nothing was converted. Put these files right and run again:", problems)
@@ -57,7 +59,7 @@ def convert_glas(options: GlasOptions) -> Converted:
         cohort = Cohort(
             labels={"background": 0, "gland": 1},
             cases=cases,
-            settings={"size": size},
+            settings={"size": size, "pool": options.pool},
             grouped_by="case" if paper and paper.splits_by_case else "patient",
             credit=CREDIT,
             skipped=[(path.name, "not named like a GlaS image") for path in files if path not in ours],

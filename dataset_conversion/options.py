@@ -79,6 +79,7 @@ class GlasOptions(ConvertOptions):
     """The options of `convert glas`."""
 
     size: Annotated[int | None, Field(ge=32, le=4096), Option("Resize to a square of this side.", "PX")] = None
+    pool: Annotated[bool, Option("Cross-validate on the test parts too, and keep no test set.")] = False
     protocol: _Protocol = None
 
 

@@ -107,6 +107,7 @@ def convert(
     mine: str | PathLike[str] | None = None,
     masks: str | PathLike[str] | None = None,
     size: int | None = None,
+    pool: bool = False,
 ) -> Converted | Estimate:
     """Turns the cohort in `source` into the nnU-Net dataset with the ID `dataset`, in `$nnUNet_raw`.
 

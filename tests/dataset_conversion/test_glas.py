@@ -32,6 +32,18 @@ def test_the_bmp_release_keeps_its_size_and_its_instances(workspace):
     )
 
 
+@pytest.mark.parametrize("protocol", [(), ("--protocol", "htnet")])
+def test_pooled_parts_are_each_held_out_once(workspace, protocol):
+    release = write_release(workspace.root / "glas", ["train", "testA", "testB"])
+    workspace.ext("convert", "glas", release, "-d", 1, "--pool", *protocol)
+    held_out = [fold["val"] for fold in workspace.folds()]
+    names = {f"{part}_{number}" for part in ("train", "testA", "testB") for number in range(1, 7)}
+    assert sorted(name for own in held_out for name in own) == sorted(names)
+    assert not list(workspace.raw().glob("*Ts/*")) and len(list(workspace.raw().glob("instancesTr/*"))) == 18
+    # An image's number is its patient, whom only the paper's protocol spreads over several folds.
+    assert (sum(len({name[-1] for name in own}) for own in held_out) == 6) == (not protocol)
+
+
 def test_a_test_part_alone_converts_but_cannot_train(workspace):
     workspace.ext("convert", "glas", write_release(workspace.root / "glas", ["testB"]), "-d", 1)
     assert "only test cases" in workspace.refusal("plan", "-d", 1, "--recipe", "htnet")
