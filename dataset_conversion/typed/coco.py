@@ -18,7 +18,7 @@ from shapely.errors import ShapelyError
 from dataset_conversion.pipeline.patch_files import IMAGE_FOLDERS, Patch
 from dataset_conversion.typed.objects import TypedCohort, TypedObjects, painted
 from nnunet_ext.errors import FileError, some_of
-from nnunet_ext.imaging.images import IMAGE_SUFFIXES, read_rgb
+from nnunet_ext.imaging.images import IMAGE_SUFFIXES, image_shape
 from nnunet_ext.slides.annotations.shapes import outline
 from nnunet_ext.storage.files import read_json, visible_files
 from nnunet_ext.storage.names import match_key
@@ -128,7 +128,7 @@ def _file_of(stated: str, files: Mapping[str, list[Path]], source: Path, path: P
 
 
 def _read(path: Path, file: Path, image: Mapping[str, Any], annotations: Sequence[Mapping[str, Any]]) -> TypedObjects:
-    height, width = shape = read_rgb(file).shape[:2]
+    height, width = shape = image_shape(file)
     with _naming_faults(path, f", for {file.name}"):
         stated = int(image.get("width") or width), int(image.get("height") or height)
         if stated != (width, height):

@@ -64,6 +64,15 @@ def decode(path: Path) -> tuple[Pixels, Pixels | None]:
         raise FileError(path, f"cannot be read as an image ({error}). Export or copy it again.") from error
 
 
+def image_shape(path: Path) -> tuple[int, int]:
+    """The (height, width) of an ordinary image that is known to be readable, without decoding it."""
+    if _is_tiff(path):
+        with tifffile.TiffFile(path) as tiff:
+            return tiff.pages.first.imagelength, tiff.pages.first.imagewidth
+    with Image.open(path) as image:
+        return image.height, image.width
+
+
 def embedded_profile(path: Path) -> bytes | None:
     """The ICC profile of an ordinary image, without decoding it. It is empty where it cannot be unpacked."""
     if _is_tiff(path):

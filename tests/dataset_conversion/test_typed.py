@@ -10,6 +10,7 @@ from scipy.io import savemat
 
 import nnunet_ext
 from nnunet_ext.errors import UserError
+from nnunet_ext.imaging import images as image_files
 from tests.pyramids import painted_slide, square, write_pyramid
 
 SHAPE = (24, 32)
@@ -195,6 +196,14 @@ def test_coco_keeps_an_inner_object_and_ignores_a_crowd(source):
     assert any(warning.startswith("5 objects overlap") for warning in converted.warnings)
 
 
+def test_coco_decodes_an_image_once_to_check_it_and_once_to_write_it(source, monkeypatch):
+    coco(source)
+    decoded, decode = [], image_files.decode
+    monkeypatch.setattr(image_files, "decode", lambda path: decoded.append(path) or decode(path))
+    convert(source)
+    assert decoded.count(source / "images" / "p3.png") == 2
+
+
 def test_consep_keeps_its_test_set(source):
     consep(source / "Train")
     consep(source / "Test", images=[5])
@@ -266,7 +275,7 @@ def test_what_would_give_wrong_labels_is_refused(source, write, spoil, labels, m
         convert(source, *labels)
 
 
-def write_cells(source, nuclei=3, parent=False):
+def write_cells(source, nuclei=3, parent=None):
     def polygon(*place):
         return {"type": "Polygon", "coordinates": [np.array(square(*place)).tolist()]}
 
@@ -276,13 +285,15 @@ def write_cells(source, nuclei=3, parent=False):
         | ({"nucleusGeometry": polygon(105 + 40 * number, 105, 10)} if number < nuclei else {})
         for number in range(3)
     ]
-    features += [{"geometry": polygon(90, 90, 150), "properties": {"objectType": "annotation"}}] * parent
+    if parent:
+        region = {"objectType": "annotation", "classification": {"name": "Region*"}}
+        features.append({"geometry": polygon(*parent), "properties": region})
     write_pyramid(source / "a.tif", painted_slide([]), mpp=1)
     (source / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
 
 
-def convert_cells(source, cells):
-    options = {"test_only": True, "mpp": 1, "tile": 512, "label": "Tumor=1", "workers": 1}
+def convert_cells(source, cells, **further):
+    options = {"test_only": True, "mpp": 1, "tile": 512, "label": "Tumor=1", "workers": 1, "overwrite": True} | further
     return nnunet_ext.convert("slides", source, 1, cells=cells, **options)
 
 
@@ -296,7 +307,7 @@ def convert_cells(source, cells):
     ],
 )
 def test_the_user_chooses_nuclei_or_whole_cells(source, cells, nuclei, pixels, warning):
-    write_cells(source, nuclei, parent=bool(cells))
+    write_cells(source, nuclei, parent=cells and (0, 0, 640))
     converted = convert_cells(source, cells)
     assert sum(case.content.count(1) for case in converted.cohort.cases) == pixels
     assert [warning in said for said in converted.warnings if "cells" in said] == [True] * bool(warning)
@@ -306,3 +317,14 @@ def test_nuclei_cannot_be_read_from_cells_that_have_none(source):
     write_cells(source, nuclei=0)
     with pytest.raises(UserError, match="3 cells without an outline of the nucleus"):
         convert_cells(source, "nuclei")
+
+
+def test_cells_of_one_annotation_do_not_make_the_other_tissue_background(source):
+    write_cells(source, parent=(90, 90, 150))
+    # The annotation covers 150 x 150 of the tissue's 512 x 384 pixels, and tissue is found to the nearest 8.
+    with pytest.raises(UserError, match=r"a.geojson.* leave out (88|89|90)% of the tissue"):
+        convert_cells(source, "nuclei")
+    within = convert_cells(source, "nuclei", objects="annotation", label=["Tumor=1", "Region*=roi"]).cohort.cases
+    assert [sum(case.content.count(label) for case in within) for label in (0, 1)] == [150 * 150 - 300, 300]
+    everywhere = convert_cells(source, "nuclei", unlabelled="background").cohort.cases
+    assert sum(case.content.count(0) for case in everywhere) >= 512 * 384 - 300

@@ -17,6 +17,7 @@ from nnunet_ext.slides.annotations.shapes import (
     NO_AREA,
     UNCLASSIFIED,
     Annotations,
+    Shape,
     is_island,
     open_line,
     outline,
@@ -68,6 +69,9 @@ def read_geojson(text: str, kinds: Collection[str] = (), cells: CellPart | None 
             annotations.note_colour(name, class_colour(feature))
         else:
             annotations.passed_over.append(name or UNCLASSIFIED)
+            if kind_of[number] == "annotation":
+                areas = parts_of(name, feature.get("geometry", feature), depth=0)
+                annotations.frames += (Shape(name, part.geometry) for part in areas if part.geometry.area)
     for part in _with_holes(parts):
         properties = properties_of(features[part.feature])
         title = as_name(properties.get("name"))

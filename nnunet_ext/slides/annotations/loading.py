@@ -27,6 +27,7 @@ from nnunet_ext.slides.geometry import Resolution
 from nnunet_ext.slides.inputs import SlideFile
 from nnunet_ext.slides.labelling import Labelling, geometries_of
 from nnunet_ext.slides.labels import SlideLabels
+from nnunet_ext.slides.raster import pixels_inside
 from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tissue import Tissue
 from nnunet_ext.storage.names import match_key, matches_any
@@ -34,6 +35,8 @@ from nnunet_ext.storage.names import match_key, matches_any
 # From all the values in a cohort's masks to what they mean.
 MaskConvention = Callable[[Collection[int]], Mapping[int, Meaning]]
 _MIN_SHARE_ON_TISSUE = 0.1
+# An outline of the whole tissue misses some of what is found here, such as fat.
+_MAX_SHARE_NOT_ANALYSED = 0.2
 _FOR_LINES = "Lines count with --line-width."
 # In micrometres, about that of a nucleus.
 _LINE_WIDTH = 8.0
@@ -114,6 +117,8 @@ class LabelSource:
                 "has no region of interest, so it is unknown what was annotated. Draw one, or say what its unmarked "
                 "tissue is with --unlabelled background or ignore.",
             )
+        if needs_region and labels.region is None and self.slide.exhaustive:
+            _refuse_partly_analysed(path, annotations, tissue)
         if labels.is_partial:
             loaded.notes.append("partly marked, so unmarked tissue is ignored")
         if not self.slide.exhaustive:
@@ -249,6 +254,24 @@ def _widen_lines(annotations: Annotations, classes: ClassMap, width: float, leve
     ]
     remaining = Counter(annotations.without_area) - Counter(line.name for line in strokes)
     annotations.without_area = list(remaining.elements())
+
+
+def _refuse_partly_analysed(path: Path, annotations: Annotations, tissue: Tissue) -> None:
+    """Refuses cells that were detected in a part of the tissue, since all cells elsewhere would become background."""
+    if not (annotations.frames and annotations.shapes and tissue.mask.any()):
+        return
+    analysed = shapely.union_all(geometries_of(annotations.frames))
+    shapely.prepare(analysed)
+    if not shapely.intersects(analysed, geometries_of(annotations.shapes)).all():
+        return
+    outside = 1 - pixels_inside(analysed, tissue.frame, tissue.frame.box)[tissue.mask].mean()
+    if outside > _MAX_SHARE_NOT_ANALYSED:
+        raise FileError(
+            path,
+            f"has cells only within its annotations, which leave out {outside:.0%} of the tissue. If that was not "
+            "analysed, give those annotations a class such as Region* in QuPath, and add --objects annotation "
+            "--label 'Region*=roi'. If it holds no cell to find, give --unlabelled background.",
+        )
 
 
 def _share_on_tissue(labels: SlideLabels, tissue: Tissue) -> float:

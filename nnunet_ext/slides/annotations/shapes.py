@@ -54,7 +54,7 @@ class Annotations:
     `without_area` has the class of each point, ruler or open line, and `passed_over` that of each cell, tile or core
     that does not count. `lines` are the open ones among the former, and `colours` are by class. `cells_with_nuclei`
     is the number of cells that count and have an outline of the nucleus as well, and `cells_without_nuclei` that of
-    those left out for lack of one.
+    those left out for lack of one. `frames` are the areas of QuPath's annotations where only other kinds count.
     """
 
     shapes: list[Shape] = field(default_factory=list)
@@ -67,6 +67,7 @@ class Annotations:
     colours: dict[str, Colour] = field(default_factory=dict)
     cells_with_nuclei: int = 0
     cells_without_nuclei: int = 0
+    frames: list[Shape] = field(default_factory=list)
 
     def add(self, name: str, geometry: BaseGeometry, **details: Any) -> None:
         """Adds a shape, or notes that it has no area. `details` are further fields of its `Shape`."""
@@ -85,7 +86,7 @@ class Annotations:
 
     def move(self, scale: tuple[float, float], offset: tuple[float, float]) -> None:
         """Multiplies every (x, y) by `scale`, then adds `offset`."""
-        for shapes in (self.shapes, self.lines):
+        for shapes in (self.shapes, self.lines, self.frames):
             geometries = np.array([shape.geometry for shape in shapes], dtype=object)
             moved = shapely.transform(geometries, lambda points: points * scale + offset)
             shapes[:] = [replace(shape, geometry=geometry) for shape, geometry in zip(shapes, moved, strict=True)]
