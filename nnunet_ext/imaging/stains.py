@@ -4,7 +4,6 @@ Densities are on the scale of scikit-image's `separate_stains`, which is a sixth
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 # Also the names of their columns in `objects.csv`.
 STAINS = ("haematoxylin", "eosin")
@@ -15,9 +14,3 @@ _DARKEST = 1e-6
 _ABSORBED = np.log(np.maximum(np.arange(256) / 255, _DARKEST)) / np.log(_DARKEST)
 # What each level of each channel adds to each stain, as (channels, levels, stains).
 DENSITY_OF_LEVEL = _ABSORBED[None, :, None] * np.linalg.inv(ABSORPTION)[:, None, : len(STAINS)]
-
-
-def stain_densities(pixels: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """The densities of `STAINS`, as (..., 2), in RGB pixels of (..., 3). None is negative."""
-    red, green, blue = (DENSITY_OF_LEVEL[channel].take(pixels[..., channel], axis=0) for channel in range(3))
-    return np.maximum(red + green + blue, 0)

@@ -43,7 +43,7 @@ def _by_block(runs: Runs) -> Iterator[tuple[Box, Runs]]:
 def _add_stains(
     starts: Keys, ends: Keys, objects: Indices, pixels: NDArray[np.uint8], origin: int, table: Floats, sums: Floats
 ) -> None:
-    """Adds up what `stain_densities` gives, without an array of it."""
+    """Adds each pixel's densities, of which none is negative, to the `sums` of its object."""
     for run in range(len(starts)):
         y, left = divmod(starts[run] - origin, ROW)
         haematoxylin = eosin = 0.0
