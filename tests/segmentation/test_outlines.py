@@ -20,6 +20,7 @@ from skimage.draw import disk
 import nnunet_ext
 from nnunet_ext.slides.outlines import json_stream
 from nnunet_ext.slides.outlines.imagej import objects_in_roi_set
+from nnunet_ext.slides.outlines.reading import format_of_outlines, objects_in
 from tests.one_slide import feature, segmenting, write_features
 from tests.pyramids import painted_slide, square, write_asap, write_pyramid
 from tests.scanners import write_leica
@@ -231,6 +232,13 @@ def test_refusals(workspace, text, options, words):
     (workspace.root / "drawn/a.geojson").write_text(text)
     outcome = workspace.attempt(*measuring(workspace, *options))
     assert outcome.code and words in outcome.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_with_nan_is_read_in_any_of_jsons_encodings(tmp_path, encoding):
+    file = tmp_path / "a.geojson"
+    file.write_text(json.dumps([cell("Tumör", 60, 60, measurements={"Area": np.nan})], ensure_ascii=False), encoding)
+    assert [drawn.name for drawn in objects_in(file, format_of_outlines(file))] == ["Tumör"]
 
 
 def test_features_are_the_same_wherever_the_chunks_end(tmp_path, monkeypatch):

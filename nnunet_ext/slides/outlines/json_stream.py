@@ -1,4 +1,8 @@
-"""Reads the features of a GeoJSON file one by one, so that its size does not matter."""
+"""Reads the features of a GeoJSON file one by one, so that its size does not matter.
+
+The standard library parses each feature, and this module only steps from one to the next. A streaming library such as
+ijson refuses what real tools write: the comma that ends InstanSeg's list, and the NaN of Python's `json.dump`.
+"""
 
 import json
 import re

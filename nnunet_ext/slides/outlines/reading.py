@@ -1,7 +1,7 @@
 """Opens a file of outlines, whose format is known by its content."""
 
-import codecs
 import io
+import json
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -74,6 +74,6 @@ def objects_in(path: Path, form: Format, slide: Slide | None = None, origin: Ori
             yield from objects_in_roi_set(archive)
     else:
         with naming_failures(path), naming_faults(path), unpacked(path) as file:
-            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            encoding = json.detect_encoding(file.read(4))
             file.seek(0)
-            yield from objects_in_geojson(io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig"))
+            yield from objects_in_geojson(io.TextIOWrapper(file, encoding))
