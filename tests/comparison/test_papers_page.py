@@ -96,6 +96,8 @@ def test_htnets_tables(workspace, page):
         rows = rows_of(tables_file(workspace, dataset_id), f"HT-Net, Table {number}")
         assert [row[1].rpartition(", ")[2] for row in rows] == ["Published", "test set", "validation folds"] * systems
         assert rows[-3][2].startswith(published) and "epochs=1" in rows[-1][-1]
+    pooled = rows_of(tables_file(workspace, 13), "HT-Net, Table 5")
+    assert [row[1].rpartition(", ")[2] for row in pooled[-2:]] == ["Published", "validation folds"]
     assert measured.count("Measured") == 6 and re.search(r"UCTransNet +Published +66.5 +50.8 +15.6 +3427.5", measured)
 
     workspace.ext("run", "-d", 11, "--recipe", "htnet-glas", "--folds", 1, *BUDGET)
