@@ -43,7 +43,7 @@ def test_the_page_by_the_letter(workspace, monkeypatch):
     (root / "patients.csv").write_text("case,patient\n" + "".join(f"s{n},P{n}\n" for n in range(5)))
     page = PAGE.read_text().replace("$nnUNet_results", str(root / "results"))
     convert, train, segment, extend, tune = map(shlex.split, re.findall(r"^    nnunet-ext (.*)", page, re.M))
-    mine = shlex.split(re.search(r"^nnunet-ext (.*)", page, re.M)[1].replace("MODEL", tune[-1]))
+    add, mine = map(shlex.split, re.findall(r"^nnunet-ext (.*)", page.replace("MODEL", tune[-1]), re.M))
 
     workspace.ext(*convert)
     workspace.ext(*train, "--folds", 0, *(f"--set={each}" for each in (*tiny_convnext(root)[0], *BUDGET)))
@@ -64,3 +64,9 @@ def test_the_page_by_the_letter(workspace, monkeypatch):
     assert {row["model"] for row in read_table(report / "comparison.csv")} == {"glands-tuned", "before glands-tuned"}
     assert "only what was marked" in (report / "report.html").read_text()
     assert "Train its other folds first" in workspace.refusal(*mine)
+
+    write_slide(root / "more-slides", "s5", None)
+    write_features(root / "more-slides" / "s5.geojson", *MARKS)
+    (root / "more-patients.csv").write_text("slide,patient\ns5,P5\n")
+    workspace.ext(*add)
+    assert set().union(*held_out(workspace, 3)) == {f"s{number}" for number in range(6)}
