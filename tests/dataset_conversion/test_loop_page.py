@@ -41,9 +41,9 @@ def test_the_page_by_the_letter(workspace, monkeypatch):
         write_slide(root / "slides", f"s{number}", None)
         write_features(root / "marks" / f"s{number}.geojson", *MARKS)
     (root / "patients.csv").write_text("case,patient\n" + "".join(f"s{n},P{n}\n" for n in range(5)))
-    page = PAGE.read_text().replace("$nnUNet_results", str(root / "results"))
+    page = PAGE.read_text()
     convert, train, segment, extend, tune = map(shlex.split, re.findall(r"^    nnunet-ext (.*)", page, re.M))
-    add, mine = map(shlex.split, re.findall(r"^nnunet-ext (.*)", page.replace("MODEL", tune[-1]), re.M))
+    add, mine = map(shlex.split, re.findall(r"^nnunet-ext (.*)", page, re.M))
 
     workspace.ext(*convert)
     workspace.ext(*train, "--folds", 0, *(f"--set={each}" for each in (*tiny_convnext(root)[0], *BUDGET)))
