@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 import nnunet_ext
 from nnunet_ext.inference import export
 from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines.torch_engine import TorchEngine
 from nnunet_ext.inference.qupath_package import write_qupath_package
-from nnunet_ext.inference.windows import Blender
+from nnunet_ext.inference.windows import Blender, resized
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
 from tests.pyramids import GLASS, TUMOUR
@@ -133,6 +134,8 @@ def test_folds_that_dispute_a_type_give_what_segment_gives(tmp_path):
     }
     model = load_model(write_model(tmp_path / "m", (0, 1), random=True, names=names, description=description))
     networks = model.networks()
+    for network in networks:
+        network.decoder.seg_layers[0].bias[:] = torch.tensor([0.8, 0, 0, 0, 0])
     model.card.architecture["arch_kwargs"]["types"] = True
     model.card.cleanup = Cleanup(unit="px", classes={"a": ClassCleanup(threshold=0.3), "b": ClassCleanup()})
     image = noise((100, 128))
@@ -155,14 +158,13 @@ def test_a_later_region_paints_over_an_earlier_one(tmp_path):
 
 def test_oblong_pixels_are_made_inside_since_qupath_has_one_pixel_size(tmp_path):
     model = load_model(write_model(tmp_path / "m", mpp=(2, 1), random=True))
-    package = packaged(model, tmp_path)
-    assert {axis["scale"] for axis in yaml.safe_load((package / "rdf.yaml").read_text())["inputs"][0]["axes"][2:]} == {
-        1
-    }
-    image = noise((8, 16)).repeat(8, 0).repeat(8, 1)
-    predictor = nnunet_ext.load_model(model.folder, exact=True, device="cpu")
-    expected = predictor.predict(image, 1, cleanup=False, keep_ink=True)
-    assert 0.1 < expected.mean() < 0.9 and (run(package, image)[0].argmax(0) == expected).mean() > 0.99
+    package, image = packaged(model, tmp_path), noise((64, 64))
+    (taken,) = yaml.safe_load((package / "rdf.yaml").read_text())["inputs"]
+    assert [axis["scale"] for axis in taken["axes"][2:]] == [1, 1]
+    wide = image.repeat(2, 1)
+    shrunk = np.asarray(Image.fromarray(wide).resize((64, 64), Image.Resampling.BILINEAR))
+    expected = resized(blended(model, shrunk), (64, 128)).softmax(0)
+    assert expected[1].std() > 0.02 and np.allclose(run(package, wide)[0], expected, atol=0.01)
 
 
 class Branching(torch.nn.Module):

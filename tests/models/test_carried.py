@@ -146,8 +146,9 @@ def test_a_damaged_copy_is_refused_by_its_name(workspace, content):
 def test_our_trainer_leaves_a_fold_ready_for_the_zip(prepared):
     prepared.plan("histology-cpu", "network.width=2")
     trainer = prepared.trainer("nnUNetTrainerHistology")
-    trainer.run_training()
-    trainer.perform_actual_validation()
+    with prepared.activated():
+        trainer.run_training()
+        trainer.perform_actual_validation()
     fold = trainer.fold_folder
     for name in ("seen.json", "training.json", "appearance.json"):
         content = load(fold / name)
