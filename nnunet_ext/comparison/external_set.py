@@ -29,6 +29,12 @@ def compare_on_external_set(contest: Contest, other: RawDataset) -> Comparison:
         raise FileError(dataset.folder, no_resolution)
     if resample and not all(case.resolution for case in other.references):
         raise FileError(other.folder, no_resolution)
+    if dataset.settings.get("keep_ink") and other.settings.get("keep_ink") is False:
+        raise FileError(
+            other.folder,
+            f"was converted without --keep-ink, which {dataset.folder.name} has, so its stain could be taken for ink. "
+            "Convert it again with that option.",
+        )
     relabel = _match_labels(contest, other)
     cases = _unseen(contest, other)
     contest.warnings += cautions.about_external_copies(cases)

@@ -79,36 +79,38 @@ class Backend:
         return cls(engines, device, batch_size or suitable)
 
     @torch.inference_mode()
-    def run(self, windows: Tensor, mirror_axes: Sequence[int]) -> Outputs:
+    def run(self, windows: Tensor, mirror_axes: Sequence[int], cores: slice | None = None) -> Outputs:
         """Runs every fold on the windows, which are in working pixels.
 
         The logits are the mean over every combination of `mirror_axes`. 8-bit windows are taken to 0 to 1 on the
-        device, to which they travel at a quarter of the size.
+        device, to which they travel at a quarter of the size. With typed `cores`, each pass is first shifted so that
+        its highest core is 0. That changes no probability, and lets an ensemble see what a dispute has cost the cores.
         """
         while True:
             try:
-                return Outputs.joined([self._mirrored(batch, mirror_axes) for batch in windows.split(self.batch_size)])
+                batches = windows.split(self.batch_size)
+                return Outputs.joined([self._mirrored(batch, mirror_axes, cores) for batch in batches])
             except torch.OutOfMemoryError as error:
                 if self.batch_size == 1:
                     raise UserError("The GPU has no room for even one window. Free it, or use --device cpu.") from error
                 self.batch_size = max(1, min(self.batch_size, len(windows)) // 2)
             torch.cuda.empty_cache()
 
-    def _mirrored(self, batch: Tensor, mirror_axes: Sequence[int]) -> Outputs:
+    def _mirrored(self, batch: Tensor, mirror_axes: Sequence[int], cores: slice | None) -> Outputs:
         batch = _as_floats(batch.to(self.device))
         axes = [axis - 2 for axis in mirror_axes]
         flips = [flip for count in range(1, len(axes) + 1) for flip in itertools.combinations(axes, count)]
-        total, figures = self._each_fold(batch, self.comparers)
+        total, figures = self._each_fold(batch, self.comparers, cores)
         for flip in flips:
-            total = total + self._each_fold(batch.flip(flip), {}).logits.flip(flip)
+            total = total + self._each_fold(batch.flip(flip), {}, cores).logits.flip(flip)
         return Outputs(total.div_(1 + len(flips)) if flips else total, figures)
 
-    def _each_fold(self, batch: Tensor, comparers: dict[int, Comparer]) -> Outputs:
+    def _each_fold(self, batch: Tensor, comparers: dict[int, Comparer], cores: slice | None) -> Outputs:
         folds, figures, weights = [], [], None
         engine: Any
         for number, engine in enumerate(self.engines):
             logits, cells = engine.with_features(batch) if number in comparers else (engine(batch), None)
-            folds.append(logits)
+            folds.append(logits - logits[:, cores].amax(1, keepdim=True) if cores else logits)
             if cells is not None:
                 weights = stained_cells(batch, cells.shape[2:]) if weights is None else weights
                 figures.append(comparers[number](cells, weights))

@@ -40,18 +40,18 @@ class SharedBackend(Backend):
         self._backend, self.joins_images = backend, backend.device.type != "cpu"
 
     @torch.inference_mode()
-    def run(self, windows: Tensor, mirror_axes: Sequence[int]) -> Outputs:
+    def run(self, windows: Tensor, mirror_axes: Sequence[int], cores: slice | None = None) -> Outputs:
         if not self.joins_images:
             with network_turn:
-                return self._backend.run(windows, mirror_axes)
+                return self._backend.run(windows, mirror_axes, cores)
         request = _Request(windows, (self._backend, tuple(mirror_axes), windows.shape[1:], windows.dtype))
         _waiting.append(request)
         with network_turn:
             if not request.outputs.done():
-                self._serve([other for other in _waiting.copy() if other.kind == request.kind], mirror_axes)
+                self._serve([other for other in _waiting.copy() if other.kind == request.kind], mirror_axes, cores)
         return request.outputs.result()
 
-    def _serve(self, requests: list[_Request], mirror_axes: Sequence[int]) -> None:
+    def _serve(self, requests: list[_Request], mirror_axes: Sequence[int], cores: slice | None) -> None:
         for request in requests:
             _waiting.remove(request)
         try:
@@ -59,7 +59,7 @@ class SharedBackend(Backend):
             windows = torch.cat([request.windows.to(self.device) for request in requests])
             size = max(1, min(self._backend.batch_size, _PIXELS_A_BATCH // windows[0, 0].numel()))
             filled = torch.cat([windows, windows[-1:].expand(-len(windows) % size, -1, -1, -1)])
-            outputs = Outputs.joined([self._backend.run(batch, mirror_axes) for batch in filled.split(size)])
+            outputs = Outputs.joined([self._backend.run(batch, mirror_axes, cores) for batch in filled.split(size)])
             logits, figures = (tensor[: len(windows)].split(counts) for tensor in outputs)
             for request, *own in zip(requests, logits, figures, strict=True):
                 request.outputs.set_result(Outputs(*own))

@@ -140,7 +140,8 @@ class Blender:
                 shares.setdefault(number, []).append(window)
             inputs = [self._inputs(canvases[number], windows) for number, windows in shares.items()]
             joined = torch.cat(inputs) if len(inputs) > 1 else inputs[0]
-            outputs = self.backend.run(joined.permute(0, 3, 1, 2), self.card.mirror_axes if self.mirror else ())
+            mirror_axes = self.card.mirror_axes if self.mirror else ()
+            outputs = self.backend.run(joined.permute(0, 3, 1, 2), mirror_axes, self.card.typed_cores)
             logits, figures = (tensor.split(list(map(len, inputs))) for tensor in outputs)
             for (number, windows), *own in zip(shares.items(), logits, figures, strict=True):
                 self._add(sums[number], canvases[number], windows, Outputs(*own), watch)
@@ -168,10 +169,7 @@ class Blender:
         unpadded = parts[0].within(windows[0])
         logits = own.logits[..., *unpadded]
         weights = window_weights(grid.height, grid.width, grid.overlap, self.backend.device)[unpadded]
-        cores = self.card.typed_cores
-        # A shift of all outputs changes no probability, and lets `ensemble` see what a dispute has cost the cores.
-        planes = logits - logits[:, :, cores].amax(2, keepdim=True) if cores else logits
-        planes = planes.flatten(1, 2) if self.keeps_folds or planes.shape[1] == 1 else planes.mean(1)
+        planes = logits.flatten(1, 2) if self.keeps_folds or logits.shape[1] == 1 else logits.mean(1)
         add_windows(sums, canvas.box, parts, planes, weights)
         if watch:
             watch(Outputs(logits, own.figures))
@@ -209,8 +207,8 @@ class Blender:
     def ensemble(self, by_fold: Array, as_nnunet: bool = False) -> Array:
         """The model's logits, from what `logits` gives.
 
-        Folds or windows that dispute an object's type lower every type's mean logit. Background is lowered by as much,
-        which equals averaging the heads for shapes and types apart. nnU-Net does not do that.
+        Folds, windows or flips that dispute an object's type lower every type's mean logit. Background is lowered by as
+        much, which equals averaging the heads for shapes and types apart. nnU-Net does not do that.
         """
         logits = by_fold.mean(0) if len(by_fold) > 1 else by_fold[0]
         if as_nnunet or not (cores := self.card.typed_cores):

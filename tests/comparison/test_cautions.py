@@ -67,3 +67,10 @@ def test_a_border_that_was_never_learnt_is_a_warning_though_the_dice_is_perfect(
     for options in ((), ("--external", 2)):
         text = warnings_of(workspace, *options)
         assert text.startswith("blind never learnt border: it finds 0.0% of it") and "exact never" not in text
+
+
+def test_an_external_set_must_keep_ink_if_the_training_data_did(workspace):
+    convert_squares(workspace, 1, 1, options=["--keep-ink"])
+    add_model(workspace, "nnUNetTrainer", "nnUNetPlans", shift=0, folds=[0])
+    convert_squares(workspace, 2, 1, prefix="e")
+    assert "was converted without --keep-ink" in workspace.refusal("report", "-d", 1, "--external", 2)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,17 @@ def test_folds_that_dispute_a_type_keep_the_object(tmp_path, keeps_folds):
     blender = Blender(card, Backend(engines, torch.device("cpu"), 4), mirror=False, keeps_folds=keeps_folds)
     logits = blender.image_logits(np.full((64, 100, 3), 100, np.uint8), 0.25)
     # The mean heads are 1.5, 3 and 0.5, and 3 and 2. Averaging the sums would give background the lead by 0.5.
+    assert torch.allclose(logits - logits[0], torch.tensor([0, 1.5, 0.5, -1, -2]).view(5, 1, 1), atol=1e-4)
+
+
+def test_mirror_images_that_dispute_a_type_keep_the_object(tmp_path):
+    labels = {"background": 0, "a": 1, "b": 2, "a border": 3, "b border": 4}
+    typed = {"labels": labels, "has_borders": True, "architecture": {"arch_kwargs": {"types": True}}}
+    card = load_model(write_model(tmp_path)).card.model_copy(update=typed | {"mirror_axes": [0]})
+    passes = itertools.cycle(torch.tensor(heads).view(1, 5, 1, 1) for heads in ([0.0, 1, -1, 6, 0], [3.0, 5, 2, 0, 4]))
+    engines = [lambda windows: _with_types(next(passes)).expand(len(windows), -1, 64, 64)]
+    blender = Blender(card, Backend(engines, torch.device("cpu"), 4), mirror=True)
+    logits = blender.image_logits(np.full((64, 64, 3), 100, np.uint8), 0.25)
     assert torch.allclose(logits - logits[0], torch.tensor([0, 1.5, 0.5, -1, -2]).view(5, 1, 1), atol=1e-4)
 
 

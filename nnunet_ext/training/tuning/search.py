@@ -56,7 +56,7 @@ class Trial(BaseModel):
 def refuse_without_optuna() -> None:
     """Refuses unless the optional Optuna is installed."""
     if importlib.util.find_spec("optuna") is None:
-        raise UserError("tune needs Optuna. Install nnunet-ext again with the extra: pip install '.[tune]'")
+        raise UserError("tune needs Optuna. Install it with: pip install 'optuna>=4,<6'")
 
 
 def ranges_of(recipe: Recipe) -> dict[str, Range]:
