@@ -139,14 +139,20 @@ def _draw_confusion(axes: "Axes", counts: NDArray[Any], with_counts: bool) -> No
     size = 9 if len(counts) <= 4 else 7.5
     for (row, column), share in np.ma.ndenumerate(shares):
         if len(counts) > _MAX_ROOMY_CLASSES:
-            text = f"{100 * share:.0f}"
+            text = _percentage(share, 0)
         elif with_counts:
-            text = f"{counts[row, column]:,}\n{share:.0%}"
+            text = f"{counts[row, column]:,}\n{_percentage(share, 0)}%"
         else:
-            text = f"{share:.{1 if len(counts) <= 5 else 0}%}"
+            text = f"{_percentage(share, 1 if len(counts) <= 5 else 0)}%"
         if totals[row]:
             colour = "white" if share > 0.6 else "black"
             axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=size, in_layout=False)
+
+
+def _percentage(share: float, decimals: int) -> str:
+    """Only what is zero is shown as zero, though a cell has no room for more digits."""
+    least = 10**-decimals
+    return f"<{least:g}" if 0 < 100 * share < least else f"{100 * share:.{decimals}f}"
 
 
 def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> "Figure":

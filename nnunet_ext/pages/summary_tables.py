@@ -44,7 +44,8 @@ def _false_positive_rows(summary: Summary) -> list[list[str]]:
     free = summary["foreground_free"]
     if not free["cases"]:
         return []
-    return [[f"{free['cases']:,}", f"{free['cases_with_false_positives']:,}", f"{free['false_positive_share']:.3%}"]]
+    share = figure(free["false_positive_share"], ".3%")
+    return [[f"{free['cases']:,}", f"{free['cases_with_false_positives']:,}", share]]
 
 
 def _cleanup_rows(summary: Summary) -> list[list[str]]:
