@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn import metrics
 
 import nnunet_ext
@@ -11,6 +12,7 @@ from nnunet_ext.evaluation.ranking import areas_under_curve
 from nnunet_ext.recipes.loading import load_classifier_recipe
 from nnunet_ext.storage.tables import read_table
 from tests.classification.graded_images import TINY, write_image
+from tests.paper_and_phone import assert_holds
 from tests.stand_ins import write_model
 from tests.workspace import Workspace, load
 
@@ -143,3 +145,22 @@ def test_real_ebhi_has_six_diagnoses_by_case(real_data):
     collection = read_collection(real_data / "ebhi-seg")
     assert len(collection.classes) == 6 and all("/image/" in image.name for image in collection.images)
     assert {image.patient for image in collection.images if "GT2012221-" in image.name} == {"2012221"}
+
+
+def test_a_classifiers_report_leads_with_each_class_and_its_interval(compared):
+    folder = compared.root / "study" / "danet" / "repeat_0"
+    rows, figures = read_table(folder / "held_out.csv"), load(folder / "metrics.json")["class_intervals"]["dense"]
+    # Each patient has one image of each class, so a resample's sensitivity is the mean of the drawn patients' hits.
+    hits = np.array([row["label"] == "dense" for row in rows if row["reference"] == "dense"])
+    low, high = stats.binom.ppf([0.025, 0.975], len(hits), hits.mean()) / len(hits)
+    assert figures["groups"] == len(hits) >= 5
+    assert figures["sensitivity"] == pytest.approx({"value": hits.mean(), "low": low, "high": high})
+    assert figures["auc"]["value"] == pytest.approx(scores_in(folder / "held_out.csv")[1])
+    page = (folder / "report.html").read_text()
+    assert page.index("Each class against the rest") < page.index("All classes")
+
+
+@pytest.mark.slow(warm=True)
+@pytest.mark.parametrize("page", ["study.html", "danet/repeat_0/report.html", "danet/repeat_0/test/test.html"])
+def test_the_pages_hold_on_paper_and_on_a_phone(_compared_once, tmp_path, page):
+    assert_holds(_compared_once.root / "study" / page, tmp_path)

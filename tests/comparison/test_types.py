@@ -94,6 +94,9 @@ def test_evaluate_on_a_worked_example(typed):
     )
     # Of five patients, the first is drawn never in 33% of the resamples, three times in 5%, and more often in 0.7%.
     assert (found["recall"]["low"], found["recall"]["high"]) == pytest.approx(((2 * 5 + 3) / (2 * 6 + 3 * 2), 5 / 6))
+    # Only four patients have the second type.
+    assert first["f_score"]["low"] < first["f_score"]["high"] and second["f_score"]["low"] is None
+    assert text.index("Each type") < text.index("Counts of objects") < text.index("Comparison")
     assert "Detection F1" in text and "+15.4%" in text
 
 
