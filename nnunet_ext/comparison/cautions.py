@@ -19,6 +19,7 @@ from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 from nnunet_ext.models.chosen_cleanup import CLEANUP_FILE, ChosenCleanup
 from nnunet_ext.models.trained import TrainedModel
+from nnunet_ext.pages.tables import figure
 
 _MIN_RECALL = 0.01
 _NOTABLE_DICE_LOSS = 0.005
@@ -37,7 +38,7 @@ def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
 def about_unlearnt_classes(comparison: Comparison) -> list[str]:
     """Warns of each class that a model almost never finds."""
     return [
-        f"{entry.name} never learnt {name}: it finds {found:.1%} of it ({comparison.title.lower()})."
+        f"{entry.name} never learnt {name}: it finds {figure(found, '.1%')} of it ({comparison.title.lower()})."
         for entry in comparison.entries
         for name, figures in list(entry.summary["classes"].items())[1:]
         if (found := figures["pooled"]["recall"]) is not None and found < _MIN_RECALL
@@ -77,8 +78,8 @@ def about_unlearnt_borders(validated: Mapping[str, Predictions], dataset: RawDat
         cases = [case for case in dataset.in_split("train") if case.name in predictions.by_case]
         found = recall(counts_with_borders(cases, predictions.by_case, Rules.for_dataset(dataset, cases)))
         warnings += [
-            f"{model} never learnt {names[label]}: it finds {found[label]:.1%} of it (cross-validation). Objects of "
-            f"{names[label - classes]} that touch will be merged, so their counts and sizes will be wrong."
+            f"{model} never learnt {names[label]}: it finds {figure(found[label], '.1%')} of it (cross-validation). "
+            f"Objects of {names[label - classes]} that touch will be merged, so their counts and sizes will be wrong."
             for label in range(classes + 1, 2 * classes + 1)
             if found[label] < _MIN_RECALL
         ]

@@ -104,6 +104,6 @@ class Examples:
     def _dice_caption(self, counts: overlap.Counts, with_classes: bool) -> str:
         """With each class's Dice where the case has several, since their mean hides one that was missed."""
         by_class = zip(self._rules.class_names[1:], overlap.dice(counts)[1:], strict=True)
-        present = [f"{name} {dice:.2f}" for name, dice in by_class if not np.isnan(dice)]
+        present = [f"{name} {figure(dice, '.2f')}" for name, dice in by_class if not np.isnan(dice)]
         caption = f"Errors: Dice {figure(number(overlap.foreground_dice(counts)))}"
         return caption + (f" ({', '.join(present)})" if with_classes and len(present) > 1 else "")

@@ -18,8 +18,9 @@ def slides(workspace):
     """Five slides of three patients. Only the first says which colour tumour was drawn in."""
     folder = workspace.root / "slides"
     for number, name in enumerate(["p0_a", "p0_b", "p1_a", "p2_a", "p2_b"]):
-        write_pyramid(folder / f"{name}.tif", painted_slide([(100, 100, 120)], seed=number))
-        write_geojson(folder / f"{name}.geojson", [("tumour", square(100, 100, 120))])
+        left = 60 + 70 * number
+        write_pyramid(folder / f"{name}.tif", painted_slide([(left, 100, 120)], seed=number))
+        write_geojson(folder / f"{name}.geojson", [("tumour", square(left, 100, 120))])
     first = load(folder / "p0_a.geojson")
     first["features"][0]["properties"]["classification"]["color"] = DRAWN
     (folder / "p0_a.geojson").write_text(json.dumps(first))
@@ -37,7 +38,7 @@ def slide_figures(page):
 
 
 def pixels_like(url, colour):
-    return np.count_nonzero(np.linalg.norm(from_data_url(url) - np.array(colour), axis=2) < 70)
+    return np.count_nonzero(np.linalg.norm(from_data_url(url) - np.array(colour), axis=2) < 50)
 
 
 def test_labels_have_their_drawn_colour_and_no_frames_and_patients_have_their_folds(workspace, slides):

@@ -76,6 +76,10 @@ def test_the_page_by_the_letter(workspace, monkeypatch):
         assert ((objects["compartment"] == name) == painted.contains(centres)).all()
     assert results.objects_of("s2")["distance_to_stroma_um"].isna().all()
 
+    example = {}
+    exec(re.search("```python\n(.*?)```", page, re.S)[1], example)
+    assert example["near"]["slide"].tolist() == ["s1"] * sum(x <= TUMOUR[2] + 50 for x, _ in IN_STROMA)
+
     study = results.study.set_index("patient")
     first = {
         "lymphocyte_in_tumour_objects_per_mm2": 17 / 0.128,

@@ -49,7 +49,7 @@ def test_it_has_the_regions_the_patients_ratios_and_a_link_to_each_table(cohort)
     assert all((output / link).is_file() for link in links(output))
 
     (output / "methods.md").touch()
-    cohort.segment("--forget", "groups")
+    cohort.segment("--forget", "patients")
     assert "methods.md" in links(output) and "study.csv" not in links(output)
     assert "by patient" not in (output / "index.html").read_text()
 

@@ -1,5 +1,7 @@
 import json
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,3 +244,22 @@ def test_patients_are_summed_from_areas_and_scored_by_class(cohort, workspace):
     workspace.refusal(*cohort.command("--groups", groups))
     assert {row["lacks"] for row in read_table(cohort.output / "by_patient.csv")} == {"perhaps d"}
     assert len(read_table(cohort.output / "summary.csv")) == 4
+
+
+def test_circularity_differs_from_qupaths_as_the_manual_says(cohort):
+    rows, columns = np.ogrid[:400, :900]
+    small, large, ring = (np.hypot(rows - 200, columns - x) for x in (50, 200, 450))
+    pixels = picture(size=(900, 400))
+    oval = np.hypot(rows - 200, (columns - 700) / 2) <= 50
+    pixels[(small <= 12) | (large <= 100) | ((ring <= 100) & (ring > 50)) | oval] = TUMOUR
+    cohort.add("s", pixels)
+    results = cohort.segment()
+    # QuPath's `ObjectMeasurements.addShapeMeasurements` takes the polygon's outer ring as it is.
+    outer = shapely.polygons(shapely.get_exterior_ring(results.outlines("s")["geometry"].to_numpy()))
+    objects = results.objects.assign(qupath=4 * np.pi * shapely.area(outer) / shapely.length(outer) ** 2)
+    measured = objects.sort_values("x")[["circularity", "qupath"]].to_numpy()
+    page = (Path(__file__).parents[2] / "docs" / "tables.md").read_text().split("### Circularity")[1].split("\n#")[0]
+    stated = np.array(re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", page, re.M), float)
+    assert stated[:, 1:] == pytest.approx(measured, abs=0.006)
+    assert stated[:, 0] == pytest.approx([1, 1, 1 / 3, 0.841], abs=0.006)
+    assert measured[:, 0] == pytest.approx(stated[:, 0], abs=0.025)
