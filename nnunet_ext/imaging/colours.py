@@ -52,6 +52,11 @@ def _looks_like(ours: Colour, theirs: Colour) -> bool:
     return theirs not in _CLASS_COLOURS and math.dist(ours, theirs) < _MIN_DISTANCE
 
 
+def error_key(classes: int) -> dict[str, Colour]:
+    """The colour of each kind of error that a model of so many classes can make."""
+    return {kind: colour for kind, colour in ERROR_COLOURS.items() if kind != "wrong class" or classes > 1}
+
+
 def casing_of(colour: Colour) -> Colour:
     """Black or white, whichever sets off a line of that colour more. With it, a line shows on any stain."""
     red, green, blue = colour

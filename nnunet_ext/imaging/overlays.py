@@ -48,8 +48,8 @@ def _mark(picture: Image.Image, inside: Mask, is_free: Mask, colour: Colour) -> 
     core = _eroded(inside, line)
     deep = _eroded(core, 2 * line + 1)
     rows, columns = np.ogrid[: picture.height, : picture.width]
-    size = max(line, 2)
-    step = 5 * size
+    size = 2 * line
+    step = 4 * size
     dots = deep & (rows % step < size) & ((columns + rows // step * (step // 2)) % step < size)
     drawn = inside & ~core | dots
     # A small object, such as a nucleus, would be hidden by a casing on its inside.
@@ -97,7 +97,7 @@ def outline_onto(picture: Image.Image, mask: NDArray[np.bool_], colour: Colour) 
 
 def _line_width(picture: Image.Image) -> int:
     """Pages shrink a large picture, so its lines are wider."""
-    return 1 + sum(max(picture.size) > side for side in (250, 1000))
+    return 1 + sum(max(picture.size) > side for side in (250, 450, 1200))
 
 
 def _eroded(mask: Mask, pixels: int) -> Mask:

@@ -1,14 +1,16 @@
 """Writes the files beside a cohort's results: its tables, `scores.json` and `index.html`."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
 from nnunet_ext.evaluation.summary import Summary
-from nnunet_ext.imaging.colours import label_colours
+from nnunet_ext.imaging.colours import error_key, label_colours
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.pages.charts import FIGURES_FOLDER, Panels, agreement_plots, publish, svg_file
 from nnunet_ext.pages.rendering import write_page
@@ -117,8 +119,8 @@ def write_cohort_files(
         "Patients": patient_tables(cohort) if has_patients else [],
         "Compartments": compartment_tables(within, has_patients) if within else [],
         "Slides": slide_tables(cohort),
-        "Regions": region_tables(cohort) if has_regions else [],
         "Scores": score_tables(scores) if scores else [],
+        "Regions": region_tables(cohort) if has_regions else [],
     }
     linked = [name for name, table in csv_files.items() if table is not None]
     linked += [names.SCORES_FILE] if scores else []
@@ -143,6 +145,7 @@ def write_cohort_files(
             notes=notes,
             files={name: _CONTENTS[name] for name in linked},
             sections=sections,
+            error_key=error_key(len(cohort.card.class_names)),
             class_key={name: colours[label] for name, label in cohort.card.classes.items() if label},
             plots=_agreement_plots(output, compared if scores and with_pictures else None),
             slides=_slides(output.path, cohort) if with_pictures else [],
@@ -190,6 +193,14 @@ def _agreement_plots(output: OutputFolder, compared: CohortScores | None) -> lis
     return urls
 
 
+def _thumbnails(file: Path) -> list[str]:
+    """A preview, or the two halves of a comparison, which a narrow screen shows one above the other."""
+    with Image.open(file) as image:
+        image.thumbnail((_THUMBNAIL_SIDES[file.name],) * 2)
+        edges = np.linspace(0, image.width, 3 if file.name == names.COMPARISON_FILE else 2, dtype=int)
+        return [data_url(image.crop((left, 0, right, image.height))) for left, right in pairwise(edges)]
+
+
 def _slides(output: Path, cohort: CohortTables) -> list[dict[str, object]]:
     """Each slide's links, and a picture for so many that the page stays small. Those with a warning come first."""
     summaries = cohort.summaries
@@ -199,15 +210,12 @@ def _slides(output: Path, cohort: CohortTables) -> list[dict[str, object]]:
     def slide(name: str) -> dict[str, object]:
         summary, present = summaries[name], {file.name for file in (output / name).iterdir()}
         is_compared = bool(summary.scores) and names.COMPARISON_FILE in present
-        file, url = names.COMPARISON_FILE if is_compared else names.PREVIEW_FILE, None
-        if name in pictured and file in present:
-            with Image.open(output / name / file) as image:
-                image.thumbnail((_THUMBNAIL_SIDES[file],) * 2)
-                url = data_url(image)
+        file = names.COMPARISON_FILE if is_compared else names.PREVIEW_FILE
+        urls = _thumbnails(output / name / file) if name in pictured and file in present else []
         links = {
             title: f"{quote(name)}/{own}" for title, own in ({"picture": file} | _SLIDE_FILES).items() if own in present
         }
-        shown = {"name": f"{name} ⚠" if summary.all_warnings else name, "url": url, "is_wide": is_compared}
+        shown = {"name": f"{name} ⚠" if summary.all_warnings else name, "urls": urls, "is_wide": is_compared}
         return shown | {"links": links, "made_by": summary.made_by}
 
     return list(in_order(slide, sorted(summaries)))

@@ -6,7 +6,7 @@ from nnunet_ext.errors import some_of
 from nnunet_ext.segmentation.familiarity import Familiarity
 from nnunet_ext.segmentation.summary import SlideSummary
 from nnunet_ext.segmentation.tissue_map import ink_flag
-from nnunet_ext.slides.appearance import Departure, UsualAppearance
+from nnunet_ext.slides.appearance import Departure, UsualAppearance, decimals_apart
 
 _MAX_DISAGREEMENT = 0.25
 _MAX_ENLARGEMENT = 1.5
@@ -41,8 +41,9 @@ def flags_of(summary: SlideSummary, usual: UsualAppearance | None) -> dict[str, 
         )
         flags["resolution"] = f"{coarse} {flags.get('resolution', '')}".strip()
     if (disagreement := summary.fold_disagreement or 0) > _MAX_DISAGREEMENT:
+        decimals = decimals_apart(100 * disagreement, 100 * _MAX_DISAGREEMENT, 0)
         flags["disagreement"] = (
-            f"The model's folds disagree on {disagreement:.0%} of what they mark, and the limit is "
+            f"The model's folds disagree on {disagreement:.{decimals}%} of what they mark, and the limit is "
             f"{_MAX_DISAGREEMENT:.0%}. See where with --disagreement. If the outlines are wrong there, {_TEACH}."
         )
     return flags
@@ -53,10 +54,11 @@ def _by_features(summary: SlideSummary, found: Familiarity) -> Iterator[tuple[st
     is_misscaled = larger > found.magnification_limit
     if is_misscaled:
         mpp, how = max(summary.slide.mpp), "enlarged" if found.magnification > 1 else "shrunk"
+        style = f".{decimals_apart(larger, found.magnification_limit, 1)}f"
         yield (
             "resolution",
-            f"Beside the training images, its tissue looks {how} by a factor of about {larger:.1f}, and the limit is "
-            f"{found.magnification_limit:.1f}. It was read at {mpp:.3g} um/px and looks like "
+            f"Beside the training images, its tissue looks {how} by a factor of about {larger:{style}}, and the limit "
+            f"is {found.magnification_limit:{style}}. It was read at {mpp:.3g} um/px and looks like "
             f"{mpp / found.magnification:.2g} um/px. Other tissue can mislead this estimate, so look up the scanner's "
             "true resolution. If that differs, give it with --override-mpp.",
         )
@@ -64,7 +66,7 @@ def _by_features(summary: SlideSummary, found: Familiarity) -> Iterator[tuple[st
         first = "Check its resolution first, and then" if is_misscaled else "Check"
         yield (
             "unfamiliar",
-            f"To the network it is unlike the training images: its unfamiliarity is {found.distance:.2f}, and "
+            f"To the network it is unlike the training images: its unfamiliarity is {_over_one(found.distance)}, and "
             f"{_USUAL}. {first} that it is the organ and stain that the model is for, and look at its outlines. "
             f"If they are wrong, {_TEACH}.",
         )
@@ -73,10 +75,14 @@ def _by_features(summary: SlideSummary, found: Familiarity) -> Iterator[tuple[st
         yield "partly_unfamiliar", f"{parts} {advice}"
 
 
+def _over_one(distance: float) -> str:
+    return f"{distance:.{decimals_apart(distance, 1, 2)}f}"
+
+
 def _unfamiliar_parts(summary: SlideSummary, found: Familiarity) -> str | None:
     far = sorted((name for name, distance in found.regions.items() if distance > 1), key=lambda n: -found.regions[n])
     if far:
-        names = some_of([f"{name} ({found.regions[name]:.2f})" for name in far])
+        names = some_of([f"{name} ({_over_one(found.regions[name])})" for name in far])
         return (
             f"To the network, {len(far)} of its {len(summary.regions)} regions {'is' if len(far) == 1 else 'are'} "
             f"unlike the training images: {names}. That figure is the unfamiliarity, and {_USUAL}."

@@ -139,7 +139,7 @@ def region_tables(cohort: CohortTables) -> list[Table]:
         for rows in first_units(table, len(cohort.card.class_names))
         for first in rows[:1]
     ]
-    note = "Regions may overlap, so their figures need not add up to the slide's."
+    note = "Regions may overlap. An object that an edge cuts is counted where its centre lies."
     return _tables_by("region", note, ["Slide and region", *patient], named, cohort, files.BY_REGION_FILE)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.colours import IGNORED_COLOUR, Colour, error_key
 from nnunet_ext.imaging.images import write_png
 from nnunet_ext.imaging.overlays import error_overlay, labels_overlay, outline_onto, overlay
 from nnunet_ext.segmentation.result_folders import REFERENCE_FILE
@@ -103,7 +103,7 @@ def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredRes
         ImageDraw.Draw(row).text((number * step + 4, 8), title, "black", ImageFont.load_default(17))
     legend = {name: result.colours[label] for name, label in result.labels.items() if label}
     legend |= {"not scored": IGNORED_COLOUR} if (truth == ignored).any() else {}
-    legend |= {kind: colour for kind, colour in ERROR_COLOURS.items() if kind != "wrong class" or ignored > 2}
+    legend |= error_key(len(result.colours))
     with atomic_path(path) as partial:
         _write_sheet(partial, row, slide.box.width * result.level0.x / width, legend)
 

@@ -61,6 +61,11 @@ class Departure:
     finding: str
 
 
+def decimals_apart(value: float, limit: float, fewest: int) -> int:
+    """The decimals that a sentence needs, lest a value beyond its limit seem to equal it."""
+    return next((count for count in range(fewest, 6) if f"{value:.{count}f}" != f"{limit:.{count}f}"), 6)
+
+
 def evenly(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` of `items`, spread evenly over them."""
     return [items[index * len(items) // count] for index in range(count)] if len(items) > count else list(items)
@@ -135,9 +140,10 @@ class UsualAppearance(BaseModel):
             low, high = self.ranges.get(name, (-math.inf, math.inf))
             if not low <= appearance[name] <= high:
                 factor, least, most = np.exp(np.array([appearance[name], low, high]) - (low + high) / 2)
+                style = f".{decimals_apart(factor, least if factor < 1 else most, 2)}f"
                 finding = (
                     f"It {trait.lower if factor < 1 else trait.higher} than the training images: its {trait.measure} "
-                    f"is {factor:.2f} times theirs, and the usual range is {least:.2f} to {most:.2f} times."
+                    f"is {factor:{style}} times theirs, and the usual range is {least:{style}} to {most:{style}} times."
                 )
                 found.append(Departure(trait.kind, float(factor), finding))
         return found

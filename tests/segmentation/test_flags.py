@@ -80,3 +80,20 @@ def test_glas_images_of_other_patients_are_rarely_flagged(real_data):
     ]
     usual = UsualAppearance.of(by_parity[1])
     assert np.mean([bool(usual.departures(each)) for each in by_parity[0]]) < 0.2
+
+
+def test_a_finding_says_which_way_a_slide_differs_and_never_equals_its_limit():
+    def finding(colour):
+        usual = appearance_of([np.full((64, 64, 3), (190, 130, 190), np.uint8)])
+        ranges = {"red_to_green": (usual["red_to_green"] - 0.2, usual["red_to_green"] + 0.2)}
+        (departure,) = UsualAppearance(ranges=ranges).departures(
+            appearance_of([np.full((64, 64, 3), colour, np.uint8)])
+        )
+        return departure.finding
+
+    assert finding((150, 130, 200)).startswith("It is bluer") and finding((230, 130, 180)).startswith("It is pinker")
+    appearance = appearance_of([np.full((64, 64, 3), 128, np.uint8) - np.uint8([0, 40, 0])]) | {
+        "density": np.log(1.402)
+    }
+    (departure,) = UsualAppearance(ranges={"density": (-np.log(1.4), np.log(1.4))}).departures(appearance)
+    assert departure.finding.endswith("is 1.402 times theirs, and the usual range is 0.714 to 1.400 times.")
