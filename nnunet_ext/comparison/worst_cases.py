@@ -48,8 +48,7 @@ def worst_cases(entry: Entry, rules: Rules) -> WorstCases:
             return None
         row, column = np.unravel_index(false_areas.argmax(), false_areas.shape)
         area, unit = false_areas[row, column], "µm²" if rules.in_micrometres else "px"
-        size = f"{area:,.0f}" if area >= 10 else f"{area:.2g}"
-        return FalsePositive(cases[row].name, f"{size} {unit} of {rules.class_names[column + 1]}")
+        return FalsePositive(cases[row].name, f"{figure(area, ',.0f')} {unit} of {rules.class_names[column + 1]}")
 
     false_areas = areas[..., overlap.FALSE_POSITIVES]
     return WorstCases(

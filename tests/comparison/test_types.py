@@ -139,7 +139,7 @@ def test_a_report_has_the_types_in_every_file(typed):
     assert "R$^2$ of counts" in (folder / "tables.tex").read_text()
     assert ">no object<" in (folder / "figures" / "types_cross_validation.svg").read_text()
     page = (folder / "report.html").read_text()
-    assert "<th>&lt;b&gt;a&amp;b_$x$</th>" in page and "<b>" not in page
+    assert ">&lt;b&gt;a&amp;b_$x$</th>" in page and "<b>" not in page
 
 
 @pytest.mark.parametrize(
