@@ -47,7 +47,8 @@ def describe_tissue(records: Collection[SlideRecord]) -> list[str]:
         return []
     background = sum(use.background for use in uses) / total
     ignored = sum(use.ignored for use in uses) / total
-    note = f"Of {total:,.1f} mm2 of tissue, {background:.0%} is taught as background and {ignored:.0%} is ignored."
+    area, taught, left_out = figure(total, ",.1f"), figure(background, ".0%"), figure(ignored, ".0%")
+    note = f"Of {area} mm2 of tissue, {taught} is taught as background and {left_out} is ignored."
     if any(use.unmarked for use in uses):
         note += " If the outlines are only examples, convert again with --unlabelled ignore."
     return [note]

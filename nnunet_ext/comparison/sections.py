@@ -7,7 +7,7 @@ from nnunet_ext.comparison import plots
 from nnunet_ext.comparison.examples import PAGE_SIDE, PRINT_SIDE, Example, Examples
 from nnunet_ext.comparison.scored_models import Comparison
 from nnunet_ext.comparison.worst_cases import worst_case_table
-from nnunet_ext.imaging.colours import ERROR_COLOURS, Colour
+from nnunet_ext.imaging.colours import Colour, error_key
 from nnunet_ext.imaging.overlays import data_url
 from nnunet_ext.pages.charts import Panels, publish, save_svg, svg_file
 from nnunet_ext.pages.summary_tables import SummaryTables, summary_tables
@@ -33,8 +33,7 @@ class Section:
 
     @property
     def error_colours(self) -> dict[str, Colour]:
-        has_classes = len(self.comparison.rules.class_names) > 2
-        return {kind: colour for kind, colour in ERROR_COLOURS.items() if kind != "wrong class" or has_classes}
+        return error_key(len(self.comparison.rules.class_names) - 1)
 
     def all_tables(self, of_one_model: bool) -> list[Table]:
         """The tables for `tables.md` and `tables.tex`."""
