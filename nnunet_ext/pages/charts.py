@@ -131,6 +131,12 @@ def confusion_chart(matrices: Mapping[str, NDArray[Any]], classes: Sequence[str]
         return figure
 
 
+def _percentage(share: float, decimals: int) -> str:
+    """A cell has no room for more digits, so a share that would round to zero is given as under the last."""
+    step = 10.0**-decimals
+    return f"<{step:g}" if 0 < 100 * share <= step / 2 else f"{100 * share:.{decimals}f}"
+
+
 def _draw_confusion(axes: "Axes", counts: NDArray[Any], with_counts: bool) -> None:
     """Masked cells are blank. Small cells have room only for whole percentages."""
     totals = counts.sum(1)
