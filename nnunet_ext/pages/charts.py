@@ -155,12 +155,6 @@ def _draw_confusion(axes: "Axes", counts: NDArray[Any], with_counts: bool) -> No
             axes.text(column, row, text, ha="center", va="center", color=colour, fontsize=size, in_layout=False)
 
 
-def _percentage(share: float, decimals: int) -> str:
-    """Only what is zero is shown as zero, though a cell has no room for more digits."""
-    least = 10**-decimals
-    return f"<{least:g}" if 0 < 100 * share < least else f"{100 * share:.{decimals}f}"
-
-
 def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> "Figure":
     """For each class, its predicted against its annotated `areas`, and Bland and Altman's plot."""
     from nnunet_ext.evaluation.agreement import agreement
