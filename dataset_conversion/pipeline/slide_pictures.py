@@ -39,7 +39,7 @@ def slide_pictures(record: SlideRecord, tiles: Sequence[Case], side: int, colour
     draw = ImageDraw.Draw(grey)
     scale_x, scale_y = np.divide(grey.size, record.size)
     for tile in sorted(tiles, key=lambda tile: tile.role == "grid"):
-        width, height = side * np.divide((tile.mpp_x, tile.mpp_y), record.mpp)
+        width, height = side * np.array([tile.mpp_x, tile.mpp_y]) / record.mpp
         corners = (tile.x * scale_x, tile.y * scale_y, (tile.x + width) * scale_x, (tile.y + height) * scale_y)
         draw.rectangle(corners, outline=TILE_COLOURS[tile.role])
     return [data_url(labels_overlay(image, labels, colours, _IGNORED, _LABELS_SIDE)), data_url(grey)]

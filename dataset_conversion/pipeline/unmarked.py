@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataset_conversion.pipeline.cohort import Cohort
 from nnunet_ext.datasets.slide_records import SlideRecord
 from nnunet_ext.errors import UserError, some_of
+from nnunet_ext.pages.tables import figure
 
 
 def refuse_if_ambiguous(records: Collection[SlideRecord]) -> None:
