@@ -34,7 +34,7 @@ def convert(workspace, slides, *options):
 
 
 def slide_figures(page):
-    return re.findall("<figure>(.*?)</figure>", page.split(">Slides</h2>")[1].split("<h2")[0], re.S)
+    return re.findall("<figure[^>]*>(.*?)</figure>", page.split(">Slides</h2>")[1].split("<h2")[0], re.S)
 
 
 def pixels_like(url, colour):
