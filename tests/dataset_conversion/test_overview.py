@@ -48,8 +48,9 @@ def test_labels_have_their_drawn_colour_and_no_frames_and_patients_have_their_fo
     assert len(figures) == 5
     for figure in figures:
         labels, tiles = re.findall('src="(.*?)"', figure)
-        assert pixels_like(labels, DRAWN) > 200 and not pixels_like(labels, GRID) and not pixels_like(labels, SAMPLED)
-        assert pixels_like(tiles, GRID) > 50
+        assert pixels_like(labels, DRAWN) > 200
+        # JPEG gives a few pixels of the tumour such a colour.
+        assert all(pixels_like(labels, frame) < 20 and pixels_like(tiles, frame) > 200 for frame in (GRID, SAMPLED))
 
     for number, fold in enumerate(load(workspace.raw() / "splits_final.json")):
         patients = sorted({case[:2] for case in fold["val"]})
