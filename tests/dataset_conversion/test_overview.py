@@ -18,8 +18,9 @@ def slides(workspace):
     """Five slides of three patients. Only the first says which colour tumour was drawn in."""
     folder = workspace.root / "slides"
     for number, name in enumerate(["p0_a", "p0_b", "p1_a", "p2_a", "p2_b"]):
-        write_pyramid(folder / f"{name}.tif", painted_slide([(100, 100, 120)], seed=number))
-        write_geojson(folder / f"{name}.geojson", [("tumour", square(100, 100, 120))])
+        left = 60 + 70 * number
+        write_pyramid(folder / f"{name}.tif", painted_slide([(left, 100, 120)], seed=number))
+        write_geojson(folder / f"{name}.geojson", [("tumour", square(left, 100, 120))])
     first = load(folder / "p0_a.geojson")
     first["features"][0]["properties"]["classification"]["color"] = DRAWN
     (folder / "p0_a.geojson").write_text(json.dumps(first))
@@ -33,11 +34,11 @@ def convert(workspace, slides, *options):
 
 
 def slide_figures(page):
-    return re.findall("<figure>(.*?)</figure>", page.split("<h2>Slides</h2>")[1].split("<h2>")[0], re.S)
+    return re.findall("<figure[^>]*>(.*?)</figure>", page.split(">Slides</h2>")[1].split("<h2")[0], re.S)
 
 
 def pixels_like(url, colour):
-    return np.count_nonzero(np.linalg.norm(from_data_url(url) - np.array(colour), axis=2) < 70)
+    return np.count_nonzero(np.linalg.norm(from_data_url(url) - np.array(colour), axis=2) < 50)
 
 
 def test_labels_have_their_drawn_colour_and_no_frames_and_patients_have_their_folds(workspace, slides):
@@ -47,8 +48,9 @@ def test_labels_have_their_drawn_colour_and_no_frames_and_patients_have_their_fo
     assert len(figures) == 5
     for figure in figures:
         labels, tiles = re.findall('src="(.*?)"', figure)
-        assert pixels_like(labels, DRAWN) > 200 and not pixels_like(labels, GRID) and not pixels_like(labels, SAMPLED)
-        assert pixels_like(tiles, GRID) > 50
+        assert pixels_like(labels, DRAWN) > 200
+        # JPEG gives a few pixels of the tumour such a colour.
+        assert all(pixels_like(labels, frame) < 20 and pixels_like(tiles, frame) > 200 for frame in (GRID, SAMPLED))
 
     for number, fold in enumerate(load(workspace.raw() / "splits_final.json")):
         patients = sorted({case[:2] for case in fold["val"]})
