@@ -30,9 +30,9 @@ def thumbnail_of(slide: Slide, tissue: Tissue, labels: SlideLabels) -> Thumbnail
 
 
 def slide_pictures(record: SlideRecord, tiles: Sequence[Case], side: int, colours: Mapping[int, Colour]) -> list[str]:
-    """The data URLs of the labels and of the `tiles`, which are `side` wide. Earlier releases kept too little."""
+    """The data URLs of the labels and of the `tiles`, which are `side` wide."""
     if not (record.thumbnail and record.size):
-        return []
+        return [record.picture] if record.picture else []
     image, labels = from_data_url(record.thumbnail.image), from_data_url(record.thumbnail.labels)
     grey = Image.fromarray(paled(image))
     grey.thumbnail((_TILES_SIDE, _TILES_SIDE))

@@ -65,8 +65,8 @@ class SlideRecord(BaseModel):
 
     `annotation`, `pixels` and `content` are hashes. `thumbnail` and `caption` are for the overview. `size` is
     in level-0 pixels, and `labelling` is a file's name. Version 1 lacks `size`, `labelling`, `content` and `rounds`.
-    Versions 1 and 2 lack `glass`. Versions up to 3 lack `thumbnail` and `profile`, the slide's own colour profile.
-    That is kept whole as `converted_from` where the tiles were converted.
+    Versions 1 and 2 lack `glass`. Versions up to 3 have a finished `picture` in place of the `thumbnail`, and lack
+    `profile`, the slide's own colour profile. That is kept whole as `converted_from` where the tiles were converted.
     """
 
     annotation: str | None
@@ -88,6 +88,7 @@ class SlideRecord(BaseModel):
     rounds: list[RoundRecord] = []
     caption: str = ""
     thumbnail: Thumbnail | None = None
+    picture: str = ""
 
     @property
     def hashes(self) -> tuple[str, ...]:

@@ -128,8 +128,10 @@ class TileModel(nn.Module):
             views = [network(window)]
             for flip in flips:
                 views.append(network(window.flip(flip)).flip(flip))
-            logits = torch.stack(views).mean(0)
-            folds.append(logits - logits[:, 1 : self.classes].amax(1, keepdim=True) if self.has_types else logits)
+            logits = torch.stack(views)
+            if self.has_types:
+                logits = logits - logits[:, :, 1 : self.classes].amax(2, keepdim=True)
+            folds.append(logits.mean(0))
         return torch.stack(folds).mean(0)
 
     def _class_logits(self, logits: Tensor) -> Tensor:
