@@ -118,7 +118,7 @@ def _slides(cohort: Cohort, colours: Mapping[int, Colour], places: _Places) -> l
         record, own = cohort.slides[name], tiles.get(name, [])
         whose = f" ({_whose(own, cohort, places)})" if own else ""
         urls = slide_pictures(record, own, cast(int, cohort.settings["side"]), colours)
-        colouring = " Its picture has an earlier release's colours." if urls and not record.thumbnail else ""
+        colouring = "; in the colours of an earlier release" if urls and not record.thumbnail else ""
         return _Figure(urls, name + whose + record.caption.removeprefix(name) + colouring)
 
     return list(in_order(shown, list(cohort.slides)))
