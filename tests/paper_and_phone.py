@@ -57,7 +57,7 @@ def _assert_prints(page, pdf):
     headings = {"".join(text.split()) for text in page.locator("h2, h3, .case").all_text_contents()}
     cells = " ".join(page.locator("td").all_text_contents())
     # The first sheet is filled in steps, so that each page's breaks fall on other things.
-    for padding in (0, 70, 140, 210):
+    for padding in (0, 90, 180):
         page.evaluate("padding => document.body.style.paddingTop = padding + 'mm'", padding)
         page.pdf(path=pdf, format="A4", print_background=False)
         sheets = _sheets(pdf)

@@ -17,8 +17,9 @@ from nnunet_ext.imaging.overlays import error_overlay, overlay
 from nnunet_ext.pages.charts import chart, wrapped
 from nnunet_ext.pages.tables import figure
 
-PAGE_SIDE, PRINT_SIDE = 300, 750
-# With more models, fewer cases are drawn, so that the page stays small enough to send.
+PRINT_SIDE = 750
+_PAGE_SIDE, _SMALL_SIDE = 300, 220
+# With more models, fewer cases are drawn, and smaller, so that the page stays small enough to send.
 _MAX_FULLY_SHOWN_MODELS = 4
 _Captioned = tuple[str, Image.Image]
 
@@ -53,6 +54,7 @@ class Examples:
     def __init__(self, comparison: Comparison, drawn_colours: Mapping[str, Colour]) -> None:
         self._rules, self._entries = comparison.rules, comparison.entries
         self._shows_all = len(self._entries) <= _MAX_FULLY_SHOWN_MODELS
+        self.page_side = _PAGE_SIDE if self._shows_all else _SMALL_SIDE
         self.colours = label_colours(comparison.rules.scored_labels, drawn_colours)
         self._references = {case.name: case for entry in self._entries for case in entry.scores.references}
         self._counts = {
@@ -69,7 +71,9 @@ class Examples:
             reasons.setdefault(false.case, []).append(f"Worst false positive, {false.extent}")
         if (alarm := worst.false_alarm) and alarm != false:
             reasons[alarm.case] = [f"Worst false positive without any foreground, {alarm.extent}"]
-        return [self._example(f"{'. '.join(own)}: {case}", case, [entry], PAGE_SIDE) for case, own in reasons.items()]
+        return [
+            self._example(f"{'. '.join(own)}: {case}", case, [entry], self.page_side) for case, own in reasons.items()
+        ]
 
     def typical(self) -> list[Example]:
         """The median and best case by mean Dice over the models, of those with foreground that all predict."""
@@ -82,7 +86,7 @@ class Examples:
         places = {"Median": len(order) // 2} | ({"Best": -1} if self._shows_all else {})
         over = " over the models" if len(self._entries) > 1 else ""
         cases = {f"{rank} Dice{over}": names[order[place]] for rank, place in places.items() if len(order)}
-        return [self._example(f"{rank}: {case}", case, self._entries, PAGE_SIDE) for rank, case in cases.items()]
+        return [self._example(f"{rank}: {case}", case, self._entries, self.page_side) for rank, case in cases.items()]
 
     def named(self, names: Sequence[str], side: int) -> list[Example]:
         """Those of the named cases that this comparison has."""
@@ -98,7 +102,7 @@ class Examples:
                 predicted = rules.read_prediction(case, entry.predictions.by_case[name])
                 outlined = overlay(image, predicted, self.colours, side)
                 errors = error_overlay(image, truth, predicted, len(rules.class_names), side)
-                by_model.append([(entry.name, outlined), (self._dice_caption(counts, side == PAGE_SIDE), errors)])
+                by_model.append([(entry.name, outlined), (self._dice_caption(counts, side < PRINT_SIDE), errors)])
         return Example(title, shared, by_model)
 
     def _dice_caption(self, counts: overlap.Counts, with_classes: bool) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnunet_ext.comparison import plots
-from nnunet_ext.comparison.examples import PAGE_SIDE, PRINT_SIDE, Example, Examples
+from nnunet_ext.comparison.examples import PRINT_SIDE, Example, Examples
 from nnunet_ext.comparison.scored_models import Comparison
 from nnunet_ext.comparison.worst_cases import worst_case_table
 from nnunet_ext.imaging.colours import Colour, error_key
@@ -58,7 +58,7 @@ def write_section(
     for case in named_cases:
         for example in examples.named([case], PRINT_SIDE):
             save_svg(example.as_figure(), folder, _case_file(case))
-    galleries = {f"The {unit}s that you named": _embedded(examples.named(named_cases, PAGE_SIDE))}
+    galleries = {f"The {unit}s that you named": _embedded(examples.named(named_cases, examples.page_side))}
     galleries |= {f"Worst {unit}s of {entry.name}": _embedded(examples.worst(entry)) for entry in comparison.entries}
     galleries[f"Other {unit}s, for comparison"] = _embedded(examples.typical())
     types_file = svg_file(f"types_{key}")
