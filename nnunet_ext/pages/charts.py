@@ -92,7 +92,7 @@ def publish(figure: "Figure", folder: OutputFolder, name: str) -> Panels:
 
     figure.set_dpi(_DPI)
     with matplotlib.rc_context(_STYLE):
-        pixels, size = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
+        pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     whole, urls = Image.frombytes("RGBA", size, pixels).convert("RGB"), []
     for panel in figure.subfigs:
         left, bottom, right, top = panel.bbox.extents
