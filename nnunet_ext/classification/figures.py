@@ -50,7 +50,7 @@ def loss_curves(losses: Mapping[int, Sequence[float]]) -> Figure:
         for fold, values in losses.items():
             axes.plot(values, marker=".", label=f"Fold {fold}", **line_style(fold))
         axes.set(xlabel="Epoch", ylabel="Training loss")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         figure.subfigs[0].legend(loc="outside right upper", frameon=False)
         return figure
 

@@ -58,7 +58,7 @@ def learning_curves(models: Sequence[TrainedModel]) -> Figure:
             handles.append(line)
         for axes, label in ((loss_axes, "Training loss"), (dice_axes, "Dice on validation patches")):
             axes.set(xlabel="Epoch", ylabel=label)
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             axes.grid(alpha=0.3)
         if len(models) > 1:
             figure.subfigs[2].legend(handles, names, loc="upper left", frameon=False)

@@ -161,6 +161,8 @@ def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequen
 
     with chart(2.7, panels=2 * len(areas), columns=2) as figure:
         every = [panel.subplots() for panel in figure.subfigs]
+        for axes in every:
+            axes.locator_params(axis="x", nbins=4)
         for against, apart, (name, pair) in zip(every[::2], every[1::2], areas.items(), strict=True):
             predicted, annotated = np.array(pair)
             figures = agreement(predicted, annotated)
