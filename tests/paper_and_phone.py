@@ -38,6 +38,14 @@ _WITHOUT_A_HEADING = """() => [...document.querySelectorAll("td:not(:first-child
 # Charts are drawn at 180 dots an inch, with type of 9 points.
 _PIXELS_OF_CHARTS_TYPE = """() => [...document.querySelectorAll("img[src^='data:image/png']")]
     .map(chart => 9 / 72 * 180 * chart.width / chart.naturalWidth)"""
+# A sheet has room for 267 mm.
+_PUSH_HEADINGS_TO_THE_FOOT = """() => {
+    for (const selector of ["h2", "h3:has(+ .frame)", "h3:has(+ .panels)", ".case"]) {
+        const filler = Object.assign(document.createElement("div"), {style: "break-before: page; height: 254mm"});
+        const heading = [...document.querySelectorAll(selector)].at(-1);
+        (heading?.closest(".together") ?? heading)?.before(filler);
+    }
+}"""
 _KEYS = "() => [...document.querySelectorAll('.swatch')].map(key => getComputedStyle(key).backgroundColor)"
 
 
@@ -56,9 +64,8 @@ def assert_holds(file, scratch):
 def _assert_prints(page, pdf):
     headings = {"".join(text.split()) for text in page.locator("h2, h3, .case").all_text_contents()}
     cells = " ".join(page.locator("td").all_text_contents())
-    # The first sheet is filled in steps, so that each page's breaks fall on other things.
-    for padding in (0, 90, 180):
-        page.evaluate("padding => document.body.style.paddingTop = padding + 'mm'", padding)
+    for change in ("() => {}", _PUSH_HEADINGS_TO_THE_FOOT):
+        page.evaluate(change)
         page.pdf(path=pdf, format="A4", print_background=False)
         sheets = _sheets(pdf)
         for lines, pixels in sheets[:-1]:
