@@ -43,7 +43,9 @@ _PUSH_HEADINGS_TO_THE_FOOT = """() => {
     for (const selector of ["h2", "h3:has(+ .frame)", "h3:has(+ .panels)", ".case"]) {
         const filler = Object.assign(document.createElement("div"), {style: "break-before: page; height: 254mm"});
         const heading = [...document.querySelectorAll(selector)].at(-1);
-        (heading?.closest(".together") ?? heading)?.before(filler);
+        let first = heading?.closest(".together") ?? heading;
+        while (first?.previousElementSibling.matches("h2, h3, .lead")) first = first.previousElementSibling;
+        first?.before(filler);
     }
 }"""
 _KEYS = "() => [...document.querySelectorAll('.swatch')].map(key => getComputedStyle(key).backgroundColor)"
