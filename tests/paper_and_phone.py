@@ -43,7 +43,7 @@ _PUSH_HEADINGS_TO_THE_FOOT = """() => {
     for (const selector of ["h2", "h3:has(+ .frame)", "h3:has(+ .panels)", ".case"]) {
         const filler = Object.assign(document.createElement("div"), {style: "break-before: page; height: 254mm"});
         const heading = [...document.querySelectorAll(selector)].at(-1);
-        let first = heading?.closest(".together") ?? heading;
+        let first = heading?.closest("body > *");
         while (first?.previousElementSibling.matches("h2, h3, .lead")) first = first.previousElementSibling;
         first?.before(filler);
     }
