@@ -92,7 +92,7 @@ def publish(figure: "Figure", folder: OutputFolder, name: str) -> Panels:
 
     figure.set_dpi(_DPI)
     with matplotlib.rc_context(_STYLE):
-        pixels, size = FigureCanvasAgg(figure).print_to_buffer()  # type: ignore[no-untyped-call]
+        pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     whole, urls = Image.frombytes("RGBA", size, pixels).convert("RGB"), []
     for panel in figure.subfigs:
         left, bottom, right, top = panel.bbox.extents
@@ -161,6 +161,8 @@ def agreement_plots(unit: str, areas: Mapping[str, tuple[Sequence[float], Sequen
 
     with chart(2.7, panels=2 * len(areas), columns=2) as figure:
         every = [panel.subplots() for panel in figure.subfigs]
+        for axes in every:
+            axes.locator_params(axis="x", nbins=4)
         for against, apart, (name, pair) in zip(every[::2], every[1::2], areas.items(), strict=True):
             predicted, annotated = np.array(pair)
             figures = agreement(predicted, annotated)
