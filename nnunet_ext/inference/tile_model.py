@@ -1,6 +1,7 @@
 """A whole model as one TorchScript module, for programs that can only hand it a tile and draw what comes back.
 
 It does for one tile what `windows.Blender` and the thresholds do, in the part of Python that TorchScript compiles.
+It calls nothing in `torch.nn.functional`, whose every branch would be compiled, with operators that older torch lacks.
 """
 
 import math
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.inference.engines.graphs import is_faithful, random_windows, relative_difference
@@ -100,7 +100,7 @@ class TileModel(nn.Module):
         for top in _starts(tile.shape[1], self.height, self.overlap):
             for left in _starts(tile.shape[2], self.width, self.overlap):
                 window = self._normalized(tile[:, top : top + rows, left : left + columns])
-                logits = self._mean_of_folds(functional.pad(window, margins)[None])[0]
+                logits = self._mean_of_folds(torch.constant_pad_nd(window, margins)[None])[0]
                 logits = logits[:, above : above + rows, before : before + columns]
                 sums[:, top : top + rows, left : left + columns].add_(logits * weights)
                 total[top : top + rows, left : left + columns].add_(weights)
@@ -157,7 +157,7 @@ def _starts(length: int, side: int, overlap: float) -> list[int]:
 def _resized(maps: Tensor, size: list[int]) -> Tensor:
     if maps.shape[2] == size[0] and maps.shape[3] == size[1]:
         return maps
-    return functional.interpolate(maps, size, mode="bilinear", antialias=True)
+    return torch.ops.aten._upsample_bilinear2d_aa(maps, size, False)
 
 
 def write_tile_model(model: Model, networks: Sequence[nn.Module], file: Path, example: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from nnunet_ext.inference.qupath_package import write_qupath_package
 from nnunet_ext.inference.windows import Blender, resized
 from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.objects.cleanup import ClassCleanup, Cleanup
+from tests.networks.contestants import build, every_network
 from tests.pyramids import GLASS, TUMOUR
 from tests.stand_ins import STROMA, write_gland_model, write_model
 from tests.workspace import load
@@ -99,6 +100,8 @@ def test_the_package_gives_the_labels_of_predict_at_any_size(workspace):
     assert weights["sha256"] == hashlib.sha256((package / weights["source"]).read_bytes()).hexdigest()
     with zipfile.ZipFile(package / weights["source"]) as archive:
         content = b"".join(map(archive.read, archive.namelist()))
+        # Compiled from Python, torch's functions name operators that QuPath's older torch does not know.
+        assert not [name for name in archive.namelist() if "nn/functional" in name]
     assert b"site-packages" not in content and str(Path(nnunet_ext.__file__).parent).encode() not in content
 
 
@@ -165,6 +168,15 @@ def test_oblong_pixels_are_made_inside_since_qupath_has_one_pixel_size(tmp_path)
     shrunk = np.asarray(Image.fromarray(wide).resize((64, 64), Image.Resampling.BILINEAR))
     expected = resized(blended(model, shrunk), (64, 128)).softmax(0)
     assert expected[1].std() > 0.02 and np.allclose(run(package, wide)[0], expected, atol=0.01)
+
+
+@pytest.mark.slow(warm=True)
+@every_network
+def test_every_network_of_ours_can_be_packaged(tmp_path, name):
+    network, image = build(name, deep_supervision=False).eval().requires_grad_(False), noise((64, 100))
+    model = load_model(write_model(tmp_path / "m"))
+    expected = blended(model, image, [network]).softmax(0)
+    assert np.allclose(run(packaged(model, tmp_path, [network]), image)[0], expected, atol=1e-3)
 
 
 class Branching(torch.nn.Module):
