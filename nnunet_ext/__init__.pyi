@@ -44,7 +44,7 @@ def compare_classifiers(
     *,
     table: int | None = None,
     repeats: int = 1,
-    nuclei: str | PathLike[str] | None = None,
+    nuclei: str | PathLike[str] | int | None = None,
     settings: Mapping[Any, Any] | str | Iterable[str] | None = None,
     mpp: float | tuple[float, float] | str | None = None,
     folds: int | str | Iterable[int | str] | None = None,
@@ -104,7 +104,7 @@ def convert(
     workers: int | None = None,
     dry_run: bool = False,
     extend: int | None = None,
-    mine: str | PathLike[str] | None = None,
+    mine: str | PathLike[str] | int | None = None,
     masks: str | PathLike[str] | None = None,
     size: int | None = None,
 ) -> Converted | Estimate:
@@ -114,7 +114,7 @@ def convert(
     """
 
 def distill(
-    model: str | PathLike[str],
+    model: str | PathLike[str] | int,
     output: str | PathLike[str],
     *,
     slides: str | PathLike[str] | Iterable[str | PathLike[str]] | None = None,
@@ -147,17 +147,22 @@ def evaluate(
     """
 
 def export(
-    model: str | PathLike[str],
+    model: str | PathLike[str] | int,
     output: str | PathLike[str],
     *,
     model_mpp: float | tuple[float, float] | str | None = None,
     model_profile: str | PathLike[str] | None = None,
+    qupath: bool = False,
+    licence: str | None = None,
     folds: int | str | Iterable[int | str] | None = None,
 ) -> Exported:
-    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it."""
+    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it.
+
+    With `qupath`, a folder in it has the model as TorchScript, for QuPath's bioimage.io extension.
+    """
 
 def load_model(
-    path: str | PathLike[str],
+    path: str | PathLike[str] | int,
     *,
     folds: int | str | Iterable[int | str] | None = None,
     mpp: float | tuple[float, float] | str | None = None,
@@ -221,7 +226,7 @@ def run(
     name: str | None = None,
     baseline: str | None = None,
     device: str | None = None,
-    start_from: str | PathLike[str] | None = None,
+    start_from: str | PathLike[str] | int | None = None,
     distinct_patients: bool = False,
     slurm: Slurm | None = None,
     announce: Callable[[str], None] = ...,
@@ -251,7 +256,7 @@ def score_classifier(
 @overload
 def segment(
     slides: str | PathLike[str] | Iterable[str | PathLike[str]] | None,
-    model: str | PathLike[str] | None,
+    model: str | PathLike[str] | int | None,
     output: str | PathLike[str],
     *,
     outlines: str | PathLike[str] | None = None,
@@ -318,7 +323,7 @@ def segment(
 @overload
 def segment(
     slides: str | PathLike[str] | Iterable[str | PathLike[str]] | None = None,
-    model: str | PathLike[str] | None = None,
+    model: str | PathLike[str] | int | None = None,
     *,
     output: str | PathLike[str],
     outlines: str | PathLike[str] | None = None,
@@ -385,7 +390,7 @@ def segment(
 @overload
 def train_classifier(
     source: str | PathLike[str],
-    nuclei: str | PathLike[str] | None,
+    nuclei: str | PathLike[str] | int | None,
     output: str | PathLike[str],
     *,
     recipe: str | PathLike[str] = "danet",
@@ -405,7 +410,7 @@ def train_classifier(
 @overload
 def train_classifier(
     source: str | PathLike[str],
-    nuclei: str | PathLike[str] | None = None,
+    nuclei: str | PathLike[str] | int | None = None,
     *,
     output: str | PathLike[str],
     recipe: str | PathLike[str] = "danet",

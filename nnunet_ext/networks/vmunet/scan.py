@@ -17,7 +17,9 @@ def selective_scan(values: Tensor, steps: Tensor, rates: Tensor, writes: Tensor,
     values, steps, writes, reads = values.float(), steps.float(), writes.float(), reads.float()
     decays = (steps[..., None, :] * rates).exp()
     inputs = (steps * values)[..., None, :] * writes[..., None]
-    return (_Recurrence.apply(decays, inputs) * reads[..., None]).sum(-2)
+    # TorchScript cannot hold a function with a gradient of its own.
+    states = _states(decays, inputs) if torch.jit.is_tracing() else _Recurrence.apply(decays, inputs)
+    return (states * reads[..., None]).sum(-2)
 
 
 class _Recurrence(torch.autograd.Function):
