@@ -1,6 +1,5 @@
-"""A folder of results as the viewer sees it, and the slides that they are of."""
+"""A folder of results as the viewer sees it, which `segment` may write to at any time."""
 
-import shlex
 import threading
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
@@ -12,30 +11,30 @@ from numpy.typing import NDArray
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.segmentation.object_places import ObjectPlaces
-from nnunet_ext.segmentation.result_folders import PROBABILITIES_FILE, SUMMARY_FILE
-from nnunet_ext.segmentation.results import Results
+from nnunet_ext.segmentation.result_folders import PROBABILITIES_FILE, SUMMARY_FILE, TABLE_FILE
+from nnunet_ext.segmentation.results import Results, open_results
 from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.summary import SlideSummary, read_summary
 from nnunet_ext.slides.geometry import Frame
-from nnunet_ext.slides.inputs import SlideFile, find_slides
-from nnunet_ext.slides.reader import Slide
 from nnunet_ext.slides.tile_store import count_channels, read_pyramid
 from nnunet_ext.viewer.density import density_map
+from nnunet_ext.viewer.scans import Scan, SlideFinder
+from nnunet_ext.viewer.watching import entries_of, refuse_links_out, version_of
 
 _OPEN_AT_A_TIME = 4
 
 
 class ShownSlide:
-    """One slide's result and its scan, which is looked for among `elsewhere` if it has moved."""
+    """One `version` of a slide's result, and the `scan` that it is of."""
 
-    def __init__(self, results: Results, name: str, summary: SlideSummary, elsewhere: Sequence[SlideFile]) -> None:
+    def __init__(self, results: Results, name: str, version: str, summary: SlideSummary, finder: SlideFinder) -> None:
         self.result = StoredResult(results.folder / name, summary)
-        self._results, self._elsewhere = results, elsewhere
-        self._lock = threading.Lock()
+        self.version = version
+        self.scan = Scan(summary.slide, finder)
+        self.pyramid = cache(lambda file, channel: read_pyramid(self.result.folder / file, channel))
+        self._results = results
         self._density_lock = threading.Lock()
         self._density = lru_cache(2)(lambda hidden: density_map(self.result, self._places, hidden))
-        self._slide: Slide | None = None
-        self.pyramid = cache(lambda file, channel: read_pyramid(self.result.folder / file, channel))
 
     def has(self, file: str) -> bool:
         """Whether the result has a file of that name."""
@@ -61,53 +60,51 @@ class ShownSlide:
         with self._density_lock:
             return self._density(frozenset(hidden))
 
-    def slide(self) -> Slide:
-        """The scan, which is opened on first use."""
-        with self._lock:
-            if self._slide is None:
-                self._slide = self._located().open()
-            return self._slide
-
-    def forget_slide(self) -> None:
-        """Drops the reader, which a failed read leaves broken. It closes once no other thread holds it."""
-        with self._lock:
-            self._slide = None
-
-    def _located(self) -> SlideFile:
-        """Only the very slide that was segmented is shown, and never a label or a macro photograph in its file."""
-        facts = self.result.summary.slide
-        path = Path(facts.path)
-        if file := next(filter(facts.is_of, (*find_slides([path]).slides, *self._elsewhere)), None):
-            return file
-        command = shlex.join(["nnunet-ext", "view", str(self._results.folder), "--slides", "FOLDER"])
-        state = "has changed since it was segmented" if path.exists() else "is no longer there"
-        raise FileError(path, f"{state}. Stop the viewer, and name the folder that now holds the slide: {command}")
-
 
 class Cohort:
-    """The slides of a folder of results, of which the last few that were shown stay open."""
+    """The slides of a folder of results, of which the last few that were shown stay open.
 
-    def __init__(self, results: Results, slide_folders: Sequence[Path]) -> None:
-        self.results = results
-        for folder in slide_folders:
-            if not folder.exists():
-                raise FileError(folder, "does not exist. Check --slides.")
-        self._elsewhere = find_slides(slide_folders, recursive=True).slides
+    Every way into the folder leads past `table_version` or `result_version`, which refuse links out of it.
+    """
+
+    def __init__(self, folder: Path, slide_folders: Sequence[Path]) -> None:
+        self.folder = folder
+        self.table_version()
+        self._results = open_results(folder)
+        self._finder = SlideFinder(folder, slide_folders)
         self._lock = threading.Lock()
         self._opened = lru_cache(_OPEN_AT_A_TIME)(self._open)
 
-    def shown(self, name: str) -> ShownSlide:
-        """The slide of that name, opened anew if it has been segmented or scored again."""
-        folder = self.results.folder / name
-        if name.startswith(".") or name != Path(name).name or not (folder / SUMMARY_FILE).is_file():
-            raise FileError(self.results.folder, "has no such slide.")
-        with self._lock:
-            return self._opened(name, (folder / SUMMARY_FILE).stat().st_mtime_ns)
+    def table_version(self) -> str:
+        """A hash that changes with the table of slides."""
+        return self._version([self.folder / TABLE_FILE])
 
-    def _open(self, name: str, _written: int) -> ShownSlide:
-        root = self.results.folder.resolve()
-        if outside := [path for path in (root / name).iterdir() if not path.resolve().is_relative_to(root)]:
-            raise FileError(outside[0], "is a link that leads out of the results, so is not shown. Copy it here.")
-        if (summary := read_summary(root / name)) is None:
-            raise FileError(self.results.folder, "has no such slide.")
-        return ShownSlide(self.results, name, summary, self._elsewhere)
+    def table(self) -> pd.DataFrame:
+        """A row for each slide."""
+        self.table_version()
+        return self._results.slides
+
+    def result_version(self, name: str) -> str:
+        """A hash that changes with any file of that slide's result."""
+        folder = self.folder / name
+        if name.startswith(".") or name != Path(name).name or not (folder / SUMMARY_FILE).is_file():
+            raise self._lacks(name)
+        return self._version(entries_of(folder))
+
+    def shown(self, name: str) -> ShownSlide:
+        """The slide of that name, opened anew if its result has changed."""
+        version = self.result_version(name)
+        with self._lock:
+            return self._opened(name, version)
+
+    def _version(self, files: Sequence[Path]) -> str:
+        refuse_links_out(self.folder, files)
+        return version_of(files)
+
+    def _open(self, name: str, version: str) -> ShownSlide:
+        if (summary := read_summary(self.folder / name)) is None:
+            raise self._lacks(name)
+        return ShownSlide(self._results, name, version, summary, self._finder)
+
+    def _lacks(self, name: str) -> FileError:
+        return FileError(self.folder, f"has no result of a slide '{name}'. Choose one from the table of slides.")

@@ -7,24 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from nnunet_ext.imaging.colours import Colour
 from nnunet_ext.segmentation.object_places import ObjectPlaces
 from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.slides.geometry import Frame
 
-# The least density of each colour. They are the same on all slides, so that those can be compared.
-DENSITY_COLOURS: dict[int, Colour] = {
-    25: (40, 20, 110),
-    50: (45, 65, 160),
-    100: (35, 110, 180),
-    200: (25, 150, 165),
-    400: (45, 180, 120),
-    800: (120, 205, 75),
-    1600: (200, 220, 45),
-    3200: (255, 235, 60),
-    6400: (255, 250, 170),
-    12800: (255, 255, 255),
-}
 # In micrometres: the side of the map's pixels, and the standard deviation of the blur.
 _PIXEL, _BLUR = 25, 50
 

@@ -4,11 +4,8 @@ import itertools
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import shapely
 from starlette.exceptions import HTTPException
@@ -16,51 +13,72 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR
+from nnunet_ext.errors import FileError, some_of
 from nnunet_ext.segmentation import result_folders as files
-from nnunet_ext.segmentation.hotspots import SIDE_UM
-from nnunet_ext.segmentation.tissue_map import GROUND_COLOURS
 from nnunet_ext.slides.annotations.stamps import OBJECT_ID
 from nnunet_ext.slides.geometry import Box
-from nnunet_ext.slides.regions import Region
+from nnunet_ext.storage.files import reuse_key
 from nnunet_ext.viewer import tiles
 from nnunet_ext.viewer.cohort import Cohort, ShownSlide
-from nnunet_ext.viewer.density import DENSITY_COLOURS
+from nnunet_ext.viewer.layers import Layer, layers_of
+from nnunet_ext.viewer.places import Place, places_of
 
 _OBJECTS_A_PAGE = 100
-_DISAGREEMENT_COLOUR = (0, 200, 255)
-
-
-@dataclass(frozen=True)
-class _Layer:
-    """An overlay that the page can choose. `draw` takes a tile and the labels to hide."""
-
-    title: str
-    draw: Callable[[tiles.Tile, set[int]], bytes]
-    legend: dict[str, Any]
 
 
 def routes(cohort: Cohort) -> list[Route]:
     """The addresses that answer with the cohort's tables, outlines and tiles."""
 
     def about_slide(answer: Callable[[ShownSlide, Request], Response]) -> Callable[[Request], Response]:
-        return lambda request: answer(cohort.shown(request.query_params.get("slide", "")), request)
+        """A page names the version that it shows, and gets nothing of another, so that it cannot mix two results."""
+
+        def respond(request: Request) -> Response:
+            name = request.query_params.get("slide", "")
+            shown = cohort.shown(name)
+            _expect_version(shown, request.query_params.get("version", shown.version))
+            try:
+                return answer(shown, request)
+            finally:
+                _expect_version(shown, cohort.result_version(name))
+
+        return respond
 
     def table(_: Request) -> Response:
-        return JSONResponse({"title": cohort.results.folder.resolve().name, **_as_table(cohort.results.slides)})
+        return JSONResponse({"title": cohort.folder.resolve().name, **_as_table(cohort.table())})
 
     return [
+        Route("/versions", lambda request: _versions(cohort, request)),
         Route("/cohort", table),
         Route("/slide", about_slide(_description)),
-        Route("/outline/{number:int}", about_slide(_outline)),
+        Route("/object/{number:int}", about_slide(_object)),
         Route("/objects", about_slide(_objects)),
         Route("/tile/{layer}/{halvings:int}/{column:int}/{row:int}", about_slide(_tile)),
     ]
 
 
+def _expect_version(shown: ShownSlide, version: str) -> None:
+    if version != shown.version:
+        raise HTTPException(409, "The result of this slide has just been written again.")
+
+
+def _versions(cohort: Cohort, request: Request) -> Response:
+    """What an open page watches: the versions of the table and of a slide's result, and what keeps that from view."""
+    result = problem = None
+    if name := request.query_params.get("slide"):
+        try:
+            shown = cohort.shown(name)
+            result, problem = shown.version, shown.scan.problem(look_again="look" in request.query_params)
+        except FileError as error:
+            problem = str(error)
+    return JSONResponse({"table": cohort.table_version(), "result": result, "problem": problem})
+
+
+def _as_rows(frame: pd.DataFrame) -> Any:
+    return json.loads(frame.to_json(orient="records"))
+
+
 def _as_table(frame: pd.DataFrame) -> dict[str, Any]:
-    return {"columns": list(frame.columns), "rows": json.loads(frame.to_json(orient="records"))}
+    return {"columns": list(frame.columns), "rows": _as_rows(frame)}
 
 
 def _whole(shown: ShownSlide) -> Box:
@@ -68,67 +86,11 @@ def _whole(shown: ShownSlide) -> Box:
     return Box(0, 0, facts.width, facts.height)
 
 
-def _layers(shown: ShownSlide) -> dict[str, _Layer]:
-    result = shown.result
-
-    def classes(file: str) -> Callable[[tiles.Tile, set[int]], bytes]:
-        return lambda tile, hidden: tiles.class_tile(shown, tile, file, hidden)
-
-    def shade(title: str, file: str, channel: int, colour: Any) -> _Layer:
-        return _Layer(
-            title, lambda tile, _: tiles.shade_tile(shown, tile, file, channel, colour), {"1, fading to 0": colour}
-        )
-
-    layers = {}
-    densities = {f"{least:,}/mm²": colour for least, colour in DENSITY_COLOURS.items()}
-    if result.summary.compartments and shown.has(files.COMPARTMENTS_FILE):
-        colours, draw = tiles.compartment_colours(shown), partial(tiles.objects_in_compartments_tile, shown)
-        layers["within"] = _Layer("Objects in compartments", draw, colours | densities)
-        layers["compartments"] = _Layer("Compartments", partial(tiles.compartment_tile, shown), colours)
-    layers["prediction"] = _Layer("Outlines" if result.summary.outlines else "Prediction", classes(files.MASK_FILE), {})
-    if shown.has(files.OBJECTS_FILE):
-        layers["density"] = _Layer("Density of objects", partial(tiles.density_tile, shown), densities)
-    if result.summary.scores and shown.has(files.REFERENCE_FILE):
-        layers["reference"] = _Layer("Reference", classes(files.REFERENCE_FILE), {"not scored": IGNORED_COLOUR})
-        layers["errors"] = _Layer("Errors", partial(tiles.error_tile, shown), ERROR_COLOURS)
-    for channel, name in enumerate(shown.probability_classes):
-        if label := result.labels[name]:
-            title = f"Probability of {name}"
-            layers[f"probability{channel}"] = shade(title, files.PROBABILITIES_FILE, channel, result.colours[label])
-    if shown.has(files.DISAGREEMENT_FILE):
-        layers["disagreement"] = shade("Disagreement of folds", files.DISAGREEMENT_FILE, 0, _DISAGREEMENT_COLOUR)
-    if result.summary.tissue and shown.has(files.TISSUE_FILE):
-        legend = {ground.title: colour for ground, colour in GROUND_COLOURS.items()}
-        layers["tissue"] = _Layer("What was left out", partial(tiles.left_out_tile, shown), legend)
-    return layers
-
-
-def _outlined_regions(shown: ShownSlide) -> list[Region]:
-    """The user's regions, the tumour bed and its margin, and each class's densest square millimetre."""
-    result, counts = shown.result, shown.result.summary.compartments
-    regions = [
-        region for file in (files.REGIONS_FILE, files.BED_FILE, files.MARGIN_FILE) for region in result.outlines(file)
-    ]
-    for name, hotspot in counts.whole.densest.items() if counts else ():
-        centre, reach = np.add((hotspot.x, hotspot.y), result.origin), SIDE_UM / 2 / np.array(result.level0)
-        regions.append(Region(f"Densest mm² of {name}", "", shapely.box(*centre - reach, *centre + reach)))
-    return regions
-
-
 def _description(shown: ShownSlide, _: Request) -> Response:
-    result, whole, layers = shown.result, _whole(shown), _layers(shown)
-    problem = None
-    try:
-        shown.slide()
-    except FileError as error:
-        problem = str(error)
-    outlines = [
-        {
-            "name": region.name,
-            "rings": [ring.coords[:] for ring in shapely.get_rings(shapely.get_parts(region.geometry))],
-        }
-        for region in _outlined_regions(shown)
-    ]
+    result, summary, whole = shown.result, shown.result.summary, _whole(shown)
+    warnings = [*summary.all_warnings, *summary.scoring_warnings]
+    if missing := summary.missing_files(result.folder):
+        warnings.append(f"This result has lost its {some_of(missing)}. Name the slide in `segment` to make it again.")
     description = {
         "width": whole.width,
         "height": whole.height,
@@ -136,41 +98,68 @@ def _description(shown: ShownSlide, _: Request) -> Response:
         "halvings": tiles.max_halvings(whole),
         "mpp": result.level0.x,
         "origin": result.origin,
+        # An object's number means the same for as long as this does.
+        "numbering": reuse_key(summary.key, summary.files.get(files.MASK_FILE))[:6],
         "classes": [
             {"name": name, "label": label, "colour": result.colours[label]}
             for name, label in result.labels.items()
             if label
         ],
-        "layers": [{"key": key, "title": layer.title, "legend": layer.legend} for key, layer in layers.items()],
-        "outlines": outlines,
-        "warnings": result.summary.all_warnings,
-        "problem": problem,
+        "layers": [_described_layer(key, layer) for key, layer in layers_of(shown).items()],
+        "places": [_described_place(place) for place in places_of(result)],
+        "warnings": warnings,
     }
     return JSONResponse(description)
 
 
+def _described_layer(key: str, layer: Layer) -> dict[str, Any]:
+    scale = layer.scale and {"title": layer.scale.title, "steps": list(layer.scale.colours.items())}
+    return {"key": key, "title": layer.title, "group": layer.group, "legend": [*layer.legend.items()], "scale": scale}
+
+
+def _described_place(place: Place) -> dict[str, Any]:
+    geometry = place.region.geometry
+    return {
+        "kind": place.kind,
+        "name": place.region.name,
+        "bounds": geometry.bounds,
+        "rings": [ring.coords[:] for ring in shapely.get_rings(shapely.get_parts(geometry))],
+        "figures": place.figures,
+        "tables": place.tables,
+    }
+
+
 def _objects(shown: ShownSlide, request: Request) -> Response:
-    """One page of a slide's objects, so that the browser never holds all."""
+    """One page of a slide's objects, so that the browser never holds all.
+
+    An address may come from another result, so a column or a page that this one lacks gives way to one that it has.
+    """
     objects, asked = shown.objects, request.query_params
-    column, page, hidden = asked.get("sort", "id"), asked.get("page", "0"), _hidden(request)
-    if column not in objects.columns or not page.isdecimal():
-        raise HTTPException(400)
-    names = [name for name, label in shown.result.labels.items() if label not in hidden]
+    column = asked["sort"] if asked.get("sort") in objects.columns else "id"
+    names = [name for name, label in shown.result.labels.items() if label not in _hidden(request)]
     listed = objects[column][objects["class"].isin(names)]
     ranked = listed.sort_values(ascending="descending" not in asked, kind="stable")
-    start = int(page) * _OBJECTS_A_PAGE
+    wanted = int(asked["page"]) if asked.get("page", "").isdecimal() else 0
+    page = min(wanted, max(len(ranked) - 1, 0) // _OBJECTS_A_PAGE)
+    start = page * _OBJECTS_A_PAGE
     rows = objects.loc[ranked.index[start : start + _OBJECTS_A_PAGE]]
-    return JSONResponse({"start": start, "total": len(ranked), **_as_table(rows)})
+    return JSONResponse({"sort": column, "page": page, "start": start, "total": len(ranked), **_as_table(rows)})
 
 
-def _outline(shown: ShownSlide, request: Request) -> Response:
+def _object(shown: ShownSlide, request: Request) -> Response:
+    number = request.path_params["number"]
+    if not (rows := _as_rows(shown.objects[shown.objects["id"] == number])):
+        raise HTTPException(404, f"This slide has no object {number}.")
+    return JSONResponse({"figures": rows[0], "rings": _rings(shown, number)})
+
+
+def _rings(shown: ShownSlide, number: int) -> Any:
     """An object's rings in QuPath's pixels. We write one object a line, and a file that was saved again gives none."""
-    number, rings = request.path_params["number"], []
     with suppress(OSError, ValueError, LookupError), (shown.result.folder / files.OUTLINES_FILE).open("rb") as file:
         feature = json.loads(next(itertools.islice(file, number, None), b"").rstrip(b",\r\n"))
         if feature["properties"]["measurements"][OBJECT_ID] == number:
-            rings = feature["geometry"]["coordinates"]
-    return JSONResponse(rings)
+            return feature["geometry"]["coordinates"]
+    return []
 
 
 def _hidden(request: Request) -> set[int]:
@@ -179,7 +168,7 @@ def _hidden(request: Request) -> set[int]:
 
 def _tile(shown: ShownSlide, request: Request) -> Response:
     layer, halvings, column, row = (request.path_params[key] for key in ("layer", "halvings", "column", "row"))
-    layers = _layers(shown)
+    layers = layers_of(shown)
     if layer not in ("slide", *layers) or halvings > tiles.max_halvings(_whole(shown)):
         raise HTTPException(404)
     tile = tiles.Tile.at(_whole(shown), halvings, column, row)

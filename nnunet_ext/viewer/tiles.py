@@ -12,21 +12,19 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from nnunet_ext.errors import FileError
-from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour, other_colours
 from nnunet_ext.imaging.overlays import error_kinds
 from nnunet_ext.objects.borders import without_borders
 from nnunet_ext.segmentation.result_folders import COMPARTMENTS_FILE, MASK_FILE, REFERENCE_FILE, TISSUE_FILE
 from nnunet_ext.segmentation.tissue_map import GROUND_COLOURS
 from nnunet_ext.slides.geometry import Box, Frame
+from nnunet_ext.slides.reader import naming_failures
 from nnunet_ext.viewer.cohort import ShownSlide
-from nnunet_ext.viewer.density import DENSITY_COLOURS
+from nnunet_ext.viewer.scales import DENSITY, Scale
 
 TILE_SIDE = 512
 _FILL_OPACITY, _LEFT_OUT_OPACITY = 70, 130
-_COMPARTMENT_OPACITY, _OBJECT_OPACITY, _DENSITY_OPACITY = 55, 150, 190
-# Dark, and none of them a class's usual colour, so that objects stand out from them.
-_COMPARTMENT_COLOURS = [(190, 0, 0), (0, 110, 40), (30, 30, 190), (130, 80, 0), (0, 120, 130), (120, 0, 150)]
+_COMPARTMENT_OPACITY, _OBJECT_OPACITY, _SCALE_OPACITY = 55, 150, 190
 _OTHER_TISSUE_COLOUR = (90, 90, 90)
 # In micrometres a pixel. From further off, a nucleus is too small to be seen.
 _MAX_MPP_FOR_OBJECTS = 3
@@ -54,15 +52,10 @@ def max_halvings(slide: Box) -> int:
 
 def slide_tile(shown: ShownSlide, tile: Tile) -> bytes:
     """A JPEG of the scan."""
-    try:
-        pixels = shown.slide().read(tile.frame, tile.box)
-    except FileError:
-        shown.forget_slide()
-        raise
-    return _encoded(Image.fromarray(pixels), "JPEG", quality=90)
+    return _encoded(Image.fromarray(shown.scan.read(tile.frame, tile.box)), "JPEG", quality=90)
 
 
-def class_tile(shown: ShownSlide, tile: Tile, file: str, hidden: set[int]) -> bytes:
+def class_tile(shown: ShownSlide, file: str, tile: Tile, hidden: set[int]) -> bytes:
     """A PNG of the classes in a mask `file`, tinted and outlined."""
     colours = shown.result.colours | ({len(shown.result.labels): IGNORED_COLOUR} if file == REFERENCE_FILE else {})
     return _encoded_png(_outlined(shown, tile, file, _without(colours, hidden), _FILL_OPACITY))
@@ -87,11 +80,12 @@ def _outlined(shown: ShownSlide, tile: Tile, file: str, colours: Mapping[int, Co
 
 
 def compartment_colours(shown: ShownSlide) -> dict[str, Colour]:
-    """The colour of each compartment, in the order of their labels."""
+    """The colour of each compartment, in the order of their labels. Those of the objects' classes come last."""
     counts = shown.result.summary.compartments
     assert counts
     *classes, other = counts.within.tissues
-    return dict(zip(classes, itertools.cycle(_COMPARTMENT_COLOURS))) | {other: _OTHER_TISSUE_COLOUR}
+    colours = dict.fromkeys([*other_colours(shown.result.colours.values()), *other_colours(())])
+    return dict(zip(classes, itertools.cycle(colours))) | {other: _OTHER_TISSUE_COLOUR}
 
 
 def _compartments(shown: ShownSlide, tile: Tile, fill: int) -> Image.Image:
@@ -124,8 +118,12 @@ def _density(shown: ShownSlide, tile: Tile, hidden: set[int]) -> Image.Image:
     first = (np.array([tile.box.top, tile.box.left]) + 0.5) * steps - 0.5
     shape = (tile.box.height, tile.box.width)
     values = ndimage.affine_transform(densities, np.diag(steps), first, shape, order=1, mode="nearest")
-    palette = {step: (colour, _DENSITY_OPACITY) for step, colour in enumerate(DENSITY_COLOURS.values(), start=1)}
-    return _picture(np.digitize(values, list(DENSITY_COLOURS)), palette)
+    return _on_scale(values, DENSITY)
+
+
+def _on_scale(values: NDArray[Any], scale: Scale) -> Image.Image:
+    palette = {step: (colour, _SCALE_OPACITY) for step, colour in enumerate(scale.colours.values(), start=1)}
+    return _picture(np.digitize(values, list(scale.colours)), palette)
 
 
 def error_tile(shown: ShownSlide, tile: Tile, hidden: set[int]) -> bytes:
@@ -142,10 +140,11 @@ def left_out_tile(shown: ShownSlide, tile: Tile, _hidden: set[int]) -> bytes:
     return _painted(values, {int(ground): (colour, _LEFT_OUT_OPACITY) for ground, colour in GROUND_COLOURS.items()})
 
 
-def shade_tile(shown: ShownSlide, tile: Tile, file: str, channel: int, colour: Colour) -> bytes:
-    """A PNG of one channel in one colour, which is the more opaque the higher the value."""
-    values = _sampled(shown, tile.frame, tile.box, file, channel)
-    return _painted(values, {value: (colour, value) for value in range(256)})
+def share_tile(shown: ShownSlide, file: str, channel: int, scale: Scale, tile: Tile, _hidden: set[int]) -> bytes:
+    """A PNG of one channel of a `file` that holds shares, such as probabilities, in 255ths."""
+    # A share that was rounded down, as 0.3 is, keeps its colour.
+    shares = (_sampled(shown, tile.frame, tile.box, file, channel) + 0.5) / 255
+    return _encoded_png(_on_scale(shares, scale))
 
 
 def _labels(shown: ShownSlide, frame: Frame, box: Box, file: str) -> NDArray[np.uint8]:
@@ -163,7 +162,8 @@ def _sampled(shown: ShownSlide, frame: Frame, box: Box, file: str, channel: int)
     stored = Frame(plane.box.width, plane.box.height, finest.scale_x * 2**level, finest.scale_y * 2**level)
     rows, columns = stored.rows_under(frame, box), stored.columns_under(frame, box)
     left, top = int(columns[0]), int(rows[0])
-    pixels = plane.pixels(Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
+    with naming_failures(plane.path):
+        pixels = plane.pixels(Box(left, top, int(columns[-1]) - left + 1, int(rows[-1]) - top + 1))
     return pixels.take(rows - top, axis=0).take(columns - left, axis=1)
 
 

@@ -23,7 +23,6 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from nnunet_ext.errors import UserError
-from nnunet_ext.segmentation.results import open_results
 from nnunet_ext.viewer.cohort import Cohort
 from nnunet_ext.viewer.options import ViewOptions
 from nnunet_ext.viewer.routes import routes
@@ -58,7 +57,11 @@ def _application(cohort: Cohort, token: str) -> Starlette:
             Middleware(TrustedHostMiddleware, allowed_hosts=[_HOST, "localhost"]),
             Middleware(BaseHTTPMiddleware, dispatch=guard),
         ],
-        exception_handlers={UserError: lambda _, error: PlainTextResponse(str(error), 404)},
+        # The page shows these texts.
+        exception_handlers={
+            UserError: lambda _, error: PlainTextResponse(str(error), 404),
+            Exception: lambda _, error: PlainTextResponse(f"{type(error).__name__}: {error}", 500),
+        },
     )
 
 
@@ -115,7 +118,7 @@ class Viewer:
 
 def view(options: ViewOptions) -> Viewer:
     """Starts a viewer of the results in `folder`, and returns at once. It serves until it is closed."""
-    viewer = Viewer(Cohort(open_results(options.folder), options.slides), options.port or 0)
+    viewer = Viewer(Cohort(options.folder, options.slides), options.port or 0)
     if options.browser:
         viewer.open_in_browser()
     return viewer

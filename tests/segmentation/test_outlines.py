@@ -336,7 +336,7 @@ def test_drawn_cells_within_drawn_compartments_in_the_tables_and_the_viewer(work
         assert np.argwhere(tile(viewer, "prediction/0/0/0?slide=b")[..., 3])[[0, -1]].tolist() == [[70, 70], [79, 79]]
         (row,) = json.loads(get(viewer, "objects?slide=b&sort=probability")[1])["rows"]
         assert (row["probability"], row["compartment"]) == (None, "tumour")
-        assert get(viewer, f"outline/{row['id']}?slide=b")[0] == 200
+        assert get(viewer, f"object/{row['id']}?slide=b")[0] == 200
 
     add_slide(workspace, "b", cell("L", 70, 70), cell("L", 90, 70))
     measured(workspace)
