@@ -16,13 +16,15 @@ from nnunet_ext.viewer.scales import DENSITY, DISAGREEMENT, PROBABILITY, Scale
 class Layer:
     """An overlay that the page can choose. `draw` takes a tile and the labels to hide.
 
-    `legend` names its colours other than the classes'. `group` is its heading in the list of layers, if it has one.
+    `legend` names its colours other than the classes'. Its `scale` applies from `scale_from_mpp` micrometres a pixel
+    on. `group` is its heading in the list of layers, if it has one.
     """
 
     title: str
     draw: Callable[[tiles.Tile, set[int]], bytes]
     legend: Mapping[str, Colour] = field(default_factory=dict)
     scale: Scale | None = None
+    scale_from_mpp: float = 0
     group: str = ""
 
 
@@ -32,7 +34,7 @@ def layers_of(shown: ShownSlide) -> dict[str, Layer]:
     layers = {}
     if summary.compartments:
         colours, draw = tiles.compartment_colours(shown), partial(tiles.objects_in_compartments_tile, shown)
-        layers["within"] = Layer("Objects in compartments", draw, colours, DENSITY)
+        layers["within"] = Layer("Objects in compartments", draw, colours, DENSITY, tiles.MAX_MPP_FOR_OBJECTS)
         layers["compartments"] = Layer("Compartments", partial(tiles.compartment_tile, shown), colours)
     title = "Outlines" if summary.outlines else "Prediction"
     layers["prediction"] = Layer(title, partial(tiles.class_tile, shown, files.MASK_FILE))
@@ -51,5 +53,6 @@ def layers_of(shown: ShownSlide) -> dict[str, Layer]:
     for channel, name in enumerate(shown.probability_classes):
         if result.labels[name]:
             draw = partial(tiles.share_tile, shown, files.PROBABILITIES_FILE, channel, PROBABILITY)
-            layers[f"probability{channel}"] = Layer(f"Probability of {name}", draw, {}, PROBABILITY, "Probabilities")
+            title = f"Probability of {name}"
+            layers[f"probability{channel}"] = Layer(title, draw, scale=PROBABILITY, group="Probabilities")
     return layers

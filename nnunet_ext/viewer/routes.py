@@ -113,7 +113,11 @@ def _description(shown: ShownSlide, _: Request) -> Response:
 
 
 def _described_layer(key: str, layer: Layer) -> dict[str, Any]:
-    scale = layer.scale and {"title": layer.scale.title, "steps": list(layer.scale.colours.items())}
+    scale = layer.scale and {
+        "title": layer.scale.title,
+        "steps": [*layer.scale.colours.items()],
+        "fromMpp": layer.scale_from_mpp,
+    }
     return {"key": key, "title": layer.title, "group": layer.group, "legend": [*layer.legend.items()], "scale": scale}
 
 

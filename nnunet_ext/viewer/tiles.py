@@ -27,7 +27,7 @@ _FILL_OPACITY, _LEFT_OUT_OPACITY = 70, 130
 _COMPARTMENT_OPACITY, _OBJECT_OPACITY, _SCALE_OPACITY = 55, 150, 190
 _OTHER_TISSUE_COLOUR = (90, 90, 90)
 # In micrometres a pixel. From further off, a nucleus is too small to be seen.
-_MAX_MPP_FOR_OBJECTS = 3
+MAX_MPP_FOR_OBJECTS = 3
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def compartment_tile(shown: ShownSlide, tile: Tile, _hidden: set[int]) -> bytes:
 
 def objects_in_compartments_tile(shown: ShownSlide, tile: Tile, hidden: set[int]) -> bytes:
     """A PNG of the objects over their compartments or, from afar, of their density under the compartments' edges."""
-    if max(tile.frame.resolution(shown.result.level0)) > _MAX_MPP_FOR_OBJECTS:
+    if max(tile.frame.resolution(shown.result.level0)) > MAX_MPP_FOR_OBJECTS:
         below, above = _density(shown, tile, hidden), _compartments(shown, tile, 0)
     else:
         below = _compartments(shown, tile, _COMPARTMENT_OPACITY)

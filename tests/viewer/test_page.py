@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def settled_picture(page):
     previous = None
-    while (shot := page.locator("#picture").screenshot(style="#drawing, #zoom, #scale {display: none}")) != previous:
+    while (shot := page.locator("#picture").screenshot(style="#stage > :not(#picture) {display: none}")) != previous:
         previous = shot
         time.sleep(1)
     return np.asarray(Image.open(io.BytesIO(shot)).convert("RGB")).astype(int)

@@ -29,10 +29,12 @@ export function jump(changes) {
   location.hash = addressWith(changes);
 }
 
+export const isListed = (key, value) => readAddress().getAll(key).includes(value);
+
 // Adds a value to one of the address's lists, or takes it out.
-export function changeList(key, value, isListed) {
+export function changeList(key, value, isAdded) {
   const others = readAddress().getAll(key).filter((item) => item !== value);
-  change({ [key]: isListed ? [...others, value] : others });
+  change({ [key]: isAdded ? [...others, value] : others });
 }
 
 // The numbers under `key`, or null unless there are `count` of them. People edit addresses, and mail cuts them short.

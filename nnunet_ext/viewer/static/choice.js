@@ -16,12 +16,14 @@ function figureList(figures) {
   return element("dl", {}, ...known.map(pair));
 }
 
-function show({ name, rings, figures, tables = [] }) {
+function show({ kind, name, rings, figures, tables = [] }) {
   const filled = tables.filter((rows) => rows.length).map((rows) => fillTable(element("table", {}), Object.keys(rows[0]), rows));
-  byId("marker").replaceChildren(outline("marker", pathOf(rings)));
+  byId("marker").replaceChildren(outline(kind, pathOf(rings)));
   byId("chosen-name").textContent = name;
   byId("figures").replaceChildren(figureList(figures), ...filled);
   byId("chosen").hidden = false;
+  // The figures take room from the list.
+  byId("objects").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
 }
 
 // For an object whose outline is not at hand, as after its file was saved again in QuPath.
@@ -69,7 +71,7 @@ export class Choice {
       const { figures, rings } = await ask(`object/${id}`, about(slide));
       const own = rings.length ? rings : [squareAround(figures, slide.mpp)];
       const onSlide = own.map((ring) => ring.map(([x, y]) => [x + slide.origin[0], y + slide.origin[1]]));
-      if (isLatest()) show({ name: `Object ${id}`, rings: onSlide, figures: { ...figures, id: null } });
+      if (isLatest()) show({ kind: "marker", name: `Object ${id}`, rings: onSlide, figures: { ...figures, id: null } });
     } catch (error) {
       if (isLatest()) problems.say("choice", `Object ${id} could not be loaded. ${error.message}`);
     }

@@ -1,9 +1,9 @@
 // The boxes that hide classes. The address names those under `hide`.
 
-import { change, changeList, readAddress } from "./address.js";
+import { change, changeList, isListed } from "./address.js";
 import { byId, element, swatch } from "./elements.js";
 
-const isHidden = ({ name }) => readAddress().has("hide", name);
+const isHidden = ({ name }) => isListed("hide", name);
 
 export const hiddenLabels = (slide) => slide.classes.filter(isHidden).map(({ label }) => label);
 

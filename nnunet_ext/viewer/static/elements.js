@@ -20,7 +20,8 @@ export const swatch = (colour) => element("span", { className: "swatch", style: 
 // `options` are { value, title, group }. Those with a group go under its heading.
 export function fillSelect(select, options) {
   select.replaceChildren();
-  for (const [group, members] of Map.groupBy(options, (option) => option.group ?? "")) {
+  for (const group of new Set(options.map((option) => option.group))) {
+    const members = options.filter((option) => option.group === group);
     const made = members.map(({ title, value }) => new Option(title, value));
     select.append(...(group ? [element("optgroup", { label: group }, ...made)] : made));
   }

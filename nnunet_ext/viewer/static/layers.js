@@ -24,8 +24,10 @@ function showLegend({ legend, scale }) {
 export class Layers {
   #layerHasChanged = changeDetector();
 
-  constructor(slide, { viewer }) {
-    Object.assign(this, { slide, viewer });
+  constructor(slide, picture) {
+    const { viewer } = picture;
+    Object.assign(this, { slide, picture, viewer });
+    viewer.addHandler("update-viewport", () => this.#showScaleIfInUse());
     if (slide.hasScan) this.scan = new TiledImage(viewer, slide, { key: "slide", title: "The slide" }, about(slide));
     fillSelect(byId("layer"), slide.layers.map((layer) => ({ ...layer, value: layer.key })));
     byId("layer").onchange = () => change({ layer: byId("layer").value });
@@ -46,12 +48,18 @@ export class Layers {
     this.overlay?.close();
   }
 
+  // A layer may show its scale's colours only from afar.
+  #showScaleIfInUse() {
+    byId("legend").querySelector("figure")?.toggleAttribute("hidden", this.picture.mpp < this.layer.scale.fromMpp);
+  }
+
   #show(key, hidden) {
     const { slide } = this;
     const layer = slide.layers.find((candidate) => candidate.key === key) ?? slide.layers[0];
     const isMissing = key && key !== layer.key;
     notices.say("layer", isMissing ? `This slide has no layer "${key}", so it shows ${layer.title}.` : null);
     byId("layer").value = layer.key;
+    this.layer = layer;
     showLegend(layer);
     this.overlay?.close();
     this.overlay = new TiledImage(this.viewer, slide, { ...layer, title: `The layer ${layer.title}` }, about(slide, hidden));

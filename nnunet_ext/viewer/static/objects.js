@@ -49,7 +49,7 @@ export class ObjectList {
 
   #markChosen() {
     const chosen = readAddress().get("object");
-    return this.list.mark(({ id }) => objectKey(this.slide, id) === chosen);
+    this.list.mark(({ id }) => objectKey(this.slide, id) === chosen);
   }
 
   #empty(reason) {

@@ -1,6 +1,6 @@
 // The outlines of regions and their like, the boxes that hide each kind, and the list that goes to one.
 
-import { changeList, jump, readAddress } from "./address.js";
+import { changeList, isListed, jump, readAddress } from "./address.js";
 import { byId, element, fillSelect, svgElement } from "./elements.js";
 import { placeAround } from "./picture.js";
 
@@ -9,7 +9,7 @@ const KINDS = {
   bed: "Tumour bed",
   margin: "Invasive margin",
   hotspot: "Densest mm²",
-  marker: "Chosen outline",
+  marker: "Chosen object",
 };
 
 // A region of the user's may have the name of one of ours.
@@ -48,7 +48,7 @@ export class Outlines {
 
   follow() {
     const address = readAddress();
-    for (const box of byId("kinds").querySelectorAll("input")) box.checked = !address.has("without", box.value);
+    for (const box of byId("kinds").querySelectorAll("input")) box.checked = !isListed("without", box.value);
     byId("drawing").dataset.without = address.getAll("without").join(" ");
     byId("places").value = address.get("region") ?? "";
   }

@@ -1,7 +1,7 @@
 // The zoomable picture: where it looks, its scale bar, and the drawing that lies on it.
 // The address has the place as `at`: the centre in QuPath's pixels, and the micrometres across the shorter side.
 
-import { change, changeDetector, readAddress, readNumbers } from "./address.js";
+import { change, readAddress, readNumbers } from "./address.js";
 import { byId } from "./elements.js";
 
 const { Point } = OpenSeadragon;
@@ -30,7 +30,8 @@ function readPlace() {
 }
 
 export class Picture {
-  #placeHasChanged = changeDetector();
+  // The place in the address, as text, when the picture last followed or wrote it.
+  #place = null;
   #hasImage = false;
 
   constructor(slide) {
@@ -64,8 +65,13 @@ export class Picture {
   }
 
   #follow(immediately) {
-    const place = readPlace();
-    if (this.#placeHasChanged(place)) this.#moveTo(place, immediately);
+    if (this.#isInStep) return;
+    this.#place = JSON.stringify(readPlace());
+    this.#moveTo(readPlace(), immediately);
+  }
+
+  get #isInStep() {
+    return this.#place === JSON.stringify(readPlace());
   }
 
   // The viewport's unit is the slide's width.
@@ -85,13 +91,15 @@ export class Picture {
 
   #notePlace() {
     const { viewport, slide } = this;
+    // A move can end just after Back, and before the page hears of that.
+    if (!this.#isInStep || readAddress().get("slide") !== slide.name) return;
     const size = viewport.getContainerSize();
     const { x, y } = viewport.getCenter().times(slide.width);
     const side = (slide.width / viewport.getZoom() / size.x) * Math.min(size.x, size.y);
     const at = placeAround(slide, x, y, side);
     const [turn, mirror] = [this.#turn, viewport.getFlip()];
     // The picture is there already, so it has nothing to follow.
-    this.#placeHasChanged({ at: at.split(",").map(Number), turn, mirror });
+    this.#place = JSON.stringify({ at: at.split(",").map(Number), turn, mirror });
     change({ at, turn: turn || null, mirror: mirror ? "yes" : null });
   }
 

@@ -51,5 +51,8 @@ function showPanel(isShown) {
 // On a small screen the picture starts with all the room.
 const hasRoom = matchMedia("(min-width: 1101px) and (min-height: 501px)").matches;
 showPanel(hasRoom);
-byId("class-section").open = byId("outline-section").open = hasRoom;
+for (const section of byId("panel").querySelectorAll("details")) {
+  // Of sections with one name, only one is open at a time.
+  Object.assign(section, hasRoom ? { open: true } : { name: "section" });
+}
 byId("panel-switch").onclick = () => showPanel(byId("panel").hidden);

@@ -26,7 +26,7 @@ export function fillTable(table, columns, rows, headingOf = heading) {
   const kinds = columns.map((column) => (rows.some((row) => typeof row[column] === "string") ? "text" : ""));
   const line = (tag, contentOf) =>
     element("tr", {}, ...columns.map((column, place) => element(tag, { className: kinds[place] }, contentOf(column))));
-  const lines = rows.map((row) => line("td", (column) => element("span", {}, spelt(row[column]))));
+  const lines = rows.map((row) => line("td", (column) => element("span", {}, column === "id" ? row.id : spelt(row[column]))));
   table.replaceChildren(element("thead", {}, line("th", headingOf)), element("tbody", {}, ...lines));
   return table;
 }
