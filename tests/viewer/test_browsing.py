@@ -71,7 +71,8 @@ def troubled(chromium, study, tmp_path):
     """A page that shows slide a of a copy of the study in `tmp_path`, where `--slides` names the folder `archive`."""
     shutil.copytree(study, tmp_path, dirs_exist_ok=True)
     (tmp_path / "archive").mkdir()
-    segment(tmp_path, tmp_path / "slides")
+    for file in (tmp_path / "out").rglob("*.json"):
+        file.write_text(file.read_text().replace(str(study), str(tmp_path)))
     with (
         nnunet_ext.view(tmp_path / "out", slides=tmp_path / "archive", browser=False) as running,
         page_in(chromium, requests_may_fail=True) as opened,
@@ -87,7 +88,7 @@ def visit(page, viewer, address):
 
 
 def until(page, condition):
-    for _ in range(600):
+    for _ in range(300):
         if condition():
             return
         page.wait_for_timeout(100)
@@ -304,10 +305,10 @@ def test_the_keyboard_alone_reaches_an_object_and_the_browser_keeps_its_keys(pag
     page.keyboard.press("Enter")
 
     expect(page.get_by_role("application")).to_be_focused()
-    until(page, lambda: "at" in address_of(page))
-    whole = float(address_of(page)["at"].split(",")[2])
+    expect(page.locator("#stage")).to_have_attribute("aria-busy", "false")
     page.keyboard.press("=")
-    until(page, lambda: float(address_of(page)["at"].split(",")[2]) < whole)
+    until(page, lambda: "at" in address_of(page))
+    assert float(address_of(page)["at"].split(",")[2]) < 512
     page.locator("#objects th button").last.press("Enter")
     expect(page.locator("#objects th").last).to_have_attribute("aria-sort", "ascending")
     expect(page.locator("#objects th button").last).to_be_focused()

@@ -1,5 +1,6 @@
 // The zoomable picture: where it looks, its scale bar, and the drawing that lies on it.
 // The address has the place as `at`: the centre in QuPath's pixels, and the micrometres across the shorter side.
+// Without it the whole slide shows.
 
 import { change, readAddress, readNumbers } from "./address.js";
 import { byId } from "./elements.js";
@@ -44,6 +45,8 @@ export class Picture {
       this.#follow(true);
     });
     this.viewer.addHandler("update-viewport", () => this.#placeDrawing());
+    // A banner or the panel takes room. OpenSeadragon then sets a zoom of its own, which the address's replaces.
+    this.viewer.addHandler("after-resize", () => queueMicrotask(() => this.#moveTo(readPlace(), true)));
     for (const event of ["animation-finish", "flip"]) this.viewer.addHandler(event, () => this.#notePlace());
     byId("zoom-in").onclick = () => this.viewport.zoomBy(2).applyConstraints();
     byId("zoom-out").onclick = () => this.viewport.zoomBy(0.5).applyConstraints();
@@ -96,10 +99,12 @@ export class Picture {
     const size = viewport.getContainerSize();
     const { x, y } = viewport.getCenter().times(slide.width);
     const side = (slide.width / viewport.getZoom() / size.x) * Math.min(size.x, size.y);
-    const at = placeAround(slide, x, y, side);
+    const offCentre = Math.hypot(x - slide.width / 2, y - slide.height / 2);
+    const isWhole = Math.abs(viewport.getZoom() / viewport.getHomeZoom() - 1) < 0.001 && offCentre < 1;
+    const at = isWhole ? null : placeAround(slide, x, y, side);
     const [turn, mirror] = [this.#turn, viewport.getFlip()];
     // The picture is there already, so it has nothing to follow.
-    this.#place = JSON.stringify({ at: at.split(",").map(Number), turn, mirror });
+    this.#place = JSON.stringify({ at: at && at.split(",").map(Number), turn, mirror });
     change({ at, turn: turn || null, mirror: mirror ? "yes" : null });
   }
 
