@@ -23,7 +23,7 @@ from nnunet_ext.viewer.cohort import ShownSlide
 from nnunet_ext.viewer.scales import DENSITY, Scale
 
 TILE_SIDE = 512
-_FILL_OPACITY, _LEFT_OUT_OPACITY = 70, 130
+_FILL_OPACITY, _LEFT_OUT_OPACITY = 40, 130
 _COMPARTMENT_OPACITY, _OBJECT_OPACITY, _SCALE_OPACITY = 55, 150, 190
 _OTHER_TISSUE_COLOUR = (90, 90, 90)
 # In micrometres a pixel. From further off, a nucleus is too small to be seen.
