@@ -18,7 +18,7 @@ from nnunet_ext.classification.options import (
 )
 from nnunet_ext.comparison.options import EvaluateOptions, ReportOptions
 from nnunet_ext.errors import refuse_all
-from nnunet_ext.inference.options import ExportOptions
+from nnunet_ext.exporting.options import LICENCE, ExportOptions
 from nnunet_ext.options.model import Option, Options
 from nnunet_ext.options.shared import Device
 from nnunet_ext.options.values import OnePath
@@ -167,11 +167,11 @@ def compare_classifiers(options: CompareClassifiersOptions) -> None:
 def evaluate(options: EvaluateOptions) -> None:
     """Score a folder of masks against a folder of reference masks."""
     from nnunet_ext.comparison.evaluate import evaluate
-    from nnunet_ext.pages.tables import summary_tables
+    from nnunet_ext.pages.summary_tables import summary_tables
 
     evaluation = evaluate(options)
     _print_warnings(evaluation.warnings)
-    for table in summary_tables({"": evaluation.figures}):
+    for table in summary_tables({"": evaluation.figures}).in_order(of_one_model=True):
         secho(table.title, bold=True)
         for row in table.rows:
             for column, cell in zip(table.columns[1:], row[1:], strict=True):
@@ -181,11 +181,17 @@ def evaluate(options: EvaluateOptions) -> None:
 
 def export(options: ExportOptions) -> None:
     """Write a model to hand over. It is self-contained, as safetensors and ONNX, with no pickle in it."""
-    from nnunet_ext.inference.export import export
+    from nnunet_ext.exporting.export import export
+    from nnunet_ext.exporting.qupath_package import LIMITS
 
     exported = export(options)
     difference = exported.graph_difference
     echo(f"Wrote {exported.folder}. Its ONNX logits differ from torch's by at most {difference:.1e} of their range.")
+    if exported.qupath:
+        echo(f"For QuPath's bioimage.io extension: {exported.qupath / 'rdf.yaml'}")
+        echo(LIMITS)
+        if not options.licence:
+            echo(f"It must state a licence, and states {LICENCE}. Choose your own with --licence before you share it.")
 
 
 def distill(options: DistillOptions) -> None:

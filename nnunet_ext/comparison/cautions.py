@@ -19,6 +19,7 @@ from nnunet_ext.imaging.images import decode
 from nnunet_ext.imaging.label_names import IGNORE_NAME
 from nnunet_ext.models.chosen_cleanup import CLEANUP_FILE, ChosenCleanup
 from nnunet_ext.models.trained import TrainedModel
+from nnunet_ext.pages.tables import figure
 
 _MIN_RECALL = 0.01
 _NOTABLE_DICE_LOSS = 0.005
@@ -37,7 +38,7 @@ def why_not_comparable(model: TrainedModel, dataset: RawDataset) -> str | None:
 def about_unlearnt_classes(comparison: Comparison) -> list[str]:
     """Warns of each class that a model almost never finds."""
     return [
-        f"{entry.name} never learnt {name}: it finds {found:.1%} of it ({comparison.title.lower()})."
+        f"{entry.name} never learnt {name}: it finds {figure(found, '.1%')} of it ({comparison.title.lower()})."
         for entry in comparison.entries
         for name, figures in list(entry.summary["classes"].items())[1:]
         if (found := figures["pooled"]["recall"]) is not None and found < _MIN_RECALL
@@ -77,8 +78,8 @@ def about_unlearnt_borders(validated: Mapping[str, Predictions], dataset: RawDat
         cases = [case for case in dataset.in_split("train") if case.name in predictions.by_case]
         found = recall(counts_with_borders(cases, predictions.by_case, Rules.for_dataset(dataset, cases)))
         warnings += [
-            f"{model} never learnt {names[label]}: it finds {found[label]:.1%} of it (cross-validation). Objects of "
-            f"{names[label - classes]} that touch will be merged, so their counts and sizes will be wrong."
+            f"{model} never learnt {names[label]}: it finds {figure(found[label], '.1%')} of it (cross-validation). "
+            f"Objects of {names[label - classes]} that touch will be merged, so their counts and sizes will be wrong."
             for label in range(classes + 1, 2 * classes + 1)
             if found[label] < _MIN_RECALL
         ]
@@ -182,22 +183,17 @@ def about_training(models: Sequence[TrainedModel], dataset: RawDataset) -> list[
 
 def about_validation(models: Sequence[TrainedModel], dataset: RawDataset) -> list[str]:
     """Warns where a model's cross-validation is optimistic, or not comparable with the others'."""
-    folds, group = dataset.folds, group_of_dataset(dataset)
+    group = group_of_dataset(dataset)
     warnings = []
     for model in models:
-        others = [
-            fold.number
-            for fold in model.folds
-            if fold.number >= len(folds) or set(fold.cases) != set(folds[fold.number]["val"])
-        ]
-        if others:
+        if others := folds_of_another_split(model, dataset):
             warnings.append(f"{model.name} used a different split than the dataset's, in folds {some_of(others)}.")
         if any(fold.record.get("chosen_on_validation") for fold in model.folds):
             warnings.append(
                 f"{model.name}: the epoch was chosen on the scored fold, so its cross-validation is optimistic."
             )
-        tuned_on, tuned_fold = _tuned_on(model)
-        if tuned_on == dataset.folder.name and any(str(fold.number) != tuned_fold for fold in model.folds):
+        if scores_what_tuned_it(model, dataset):
+            _, tuned_fold = _tuned_on(model)
             warnings.append(
                 f"{model.name} was tuned on the training {group}s of fold {tuned_fold}. Its other folds score those "
                 f"{group}s, so their figures are optimistic."
@@ -213,6 +209,22 @@ def about_validation(models: Sequence[TrainedModel], dataset: RawDataset) -> lis
             "The models used different folds, so their rows cover different cases. Use the paired differences."
         )
     return warnings
+
+
+def folds_of_another_split(model: TrainedModel, dataset: RawDataset) -> list[int]:
+    """The model's folds that held out other cases than the dataset's do."""
+    folds = dataset.folds
+    return [
+        fold.number
+        for fold in model.folds
+        if fold.number >= len(folds) or set(fold.cases) != set(folds[fold.number]["val"])
+    ]
+
+
+def scores_what_tuned_it(model: TrainedModel, dataset: RawDataset) -> bool:
+    """Whether one of its folds holds out cases on which `tune` chose its recipe's numbers."""
+    tuned_on, tuned_fold = _tuned_on(model)
+    return tuned_on == dataset.folder.name and any(str(fold.number) != tuned_fold for fold in model.folds)
 
 
 def _tuned_on(model: TrainedModel) -> tuple[str, str]:

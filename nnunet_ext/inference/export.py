@@ -1,6 +1,5 @@
-"""`nnunet-ext export`: a self-contained model with no pickle in it."""
+"""Writes the files of an exported model, which hold no pickle."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,31 +8,13 @@ from torch import nn
 
 from nnunet_ext.errors import FileError
 from nnunet_ext.inference.engines.graphs import is_faithful, write_graph
-from nnunet_ext.inference.options import ExportOptions
-from nnunet_ext.models.model import CARD_FILE, Model, load_model
+from nnunet_ext.models.checkpoints import CARD_FILE
+from nnunet_ext.models.model import Model, load_model
 from nnunet_ext.models.seen import export_seen, recorded_seen
 from nnunet_ext.models.training_features import features_file, read_training_features
 from nnunet_ext.models.weights import save_weights
-from nnunet_ext.slides.inputs import profile_of_slide
 from nnunet_ext.storage.files import write_json
 from nnunet_ext.storage.work import atomic_folder
-
-
-@dataclass(frozen=True)
-class Exported:
-    """An exported model. `graph_difference` is how far ONNX's logits are from torch's, as a share of their range."""
-
-    folder: Path
-    graph_difference: float
-
-
-def export(options: ExportOptions) -> Exported:
-    """Writes `model` to the new folder `output` as safetensors and ONNX, with no pickle in it."""
-    model = load_model(options.model, options.folds)
-    model.card.mpp = options.model_mpp or model.card.mpp
-    if options.model_profile:
-        model.card.colour_profile = profile_of_slide(options.model_profile)
-    return Exported(options.output, export_model(model, options.output))
 
 
 def refuse_occupied(folder: Path) -> None:

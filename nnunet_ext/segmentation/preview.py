@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.colours import IGNORED_COLOUR, Colour, error_key
 from nnunet_ext.imaging.images import write_png
-from nnunet_ext.imaging.overlays import error_overlay, outline_onto, overlay
+from nnunet_ext.imaging.overlays import error_overlay, labels_overlay, outline_onto, overlay
 from nnunet_ext.segmentation.result_folders import REFERENCE_FILE
 from nnunet_ext.segmentation.slide_result import StoredResult
 from nnunet_ext.segmentation.tissue_map import GROUND_COLOURS, Ground
@@ -91,7 +91,7 @@ def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredRes
     view = _view(slide, tissue, result.level0, _PANEL_SIDE)
     panels = {
         "Slide": overlay(view, truth, {}, _PANEL_SIDE),
-        "Reference": overlay(view, truth, result.colours | {ignored: IGNORED_COLOUR}, _PANEL_SIDE),
+        "Reference": labels_overlay(view, truth, result.colours, ignored, _PANEL_SIDE),
         "Prediction": overlay(view, predicted, result.colours, _PANEL_SIDE),
         "Errors": error_overlay(view, truth, predicted, ignored, _PANEL_SIDE),
     }
@@ -103,7 +103,7 @@ def write_comparison(path: Path, slide: Slide, tissue: Tissue, result: StoredRes
         ImageDraw.Draw(row).text((number * step + 4, 8), title, "black", ImageFont.load_default(17))
     legend = {name: result.colours[label] for name, label in result.labels.items() if label}
     legend |= {"not scored": IGNORED_COLOUR} if (truth == ignored).any() else {}
-    legend |= {kind: colour for kind, colour in ERROR_COLOURS.items() if kind != "wrong class" or ignored > 2}
+    legend |= error_key(len(result.colours))
     with atomic_path(path) as partial:
         _write_sheet(partial, row, slide.box.width * result.level0.x / width, legend)
 
