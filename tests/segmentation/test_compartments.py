@@ -229,7 +229,7 @@ def test_from_afar_the_viewer_shows_the_density_in_place_of_the_cells(workspace)
     with nnunet_ext.view(workspace.root / "cells", browser=False) as viewer:
         # At 4 um a pixel: among 2,500 cells a square millimetre, on the tumour's edge, and in tumour without cells.
         shown = tile(viewer, "within/1/0/0?slide=s")[50, [55, 149, 145]]
-    assert shown[:2, :3].tolist() == [[200, 220, 45], [190, 0, 0]] and not shown[2, 3]
+    assert shown[:2, :3].tolist() == [[200, 220, 45], [255, 255, 0]] and not shown[2, 3]
 
 
 def test_an_arrays_cores_have_their_own_patients(workspace):
