@@ -80,7 +80,7 @@ def test_a_moved_slide_is_found_by_its_content_and_another_in_its_place_is_not_s
     moved.parent.mkdir(parents=True)
     (workspace.root / "slides" / "s.tif").rename(moved)
     with nnunet_ext.view(results, browser=False) as viewer:
-        problem = json.loads(get(viewer, "slide?slide=s")[1])["problem"]
+        problem = json.loads(get(viewer, "versions?slide=s")[1])["problem"]
         assert "s.tif: is no longer there" in problem and "--slides FOLDER" in problem
         assert tile(viewer, "prediction/0/0/0?slide=s")[..., 3].any()
         write_pyramid(workspace.root / "slides" / "s.tif", painted_slide(seed=1))
