@@ -38,8 +38,12 @@ def _regions(result: StoredResult) -> Iterator[Place]:
             continue
         tissue = measured.tissue_area_mm2
         by_class: list[Figures] = [
-            {"class": name, "area_mm2": own.area_mm2, "share_of_tissue": own.share_of_tissue}
-            | _count(own.objects, tissue)
+            {
+                "class": name,
+                "area_mm2": own.area_mm2,
+                "share_of_tissue": own.share_of_tissue,
+                **_count(own.objects, tissue),
+            }
             for name, own in measured.classes.items()
         ]
         counts = summary.compartments.regions.get(region.name) if summary.compartments else None
