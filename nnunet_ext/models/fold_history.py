@@ -61,7 +61,9 @@ class FoldHistory:
     @property
     def loss(self) -> Loss | None:
         """The loss with the weights that were used, or else as the recipe has it."""
-        return Loss(**self.epochs[-1].loss) if self.epochs[-1].loss else self.recipe and self.recipe.loss
+        if self.epochs[-1].loss:
+            return Loss(**self.epochs[-1].loss)
+        return self.recipe.loss if self.recipe else None
 
 
 def read_history(checkpoint_file: Path) -> FoldHistory:

@@ -23,8 +23,8 @@ def equivalent_command(record: Record, method: Method) -> str:
     tables = record.tables
     values: dict[str, object] = {"output": "RESULTS"} | {name: getattr(tables, name) for name in _AS_REMEMBERED}
     values |= {name: word for name, word in _PLACEHOLDERS.items() if getattr(tables, name)}
-    for files in filter(None, (tables.tissue, tables.regions, tables.annotations)):
-        values |= files.reading.model_dump(exclude_defaults=True)
+    for files in (tables.tissue, tables.regions, tables.annotations):
+        values |= files.reading.model_dump(exclude_defaults=True) if files else {}
     if tables.annotations:
         values["distinct_patients"] = tables.annotations.distinct_patients
     if outlines := next((entry.outlines for entry in record.slides if entry.outlines), None):

@@ -12,7 +12,9 @@ from tests.workspace import load
 HOSTILE = "=<b>a&b_$x$"
 
 
-def convert_squares(workspace, dataset_id, mpp, name="tumor", scale=1, prefix="c", patients=None, seed=None, options=()):
+def convert_squares(
+    workspace, dataset_id, mpp, name="tumor", scale=1, prefix="c", patients=None, seed=None, options=()
+):
     """Ten cases of five patients, each with a tumour of 40 x 40 pixels at `scale` 1."""
     source = workspace.root / f"source{dataset_id}"
     for kind in ("images", "masks"):

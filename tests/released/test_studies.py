@@ -59,7 +59,8 @@ def test_the_extended_dataset_takes_a_new_slide_and_keeps_its_labels_and_folds(r
     before, after = labels_of(released, 2), labels_of(released, 5)
     assert before.items() < after.items() and all(case.startswith("s9") for case in after.keys() - before.keys())
     assert held_out(released, 5) == [{"s0", "s1"}, {"s2", "s3", "s9"}]
-    assert load(released.raw(2) / "slides.json")["slides"]["s0"]["picture"] in (released.raw(5) / "overview.html").read_text()
+    picture = load(released.raw(2) / "slides.json")["slides"]["s0"]["picture"]
+    assert picture in (released.raw(5) / "overview.html").read_text()
     # The tile with the reviewed draft still trains, and is not scored.
     first, second = released.folds(5)
     assert "s2_x64_y64_draft" in first["train"] and "s2_x64_y64_draft" not in first["val"] + second["val"]
