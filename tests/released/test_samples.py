@@ -76,7 +76,7 @@ def test_a_results_folder_takes_more_slides_and_keeps_its_own(released):
     assert ["0.1.0" in row["warning"] for row in rows] == [True, True, True, False]
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_the_classifier_predicts_as_it_did(workspace, release):
     released = unpacked(workspace, release)
     table = released.root / "classes.csv"
@@ -99,8 +99,9 @@ def test_its_dataset_counts_as_ours_to_overwrite(released):
     assert "weight" in next(iter(released.manifest().values()))
 
 
-def test_what_the_second_release_stored_reports_predicts_and_resumes(workspace, monkeypatch):
-    root = unpacked(workspace, "0.2.0").root
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_what_a_later_release_stored_reports_predicts_and_resumes(workspace, monkeypatch, release):
+    root = unpacked(workspace, release).root
     monkeypatch.chdir(root)
     model, budget = workspace.model(TRAINER, "mine"), [f"--set={setting}" for setting in BUDGET]
     before = flattened(load(model.parent / "report" / "report.json")["sets"])
