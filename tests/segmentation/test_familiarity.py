@@ -21,6 +21,7 @@ from nnunet_ext.inference.backend import Backend
 from nnunet_ext.inference.engines import choice
 from nnunet_ext.inference.export import export_model
 from nnunet_ext.inference.features import stained_cells
+from nnunet_ext.models.carried import drop_fold_file
 from nnunet_ext.models.model import load_model
 from nnunet_ext.models.training_features import Spread, TrainingFeatures
 from nnunet_ext.models.training_images import training_images
@@ -157,6 +158,7 @@ def test_the_figures_depend_on_neither_blocks_nor_an_interruption(model, tmp_pat
 def test_a_model_that_gains_features_gives_what_a_clean_run_does_and_so_does_its_export(trained, model, tmp_path):
     pictures, stored = {"s": (scrambled(tissue(100, 128, 128)), 1)}, (model / FEATURES).read_bytes()
     (model / FEATURES).unlink()
+    drop_fold_file(model / FEATURES)
     assert segmented(tmp_path, model, pictures).summaries["s"]["familiarity"] is None
     assert "another organ may pass" in (tmp_path / "out" / "index.html").read_text()
 
@@ -190,7 +192,7 @@ def test_an_ensemble_takes_the_mean_of_the_folds_that_have_features(model):
     windows = torch.tensor(tissue(100, 64, 64)).permute(2, 0, 1)[None]
     for fold in (1, 2):
         shutil.copytree(model / "fold_0", model / f"fold_{fold}")
-    (model / "fold_1" / "features.safetensors").unlink()
+    drop_fold_file(model / "fold_1" / "features.safetensors")
     file = model / "fold_2" / "features.safetensors"
     stored = TrainingFeatures.read(file)
     replace(stored, whitening=4 * stored.whitening).save(file)
