@@ -157,7 +157,6 @@ def test_the_figures_depend_on_neither_blocks_nor_an_interruption(model, tmp_pat
 
 def test_a_model_that_gains_features_gives_what_a_clean_run_does_and_so_does_its_export(trained, model, tmp_path):
     pictures, stored = {"s": (scrambled(tissue(100, 128, 128)), 1)}, (model / FEATURES).read_bytes()
-    (model / FEATURES).unlink()
     drop_fold_file(model / FEATURES)
     assert segmented(tmp_path, model, pictures).summaries["s"]["familiarity"] is None
     assert "another organ may pass" in (tmp_path / "out" / "index.html").read_text()
