@@ -118,7 +118,7 @@ def _training_table(models: Mapping[str, dict[str, Any]]) -> Table:
     rows = []
     for name, model in models.items():
         folds = f"{len(model['folds'])} (no. {', '.join(map(str, model['folds']))})"
-        batch = f"{model['batch_size']} of {' × '.join(map(str, model['patch_size']))}"
+        batch = f"{model['batch_size'] or 'unknown'} of {' × '.join(map(str, model['patch_size']))}"
         steps = "unknown" if model["steps"] is None else f"{model['steps']:,.0f}"
         course = [batch, f"{model['epochs']:.0f}", steps, figure(model["seconds"] / 60, ".1f")]
         rows.append([name, model["trainer"], folds, figure(model["parameters"] / 1e6, ".2f"), *course])

@@ -42,7 +42,7 @@ def with_scores(
 def scored_provenance(model: Model) -> Provenance:
     """A model's account. If that has no scores, its folds' validation is scored now, where that is at hand."""
     provenance, dataset = provenance_of(model), dataset_of(model.folder)
-    if provenance.scores or dataset is None or model.card.region_labels:
+    if provenance.scores or not provenance.training or dataset is None or model.card.region_labels:
         return provenance
     trained = trained_model(model.folder)
     if cautions.why_not_comparable(trained, dataset):

@@ -110,7 +110,7 @@ def _about_split(dataset: RawDataset) -> list[str]:
         elif group == "patient":
             sentences.append(f"{split} by patient.")
         else:
-            sentences.append(f"{split} by {group}. Patients were not recorded, so one patient may be on both sides.")
+            sentences.append(f"{split} by {group}, not by patient, so one patient may be on both sides.")
     if tested := [case.name for case in dataset.in_split("test")]:
         shared = owners(tested) & owners(list(dataset.training_images))
         overlap = f", and shared {counted(len(shared), group)} with the training data" if shared else ""

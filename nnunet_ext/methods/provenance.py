@@ -15,13 +15,18 @@ from nnunet_ext.methods.data import about_data, terms_of_data
 from nnunet_ext.methods.training import Training
 from nnunet_ext.methods.wording import paragraph
 from nnunet_ext.models.carried import read_section, write_section
-from nnunet_ext.models.checkpoints import CARD_FILE, FINAL_CHECKPOINT, checkpoint_stamp, final_checkpoints
+from nnunet_ext.models.checkpoints import (
+    CARD_FILE,
+    FINAL_CHECKPOINT,
+    PROVENANCE_FILE,
+    checkpoint_stamp,
+    final_checkpoints,
+)
 from nnunet_ext.models.fold_history import FoldHistory, read_history
 from nnunet_ext.models.model import Model
 from nnunet_ext.models.seen import dataset_of, recorded_seen
 from nnunet_ext.storage.files import digest_of, read_json, write_json
 
-PROVENANCE_FILE = "provenance.json"
 _SECTION = "provenance"
 _UNRECORDED = "This model was exported by a release before 0.3.0, which kept no account of its data and training."
 
@@ -72,7 +77,11 @@ def provenance_of(model: Model) -> Provenance:
         return stored
     if (model.folder / CARD_FILE).exists():
         return Provenance(data=_UNRECORDED)
-    return recount(model.folder, model.weights)
+    try:
+        return recount(model.folder, model.weights)
+    except LookupError:
+        # People strip checkpoints to share them, and those still predict.
+        return Provenance(data="This model's checkpoints hold no record of its training.")
 
 
 def stored_provenance(folder: Path) -> Provenance | None:
@@ -112,7 +121,7 @@ def recount(folder: Path, checkpoints: Sequence[Path]) -> Provenance:
 
 def _start_of(folder: Path, start: Path, folds: Sequence[FoldHistory]) -> Provenance | None:
     """The account of the model in `start`, if that still has the weights that each of the `folds` began with."""
-    with suppress(UserError, OSError):
+    with suppress(UserError, OSError, LookupError):
         for fold in folds:
             seen = recorded_seen(folder, fold.name)
             if not seen or seen.started_from != digest_of([start / f"fold_{fold.name}" / FINAL_CHECKPOINT]):

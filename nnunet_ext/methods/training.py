@@ -107,7 +107,8 @@ class Training:
         steps = [fold.steps for fold in folds if fold.steps is not None]
         if len(steps) == len(folds):
             length += f" with {counted_range(steps, 'step')} in all"
-        batches = f"{counted_range((fold.batch_size for fold in folds), 'crop')} of {pixels(folds[0].patch_size)}"
+        sizes = [fold.batch_size for fold in folds if fold.batch_size]
+        batches = f"{counted_range(sizes, 'crop') if sizes else 'crops'} of {pixels(folds[0].patch_size)}"
         trained = "each trained" if len(folds) > 1 else "trained"
         yield f"{who} {trained} in the nnU-Net framework {NNUNET} for {length}, on batches of {batches}."
         if len(steps) < len(folds):

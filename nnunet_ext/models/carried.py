@@ -51,10 +51,12 @@ def section_by_fold(model: Path, name: str) -> list[Any]:
     return [_read(fold)[1].sections.get(name) for fold in _folds(model)]
 
 
-def carry_fold_files(fold: Path) -> None:
-    """Copies those of our files that a fold's folder has into its `debug.json`."""
-    names = [name for name in (RECORD_FILE, SEEN_FILE, APPEARANCE_FILE) if (fold / name).is_file()]
-    files = {name: read_json(fold / name) for name in names}
+def carry_fold_files(fold: Path, are_new: bool = False) -> None:
+    """Copies our files in a fold's folder into its `debug.json`. Unless they `are_new`, copies of JSON files stay."""
+    files = {}
+    for file in (fold / name for name in (RECORD_FILE, SEEN_FILE, APPEARANCE_FILE)):
+        if file.is_file() and (are_new or _copy_of(file) is None):
+            files[file.name] = read_json(file)
     if (fold / FEATURES_FILE).is_file():
         files[FEATURES_FILE] = base64.b64encode((fold / FEATURES_FILE).read_bytes()).decode()
     _update(fold, files=files)
@@ -73,13 +75,17 @@ def drop_fold_file(file: Path) -> None:
 
 
 def read_fold_json(file: Path) -> Any:
-    """One of a fold's JSON files, or else its copy. None if there is neither."""
-    return read_json(file) if file.is_file() else _read(file.parent)[1].files.get(file.name)
+    """The copy of one of a fold's JSON files, or else the file. None if there is neither.
+
+    A zip that is installed over another training leaves that one's files, but brings its own copies.
+    """
+    copy = _copy_of(file)
+    return read_json(file) if copy is None and file.is_file() else copy
 
 
 def carried_bytes(file: Path) -> bytes | None:
     """The copy of one of a fold's files that is not JSON, if there is one."""
-    text = _read(file.parent)[1].files.get(file.name)
+    text = _copy_of(file)
     try:
         return None if text is None else base64.b64decode(text, validate=True)
     except (binascii.Error, TypeError, ValueError) as error:
@@ -88,7 +94,11 @@ def carried_bytes(file: Path) -> bytes | None:
 
 def holder_of(file: Path) -> Path:
     """The file that an error about `read_fold_json` should name."""
-    return file if file.is_file() else file.with_name(CARRIER_FILE)
+    return file if _copy_of(file) is None else file.with_name(CARRIER_FILE)
+
+
+def _copy_of(file: Path) -> Any:
+    return _read(file.parent)[1].files.get(file.name)
 
 
 def _folds(model: Path) -> list[Path]:

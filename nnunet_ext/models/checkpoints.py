@@ -22,6 +22,7 @@ VALIDATION_FOLDER = "validation"
 LOGITS_FOLDER = "validation_logits"
 # What an exported model has in place of nnU-Net's plans.
 CARD_FILE = "model.json"
+PROVENANCE_FILE = "provenance.json"
 _DAMAGED = "is damaged or no checkpoint. Copy it again, or train the fold again."
 
 # nnU-Net's log holds numpy scalars. Checkpoints from before numpy 2 name another module for them.

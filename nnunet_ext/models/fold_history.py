@@ -12,6 +12,7 @@ from nnunet_ext.models.carried import CARRIER_FILE, read_fold_json
 from nnunet_ext.models.checkpoints import RECORD_FILE, read_checkpoint
 from nnunet_ext.recipes.schema import Loss, Recipe
 from nnunet_ext.recipes.stored import read_stored
+from nnunet_ext.storage.files import read_json
 
 # Our keys in a checkpoint's log, which has a value for each epoch.
 COMPILE_SECONDS, EPOCH_FACTS = "compile_seconds", "epoch_facts"
@@ -45,7 +46,7 @@ class FoldHistory:
     recipe: Recipe | None
     architecture: dict[str, Any]
     patch_size: list[int]
-    batch_size: int
+    batch_size: int | None
     parameters: int
     seconds: float
     losses: list[float]
@@ -73,9 +74,11 @@ def read_history(checkpoint_file: Path) -> FoldHistory:
 
     checkpoint = read_checkpoint(checkpoint_file)
     log, trainer, arguments = checkpoint["logging"], checkpoint["trainer_name"], checkpoint["init_args"]
-    stored = our_section(arguments["plans"], checkpoint_file).get("recipes", {}).get(trainer)
+    # nnU-Net writes the folder's plans anew for each fold, so a checkpoint's own come first.
+    plans = arguments.get("plans") or read_json(checkpoint_file.parents[1] / "plans.json")
+    stored = our_section(plans, checkpoint_file).get("recipes", {}).get(trainer)
     recipe = read_stored(stored, str(checkpoint_file)) if stored else None
-    configuration = PlansManager(arguments["plans"]).get_configuration(arguments["configuration"])
+    configuration = PlansManager(plans).get_configuration(arguments["configuration"])
     unlogged = _facts_beside(checkpoint_file.parent, recipe)
     logged = log.get(EPOCH_FACTS, [None] * len(log["train_losses"]))
     # nnU-Net's U-Net lists each tensor under several names.
@@ -91,7 +94,7 @@ def read_history(checkpoint_file: Path) -> FoldHistory:
         recipe=recipe,
         architecture=configuration.configuration["architecture"],
         patch_size=list(configuration.patch_size),
-        batch_size=configuration.batch_size,
+        batch_size=configuration.configuration.get("batch_size"),
         parameters=sum(sizes.values()),
         seconds=float(in_epochs - sum(log.get(COMPILE_SECONDS, []))),
         losses=list(map(float, log["train_losses"])),

@@ -5,7 +5,7 @@ from pathlib import Path
 from nnunet_ext.datasets import folders
 from nnunet_ext.datasets.format import DESCRIPTION_FILE, data_hash
 from nnunet_ext.errors import FileError, UserError, refuse_all
-from nnunet_ext.models.checkpoints import CARD_FILE, FEATURES_FILE, SEEN_FILE, final_checkpoints
+from nnunet_ext.models.checkpoints import CARD_FILE, FEATURES_FILE, PROVENANCE_FILE, SEEN_FILE, final_checkpoints
 from nnunet_ext.storage.files import read_json
 from nnunet_ext.storage.hub import fetch_if_present, from_hub, hub_repository
 
@@ -68,7 +68,8 @@ def _on_hub(name: str, address: str) -> Path:
             from_hub(repository, f"fold_{fold}.safetensors", commit)
             for ending in (FEATURES_FILE, SEEN_FILE):
                 fetch_if_present(repository, f"fold_{fold}.{ending}", commit)
-        fetch_if_present(repository, "README.md", commit)
+        for file in ("README.md", PROVENANCE_FILE):
+            fetch_if_present(repository, file, commit)
     except UserError:
         raise
     except Exception as error:  # The hub's and the HTTP libraries' errors share no base class.

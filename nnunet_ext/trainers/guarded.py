@@ -305,7 +305,7 @@ class GuardedTrainer(nnUNetTrainer):
                 "versions": versions_of("nnunetv2", "torch"),
             }
             write_json(self.fold_folder / RECORD_FILE, record)
-            carry_fold_files(self.fold_folder)
+            carry_fold_files(self.fold_folder, are_new=True)
 
     @contextmanager
     def _describing_training_images(self) -> Iterator[None]:

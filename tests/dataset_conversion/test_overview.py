@@ -58,7 +58,7 @@ def test_labels_have_their_drawn_colour_and_no_frames_and_patients_have_their_fo
         assert all(f"{patient}_a (patient {patient}, fold {number}): " in page for patient in patients)
 
 
-def test_an_extended_dataset_shows_no_picture_in_an_earlier_releases_colours(workspace, slides):
+def test_an_extended_dataset_keeps_the_picture_of_an_earlier_release(workspace, slides):
     convert(workspace, slides, "--skip", "p[01]_a")
     records = load(workspace.raw() / "slides.json")
     records["slides"]["p2_b"]["picture"] = records["slides"]["p2_b"].pop("thumbnail")["image"]
@@ -68,6 +68,12 @@ def test_an_extended_dataset_shows_no_picture_in_an_earlier_releases_colours(wor
     )
     page = (workspace.raw(2) / "overview.html").read_text()
     figures = slide_figures(page)
-    assert [figure.count("<img") for figure in figures] == [2, 2, 2, 2, 0] and "An earlier release" in figures[4]
+    assert [figure.count("<img") for figure in figures] == [
+        2,
+        2,
+        2,
+        2,
+        1,
+    ] and "colours of an earlier release" in figures[4]
     key = bytes.fromhex(re.search(r'#(\w+)"></span>tumour', page)[1])
     assert all(pixels_like(re.search('src="(.*?)"', figure)[1], list(key)) > 200 for figure in figures[:4])

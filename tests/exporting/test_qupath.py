@@ -192,9 +192,11 @@ class Untraceable(torch.nn.Module):
         return {"logits": [window], "name": "first"}
 
 
+@pytest.mark.usefixtures("no_onnx")
 @pytest.mark.parametrize("network", [Branching(), Untraceable()])
 def test_a_network_that_cannot_be_traced_is_refused_and_leaves_nothing(workspace, monkeypatch, network):
     monkeypatch.setattr(Model, "networks", lambda model: [network])
+    monkeypatch.setattr(export, "save_weights", lambda *arguments: None)
     text = workspace.refusal("export", write_model(workspace.root / "m"), "-o", workspace.root / "out", "--qupath")
     assert "cannot be traced" in text and "without --qupath" in text
     assert [path.name for path in workspace.root.iterdir()] == ["m"]

@@ -4,13 +4,14 @@ import shutil
 from importlib.metadata import version
 
 import pytest
+import torch
 
 from nnunet_ext.inference import export
 from tests.comparison.squares import add_model, convert_squares
 from tests.encoders import tiny_convnext
 from tests.pyramids import painted_slide, write_pyramid
 from tests.stand_ins import write_model
-from tests.workspace import TINY, Workspace, load
+from tests.workspace import TINY, Workspace, checkpoint, load
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +51,12 @@ def test_a_model_without_its_dataset_claims_no_score(workspace):
     card = card_of(workspace, write_model(workspace.root / "m", mpp=None), "shared")
     assert "No held-out score is recorded" in card and "The dataset was not at hand" in card
     assert "a resolution that was not recorded" in card and "--model-mpp MPP" in card
+
+
+def test_a_checkpoint_without_its_log_is_exported_all_the_same(workspace):
+    file = write_model(workspace.root / "m") / "fold_0" / "checkpoint_final.pth"
+    torch.save({key: value for key, value in checkpoint(file).items() if key != "logging"}, file)
+    assert "hold no record of its training" in card_of(workspace, file.parents[1], "shared")
 
 
 @pytest.mark.slow(warm=True)

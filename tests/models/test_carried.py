@@ -106,13 +106,16 @@ def test_no_copy_outlives_the_weights_that_it_was_chosen_for(workspace, model):
     assert card.cleanup is None and card.lacks_cleanup
 
 
-def test_a_zip_that_is_installed_over_an_earlier_training_brings_its_own_cleanup(workspace, model):
+def test_a_zip_that_is_installed_over_an_earlier_training_brings_its_own_records(workspace, model):
     copy = workspace.root / "elsewhere" / "results" / model.parent.name / model.name
     copy.mkdir(parents=True)
     earlier = load(model / "cleanup.json") | {"weights": {"0": "other", "1": "other"}}
     earlier["cleanup"]["classes"]["tumor"]["threshold"] = 0.3
     (copy / "cleanup.json").write_text(json.dumps(earlier))
+    (copy / "fold_1").mkdir()
+    (copy / "fold_1" / "seen.json").write_text(json.dumps({"patients": ["someone else"]}))
     assert load_model(sent(workspace, model, (0, 1))[1]).card.shipped_cleanup.classes["tumor"].threshold == 0.6
+    assert read_seen(copy, 1).patients == sorted(workspace.folds()[1]["train"])
 
 
 def test_a_section_holds_until_a_fold_is_added(tmp_path):

@@ -61,11 +61,13 @@ def test_an_exported_model_stands_alone(workspace, slide):
     assert "exists already" in workspace.refusal("export", model, "-o", exported)
     shutil.rmtree(model)
     assert sorted(path.name for path in exported.iterdir()) == [
+        "README.md",
         "fold_0.onnx",
         "fold_0.safetensors",
         "fold_3.onnx",
         "fold_3.safetensors",
         "model.json",
+        "provenance.json",
     ]
     workspace.ext("segment", slide, "-m", exported, "-o", workspace.root / "b")
     first, second = (tifffile.imread(workspace.root / name / "s" / "mask.ome.tif") for name in "ab")

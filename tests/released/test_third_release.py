@@ -9,9 +9,9 @@ import nnunet_ext
 from nnunet_ext.models.model import load_model
 from nnunet_ext.storage.files import flattened
 from nnunet_ext.storage.tables import read_table
+from tests.one_slide import write_features
 from tests.released.archives import unpacked
 from tests.released.make_samples import COUNTING, MEASURED, RECOMMENDED, STROKES, TRAINER, write_loop_slide
-from tests.one_slide import write_features
 from tests.workspace import load
 
 

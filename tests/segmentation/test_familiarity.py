@@ -91,7 +91,7 @@ def test_other_tissue_is_flagged_with_a_figure_and_advice(model, tmp_path):
     flags, figures = ({name: each[key] for name, each in found.summaries.items()} for key in ("flags", "familiarity"))
     assert not flags["alike"] and figures["alike"]["magnification"] == pytest.approx(1, abs=0.25)
     assert "stain" not in flags["other"] and "run --from" in flags["other"]["unfamiliar"]
-    assert f"{figures['other']['distance']:.2f} times" in flags["other"]["unfamiliar"]
+    assert f"unfamiliarity is {figures['other']['distance']:.2f}" in flags["other"]["unfamiliar"]
     assert list(flags["partly"]) == ["partly_unfamiliar"] and figures["partly"]["farthest"][0] > 288
     column = found.results.slides.set_index("slide")["unfamiliarity"]
     assert column["alike"] < 1 < column["other"]
