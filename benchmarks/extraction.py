@@ -1,7 +1,7 @@
 """Clean-up, outlines, measurements and their files on one core, for glands and for nuclei.
 
-RELEASE is a checkout of release 0.2.0. The labels are real masks with borders, side by side, and `segment` gets them
-from a stand-in for the network. What is timed is all that follows the last window.
+The labels are real masks with borders, side by side, and `segment` gets them from a stand-in for the network. What is
+timed is all that follows the last window.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from measuring import alternating, print_hardware, real_data, write_tissue_pyramid
 from PIL import Image
-from pipeline import HERE, seconds, write_model
+from pipeline import seconds, write_model
 
 # The files of true masks, the width of their borders in pixels, and the clean-up's areas in pixels.
 KINDS = {"glands": ("glas/train_*_anno.png", 6, 800), "nuclei": ("monuseg-train/masks/*", 2, 30)}
@@ -59,7 +59,7 @@ def time_extraction(kind: str, slide: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, metavar="RELEASE")
+    parser.add_argument("path", type=Path, nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--side", type=int, default=12_000, help="of the mask")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--time", choices=list(KINDS), help=argparse.SUPPRESS)
@@ -73,10 +73,8 @@ def main() -> None:
         write_model(slide.with_name("model"), has_borders=True)
         for kind in KINDS:
             np.save(slide.with_name(f"{kind}.npy"), mosaic(kind, options.side))
-            checkouts = {"0.2.0": options.path, "Now": HERE}
-            runs = {title: partial(seconds, path, 1, kind, slide, __file__) for title, path in checkouts.items()}
-            for title, median in alternating(runs, options.rounds).items():
-                print(f"{kind}: {title}: {median:.1f} s, {options.side**2 / 1e6 / median:.0f} million pixels a second")
+            (median,) = alternating({kind: partial(seconds, 1, kind, slide, __file__)}, options.rounds).values()
+            print(f"{kind}: {median:.1f} s, {options.side**2 / 1e6 / median:.0f} million pixels a second")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Reading a 40x JPEG slide at 0.5 um, and the whole of `segment` with a network that costs almost nothing.
 
-RELEASE is a checkout of release 0.2.0. Each contestant runs in a process of its own, on one core or on two. Each first
-segments a small slide, so that imports are in nobody's time.
+Each run has a process of its own, on one core or on two. It first segments a small slide, so that imports are not
+timed.
 """
 
 import argparse
@@ -18,8 +18,6 @@ from typing import Any
 
 import numpy as np
 from measuring import MPP, alternating, print_hardware, write_tissue_pyramid
-
-HERE = Path(__file__).parents[1]
 
 
 def reading(slide: Path) -> Callable[[], object]:
@@ -81,17 +79,17 @@ def write_model(folder: Path, has_borders: bool = False) -> None:
     (folder / "model.json").write_text(json.dumps(card | {"intensities": {channel: {} for channel in "012"}}))
 
 
-def seconds(checkout: Path, cores: int, work: str, slide: Path, script: str = __file__) -> float:
+def seconds(cores: int, work: str, slide: Path, script: str = __file__) -> float:
     chosen = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     command = ["taskset", "-c", chosen, sys.executable, script, "--time", work, str(slide)]
     # The stand-in multiplies small matrices, for which the threads of OpenBLAS would only spin.
-    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": "1"}
     return float(subprocess.check_output(command, env=environment).split()[-1])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", type=Path, metavar="RELEASE")
+    parser.add_argument("path", type=Path, nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--side", type=int, default=20_000, help="of the slide, which is all tissue")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--reading", action="store_true", help="time only the reading")
@@ -103,19 +101,19 @@ def main() -> None:
         print(time.perf_counter() - started)
         return
     print_hardware()
-    contestants = {"0.2.0 on one core": (options.path, 1), "Now, on one": (HERE, 1), "Now, on two": (HERE, 2)}
+    contestants = {"on one core": 1, "on two": 2}
     windows = (options.side / 2 / 192) ** 2
     with tempfile.TemporaryDirectory() as name:
         slide = write_tissue_pyramid(Path(name) / "slide.tif", options.side, options.side)
         write_tissue_pyramid(slide.with_name("small.tif"), 2048, 2048)
         write_model(slide.with_name("model"))
         task = "reading" if options.reading else "segmenting"
-        runs = {title: partial(seconds, *each, task, slide) for title, each in contestants.items()}
+        runs = {title: partial(seconds, cores, task, slide) for title, cores in contestants.items()}
         medians = alternating(runs, options.rounds)
     for title, median in medians.items():
         print(f"{task}: {title}: {median:.1f} s, {windows / median:.0f} windows a second")
-    release, one, two = medians.values()
-    print(f"{release / one:.2f} times the release on one core, and {one / two:.2f} times more on two")
+    one, two = medians.values()
+    print(f"Two cores are {one / two:.2f} times as fast as one")
 
 
 if __name__ == "__main__":

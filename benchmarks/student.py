@@ -1,4 +1,4 @@
-"""A square of colon at 40x from file to tables with a student, against an earlier release.
+"""A square of colon at 40x from file to tables with a student.
 
 With --dataset, it is also compared with stock nnU-Net on a part of it. That U-Net is the one that nnU-Net planned for
 the dataset, with its default overlap and mirroring and one fold. Its weights are random, which changes no timing. It
@@ -13,8 +13,6 @@ from functools import partial
 from pathlib import Path
 
 from measuring import COMMAND, MPP, alternating, cost_of, gland_tissue, print_hardware, timed, write_tissue_pyramid
-
-HERE = Path(__file__).resolve().parents[1]
 
 
 def stock_seconds_a_pixel(dataset: int) -> float:
@@ -41,14 +39,13 @@ def stock_seconds_a_pixel(dataset: int) -> float:
     return seconds / (height * width / 4)
 
 
-def seconds(checkout: Path, student: Path, slide: Path) -> float:
-    """Each checkout has a cache of its own beside the slide."""
-    output, cache = slide.with_name("out"), slide.with_name(f"cache-{checkout.name}")
+def seconds(student: Path, slide: Path) -> float:
+    output = slide.with_name("out")
     shutil.rmtree(output, ignore_errors=True)
-    cost = cost_of([COMMAND, "segment", slide, "-m", student, "-o", output], PYTHONPATH=checkout, XDG_CACHE_HOME=cache)
+    cost = cost_of([COMMAND, "segment", slide, "-m", student, "-o", output])
     summary = json.loads((output / slide.stem / "summary.json").read_text())
     objects = sum(each["lesions"] for each in summary["classes"].values())
-    print(f"{checkout}, {slide.stem}: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB, {objects:,} objects", flush=True)
+    print(f"{slide.stem}: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB, {objects:,} objects", flush=True)
     print(f"  {summary['timings']}")
     return cost.seconds
 
@@ -56,28 +53,25 @@ def seconds(checkout: Path, student: Path, slide: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("student", type=Path)
-    parser.add_argument("release", type=Path, help="a checkout of the release")
     parser.add_argument("--dataset", type=int, help="the teacher's")
     parser.add_argument("--millimetres", type=float, default=15)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print_hardware()
-    side, checkouts = round(1000 * options.millimetres / MPP), {"release": options.release.resolve(), "now": HERE}
+    side = round(1000 * options.millimetres / MPP)
     with tempfile.TemporaryDirectory() as name:
         small, large = (
             write_tissue_pyramid(Path(name) / f"{title}.tif", length, length, gland_tissue())
             for title, length in (("small", 2048), ("large", side))
         )
-        for checkout in checkouts.values():
-            # This has the model converted, once.
-            seconds(checkout, options.student, small)
-        runs = {title: partial(seconds, checkout, options.student, large) for title, checkout in checkouts.items()}
-        release, now = alternating(runs, options.rounds).values()
+        # This has the model converted, once.
+        seconds(options.student, small)
+        (median,) = alternating({"segment": partial(seconds, options.student, large)}, options.rounds).values()
         mask = json.loads((large.with_name("out") / large.stem / "summary.json").read_text())["mask"]
-    print(f"The release takes {release:.1f} s and this checkout {now:.1f} s: {release / now:.2f} times as fast")
+    print(f"The median is {median:.1f} s")
     if options.dataset:
         stock = stock_seconds_a_pixel(options.dataset) * mask["width"] * mask["height"]
-        print(f"Stock nnU-Net, scaled from one window: {stock:.0f} s, {stock / now:.0f} times as long")
+        print(f"Stock nnU-Net, scaled from one window: {stock:.0f} s, {stock / median:.0f} times as long")
 
 
 if __name__ == "__main__":

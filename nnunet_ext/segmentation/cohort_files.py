@@ -206,7 +206,7 @@ def _thumbnails(file: Path) -> list[str]:
     """A preview, or the two halves of a comparison, which a narrow screen shows one above the other."""
     with Image.open(file) as image:
         image.thumbnail((_THUMBNAIL_SIDES[file.name],) * 2)
-        edges = np.linspace(0, image.width, 3 if file.name == names.COMPARISON_FILE else 2, dtype=int)
+        edges = np.linspace(0, image.width, 3 if file.name == names.COMPARISON_FILE else 2, dtype=int).tolist()
         return [data_url(image.crop((left, 0, right, image.height))) for left, right in pairwise(edges)]
 
 
