@@ -25,7 +25,7 @@ from nnunet_ext.storage.files import write_text
 PACKAGE_FOLDER = "qupath"
 LIMITS = (
     "QuPath gets each pixel's class under the model's thresholds. The split of touching objects and the rest of the "
-    "clean-up do not run there, so its counts and areas are not those of `nnunet-ext segment`. This package follows "
+    "clean-up do not run there, so its counts and areas are not those of nnunet-ext's segment. This package follows "
     "the source of QuPath's bioimage.io extension, and has not been opened in QuPath."
 )
 _WEIGHTS, _TEST_INPUT, _TEST_OUTPUT = "weights.pt", "test_input.npy", "test_output.npy"

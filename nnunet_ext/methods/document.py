@@ -1,10 +1,10 @@
-"""Puts paragraphs, tables and commands together as Markdown, with the references of the works that they cite."""
+"""Puts paragraphs, lists and commands together as Markdown, with the references of the works that they cite."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 from nnunet_ext.methods.references import references_in
-from nnunet_ext.pages.tables import Table, markdown_text
+from nnunet_ext.pages.tables import markdown_text
 
 METHODS_FILE = "methods.md"
 HOW_TO_USE = (
@@ -36,10 +36,6 @@ class Document:
         """Adds a heading with a list, unless that is empty."""
         if items:
             self._blocks += [f"## {markdown_text(heading)}", "\n".join(f"- {markdown_text(item)}" for item in items)]
-
-    def table(self, table: Table) -> None:
-        """Adds a table under its title."""
-        self._blocks.append(table.markdown().rstrip())
 
     def commands(self, lines: Sequence[str]) -> None:
         """Adds a block of code. It is indented, since a name could close a fence."""

@@ -9,7 +9,6 @@ from nnunet_ext.methods.provenance import Provenance
 from nnunet_ext.methods.training import about_versions
 from nnunet_ext.methods.wording import listed, micrometres, named, paragraph
 from nnunet_ext.models.card import ModelCard
-from nnunet_ext.pages.tables import Table
 from nnunet_ext.runtime.versions import versions_of
 from nnunet_ext.storage.files import write_text
 
@@ -31,8 +30,7 @@ def model_card(card: ModelCard, provenance: Provenance, package_notes: Sequence[
     """The file's content. `package_notes` are for a package that another program runs, and say how."""
     document = Document(f"A model that segments {listed(card.class_names)}")
     document.paragraphs([_about_input(card), _LIMITS])
-    values = [[name, str(card.classes[name])] for name in card.classes]
-    document.table(Table("Classes", "", ["Class", "Value in the mask"], values))
+    document.items("Classes", [f"{value} in the mask is {name}." for name, value in card.classes.items()])
     if package_notes:
         document.section("Using it", package_notes)
     else:
@@ -50,7 +48,9 @@ def model_card(card: ModelCard, provenance: Provenance, package_notes: Sequence[
 def _about_input(card: ModelCard) -> str:
     resolution = f"at {micrometres(card.resolution)}" if card.resolution else "at a resolution that was not recorded"
     folds = "one network" if card.folds == ["all"] else f"the weights of {named('fold', card.folds)}"
-    return f"It is {card.name}, of {card.dataset}, with {folds}. It takes RGB images {resolution}."
+    return (
+        f"Its name is {card.name}, and its dataset {card.dataset}. It has {folds}, and takes RGB images {resolution}."
+    )
 
 
 def _about_prediction(card: ModelCard) -> list[str]:

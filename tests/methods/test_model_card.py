@@ -30,7 +30,9 @@ def test_a_model_of_nnunets_own_trainer_is_scored_for_its_card(workspace):
     card = card_of(workspace, model, "shared", "--folds", 3, "--qupath")
     in_package = (workspace.root / "shared" / "qupath" / "README.md").read_text()
     for text in (card, in_package):
-        assert "| tumor | 1 |" in text and "at 0.5 µm per pixel" in text and "the weights of fold 3." in text
+        assert (
+            "- 1 in the mask is tumor." in text and "at 0.5 µm per pixel" in text and "the weights of fold 3." in text
+        )
         assert "10 images of 5 patients" in text and "Dice by image was 0.750 (0.750 to 0.750)" in text
         assert "its terms are not recorded" in text and f"nnunet-ext {version('nnunet-ext')}" in text
     assert "has not been opened in QuPath" in in_package and "were dropped" in card and "dropped" not in in_package
