@@ -98,13 +98,16 @@ def coarsen(weights):
     safetensors.numpy.save_file(tensors | kernels, weights)
 
 
-def forget_momentum(model):
+def forget_momentum(model, coarse=False):
     """It is two thirds of a checkpoint, and a finished fold has no use for it."""
     file = model / "fold_0" / "checkpoint_final.pth"
     content = checkpoint(file)
     for state in content["optimizer_state"]["state"].values():
         for tensor in state.values():
             tensor.zero_()
+    for tensor in content["network_weights"].values():
+        if coarse and tensor.ndim > 1:
+            tensor.copy_(torch.round(tensor * 32) / 32 + 0)
     torch.save(content, file)
 
 
@@ -232,16 +235,19 @@ def make_study(workspace, ext):
 def make_cells(workspace, ext):
     """The recommended model, in nnU-Net's zip and as an export, and another tool's cells within compartments."""
     root = workspace.root
-    write_synthetic_patches(root / "patches", patients=3, images_each=1, size=48)
-    ext("convert", "patches", "patches", "-d", 6, "--patient-pattern", r"p\d", "--mpp", 1, "--folds", 3)
+    write_synthetic_patches(root / "patches", patients=5, images_each=3, size=128)
+    ext("convert", "patches", "patches", "-d", 6, "--patient-pattern", r"p\d", "--mpp", 1)
     encoder = [f"--set={setting}" for setting in (*TINY, *tiny_convnext(root)[0], "network.width=4")]
-    ext("run", "-d", 6, "--recipe", "pretrained-cpu", "--folds", 0, *encoder)
+    run = ("run", "-d", 6, "--recipe", "pretrained-cpu", "--folds", 0, *encoder)
+    ext(*run)
     model = workspace.model(RECOMMENDED, "pretrained-cpu", 6)
-    forget_momentum(model)
+    forget_momentum(model, coarse=True)
+    # The clean-up and the features hold only for the checkpoint that they were made with.
+    ext(*run)
     trim_debug_files(model)
     Image.new("L", (1, 1)).save(model / "fold_0" / "progress.png")
     workspace.run("nnUNetv2_export_model_to_zip", "-d", 6, "-o", "model.zip", "-c", "2d", *ZIPPED)
-    ext("segment", "cohort/tumor_001.tif", "-m", model, "-o", "by-zipped", "--exact")
+    ext("segment", "cohort/tumor_001.tif", "-m", model, "-o", "by-zipped", "--exact", "--probabilities")
     for folder in (model.parent, workspace.preprocessed(6), workspace.raw(6), root / "patches"):
         shutil.rmtree(folder)
     (root / "encoder.pth").unlink()

@@ -39,11 +39,11 @@ def test_its_zip_brings_the_cleanup_the_features_and_the_account(released):
     (model,) = released.root.glob(f"results/Dataset006*/{RECOMMENDED}*")
     card = load_model(model).card
     assert card.cleanup and card.features and card.appearance
-    released.ext("segment", "cohort/tumor_001.tif", "-m", 6, "-o", "new", "--exact")
-    now, then = (tifffile.imread(f"{folder}/tumor_001/mask.ome.tif") for folder in ("new", "by-zipped"))
-    assert np.array_equal(now, then)
+    released.ext("segment", "cohort/tumor_001.tif", "-m", 6, "-o", "new", "--exact", "--probabilities")
+    now, then = (tifffile.imread(f"{folder}/tumor_001/probabilities.ome.tif") for folder in ("new", "by-zipped"))
+    assert len(np.unique(then)) > 5 and np.abs(now.astype(int) - then).max() <= 1
     text = (released.root / "new" / "methods.md").read_text()
-    assert "3 images of 3 patients" in text and "2 epochs with 4 steps" in text and "In cross-validation" in text
+    assert "15 images of 5 patients" in text and "2 epochs with 4 steps" in text and "In cross-validation" in text
 
 
 def test_its_student_predicts_and_tells_of_its_teacher(released):
