@@ -51,7 +51,7 @@ def estimates(names: Sequence[str], groups: int, statistics: Callable[[Floats], 
 def about_intervals(title: str, count: int, group: str) -> list[str]:
     """Warns where `count` is too few for good intervals. `group` says whether they are patients, slides or images."""
     if count < MIN_GROUPS:
-        return [f"{title}: an interval needs at least {MIN_GROUPS} {group}s, and there are {count}."]
+        return [f"{title}: an interval needs at least {MIN_GROUPS} {group}s, and this has {count}."]
     if count < _FEW_GROUPS:
         return [f"{title}: with {count} {group}s, the intervals are rough and tend to be too narrow."]
     return []

@@ -32,7 +32,7 @@ def test_slides_whose_owners_are_unnamed_are_called_slides(workspace):
     workspace.ext("convert", "slides", slides, "-d", 1, *CONVERTING)
     stand_in(workspace)
     warnings, folder = report(workspace, "--slides", slides)["warnings"], workspace.root / "report"
-    assert "Cross-validation: an interval needs at least 5 slides, and there are 4." in warnings
+    assert "Cross-validation: an interval needs at least 5 slides, and this has 4." in warnings
     assert "| Model | Tiles | Slides | Dice by tile |" in (folder / "tables.md").read_text()
     assert not said_of_patients(folder) and not (folder / "patients.csv").exists()
     assert {row["patient"] for name in ("cases", "whole_slides") for row in read_table(folder / f"{name}.csv")} == {""}
@@ -127,5 +127,5 @@ def test_a_study_of_images_whose_owners_are_unnamed_resamples_images(workspace):
     options = ("-o", workspace.root / "study", "--recipe", "danet-single", "danet", "--mpp", 1, "--folds", 0)
     workspace.ext("classify", "compare", workspace.root / "images", *options, *settings)
     tables = (workspace.root / "study" / "tables.md").read_text()
-    assert "a bootstrap over images." in tables and "an interval needs at least 5 images, and there are 2" in tables
+    assert "a bootstrap over images." in tables and "an interval needs at least 5 images, and this has 2" in tables
     assert not said_of_patients(workspace.root / "study")
