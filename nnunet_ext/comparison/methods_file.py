@@ -12,6 +12,7 @@ from nnunet_ext.methods.data import about_data, about_labels, source_of
 from nnunet_ext.methods.document import HOW_TO_USE, Document
 from nnunet_ext.methods.prediction import about_cleanup, about_windows
 from nnunet_ext.methods.provenance import Provenance
+from nnunet_ext.methods.scores import about_cases_without_dice
 from nnunet_ext.methods.training import about_versions
 from nnunet_ext.methods.wording import counted, named, paragraph
 from nnunet_ext.models.chosen_cleanup import ChosenCleanup
@@ -74,7 +75,7 @@ def _about_external_set(study: Study) -> Iterator[str]:
     if leaking := len(other.references) - scored:
         yield f"Of its {other.unit}s, {leaking:,} were not scored, since the models had seen them or their patients."
     if study.is_resampled:
-        yield f"Its {other.unit}s were resampled to the training data's resolution."
+        yield f"Its {other.unit}s were resampled to the training data's resolution, where theirs differed."
     yield from about_labels(other)
 
 
@@ -84,10 +85,14 @@ def _about_prediction(study: Study, model: TrainedModel) -> Iterator[str]:
     is_validation = any(comparison.key == "cross_validation" for comparison in study.comparisons)
     by_nnunet = [fold.number for fold in model.folds if is_validation and not fold.logits]
     if len(by_nnunet) < len(model.folds) or len(study.comparisons) > 1:
-        yield about_windows(history.patch_size, settings.overlap, settings.mirror)
+        # A network that never saw a flip is not mirrored, whatever the recipe asks for.
+        mirror = bool(history.recipe and history.recipe.augmentation.flip and settings.mirror)
+        yield about_windows(history.patch_size, settings.overlap, mirror)
     if by_nnunet:
         yield f"The held-out cases of {named('fold', by_nnunet)} were predicted with nnU-Net's own windows."
-    if study.dataset.resolution:
+    # The tiles of an early release's dataset have no map of their slide's glass.
+    has_maps = all(each.rules.glass and each.rules.glass.tiles != {} for each in study.comparisons)
+    if study.dataset.resolution and has_maps:
         yield "Whatever was predicted on glass became background."
     if study.chosen[model.name]:
         yield "A clean-up was chosen on the held-out cases of these folds, for test sets and new slides."
@@ -111,3 +116,4 @@ def _about_whole_slides(whole_slides: Summary, model: TrainedModel) -> Iterator[
                 f"{SET_PLACES[key]}, on {counted(figures['slides'], 'whole slide')}, the mean Dice by slide was "
                 f"{figure(figures['dice_by_slide']['mean'])}, and the pooled Dice was {figure(figures['pooled_dice'])}."
             )
+            yield about_cases_without_dice(figures["slides"], figures["dice_by_slide"], "slide")

@@ -1,11 +1,13 @@
 """Adds a model's held-out scores to the account of its making."""
 
+import logging
 from collections.abc import Sequence
 
 from nnunet_ext.comparison import cautions
 from nnunet_ext.comparison.cleanups import stored_cleanup
 from nnunet_ext.comparison.scored_models import Comparison, cross_validation, validation_predictions
 from nnunet_ext.datasets.raw import RawDataset
+from nnunet_ext.errors import FileError
 from nnunet_ext.methods.provenance import Provenance, provenance_of, recount
 from nnunet_ext.methods.scores import about_scores
 from nnunet_ext.methods.wording import named, paragraph
@@ -15,6 +17,7 @@ from nnunet_ext.models.seen import dataset_of
 from nnunet_ext.models.trained import TrainedModel, trained_model
 
 SET_PLACES = {"cross_validation": "In cross-validation", "test": "In the test set", "external": "In the external set"}
+_log = logging.getLogger(__name__)
 
 
 def with_scores(
@@ -47,8 +50,13 @@ def scored_provenance(model: Model) -> Provenance:
     trained = trained_model(model.folder)
     if cautions.why_not_comparable(trained, dataset):
         return provenance
-    chosen = stored_cleanup(trained, dataset)
-    comparison = cross_validation(dataset, {trained.name: validation_predictions(trained, dataset, chosen)})
+    try:
+        chosen = stored_cleanup(trained, dataset)
+        comparison = cross_validation(dataset, {trained.name: validation_predictions(trained, dataset, chosen)})
+    except FileError as error:
+        # nnU-Net's zip leaves the validation's masks behind.
+        _log.warning(f"Warning: the model's card has no score. {error}")
+        return provenance
     return with_scores(trained, dataset, [comparison], chosen is not None)
 
 
@@ -56,6 +64,10 @@ def _about_validation(model: TrainedModel, dataset: RawDataset, is_chosen: bool,
     sentences = [f"Each {group} was scored with a clean-up that was chosen without it."] if is_chosen else []
     if others := cautions.folds_of_another_split(model, dataset):
         sentences.append(f"For {named('fold', others)}, training used another split than the one that is described.")
+    if best := [fold.number for fold in model.folds if fold.record.get("chosen_on_validation")]:
+        sentences.append(
+            f"For {named('fold', best)}, the scored epoch was chosen on these {dataset.unit}s, which raises the scores."
+        )
     if cautions.scores_what_tuned_it(model, dataset):
         sentences.append(f"Some of these {group}s took part in the search for its settings, which raises the scores.")
     return sentences

@@ -46,7 +46,7 @@ def about_data(name: str, description: dict[str, Any], classes: Sequence[str], d
         width = f", up to {settings['border_pixels']} pixels wide," if "border_pixels" in settings else ""
         sentences.append(f"The rim of each object{width} had a label of its own, so that touching objects come apart.")
     if dataset is None:
-        return paragraph([*sentences, "The dataset was not at hand, so its patients and split are not described."])
+        return paragraph([*sentences, "The dataset was not at hand as it had been, so its split is not described."])
     return paragraph([*sentences, *_about_tiles(dataset), *about_labels(dataset), *_about_split(dataset)])
 
 

@@ -54,5 +54,5 @@ def _about_input(card: ModelCard) -> str:
 
 
 def _about_prediction(card: ModelCard) -> list[str]:
-    windows = about_windows(card.patch_size, card.prediction.overlap, card.prediction.mirror)
+    windows = about_windows(card.patch_size, card.prediction.overlap, card.prediction.mirror and bool(card.mirror_axes))
     return ["These were its settings.", windows, *about_cleanup(card.shipped_cleanup, card.has_borders)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -105,7 +105,7 @@ def recount(folder: Path, checkpoints: Sequence[Path]) -> Provenance:
     classes = class_names(labels, has_borders(description))
     training = Training(list(map(read_history, checkpoints)))
     own = Provenance(
-        data=about_data(name, description, classes, dataset_of(folder)),
+        data=_about_data(name, description, classes, folder),
         training=training.text(),
         terms=[terms_of_data(name, description), *training.terms()],
         weights=_stamps(checkpoints),
@@ -113,10 +113,19 @@ def recount(folder: Path, checkpoints: Sequence[Path]) -> Provenance:
     if not (training.recipe and training.recipe.start_from):
         return own
     earlier = _start_of(folder, Path(training.recipe.start_from), training.folds) or Provenance(
-        data="That model was no longer at hand as it had been, so it is not described.",
+        data="That model was no longer at hand as it had been, so nothing is known of it.",
         terms=["The model that it started from: its terms are not recorded. Ask whoever trained it."],
     )
-    return own.after(earlier, "The model was fine-tuned from an earlier one.", "It was then fine-tuned, fold by fold.")
+    opening = "The model was fine-tuned from an earlier one, which is described first."
+    return own.after(earlier, opening, "It was then fine-tuned, fold by fold.")
+
+
+def _about_data(name: str, description: dict[str, Any], classes: Sequence[str], folder: Path) -> str:
+    """A dataset that has lost or gained files counts as not at hand. Those of other tools have no hash to tell."""
+    with suppress(FileError):
+        if (dataset := dataset_of(folder)) and len(dataset.training_images) == description.get("numTraining"):
+            return about_data(name, description, classes, dataset)
+    return about_data(name, description, classes, None)
 
 
 def _start_of(folder: Path, start: Path, folds: Sequence[FoldHistory]) -> Provenance | None:

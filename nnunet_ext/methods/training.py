@@ -64,7 +64,7 @@ class Training:
         else:
             has_batch_norm = "BatchNorm" in str(arguments.get("norm_op"))
             name = f"the U-Net that nnU-Net planned ({self._network}{', with BatchNorm' if has_batch_norm else ''})"
-        yield f"The network was {name}, with {millions:.3g} million parameters."
+        yield f"The network was {name}, with {float(f'{millions:.3g}'):,g} million parameters."
         if self._network in _WITH_PRETRAINED_ENCODER:
             yield self._about_encoder()
         elif "encoder" in arguments:

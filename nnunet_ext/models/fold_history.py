@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from nnunet_ext.datasets.format import our_section
+from nnunet_ext.errors import FileError
 from nnunet_ext.models.carried import CARRIER_FILE, read_fold_json
 from nnunet_ext.models.checkpoints import RECORD_FILE, read_checkpoint
 from nnunet_ext.recipes.schema import Loss, Recipe
@@ -79,7 +80,11 @@ def read_history(checkpoint_file: Path) -> FoldHistory:
     stored = our_section(plans, checkpoint_file).get("recipes", {}).get(trainer)
     recipe = read_stored(stored, str(checkpoint_file)) if stored else None
     configuration = PlansManager(plans).get_configuration(arguments["configuration"])
-    unlogged = _facts_beside(checkpoint_file.parent, recipe)
+    try:
+        unlogged = _facts_beside(checkpoint_file.parent, recipe)
+    except (AttributeError, TypeError, ValueError) as error:
+        problem = f"has a damaged {CARRIER_FILE} or {RECORD_FILE}. Copy the model again."
+        raise FileError(checkpoint_file.parent, problem) from error
     logged = log.get(EPOCH_FACTS, [None] * len(log["train_losses"]))
     # nnU-Net's U-Net lists each tensor under several names.
     sizes = {

@@ -7,13 +7,13 @@ from nnunet_ext.evaluation.summary import Summary
 from nnunet_ext.methods.document import HOW_TO_USE, Document
 from nnunet_ext.methods.prediction import about_cleanup, about_windows
 from nnunet_ext.methods.provenance import Provenance
-from nnunet_ext.methods.scores import about_resampling
+from nnunet_ext.methods.scores import about_cases_without_dice, about_resampling
 from nnunet_ext.methods.training import about_versions
 from nnunet_ext.methods.wording import counted, listed, micrometres, micrometres_range, named, paragraph
 from nnunet_ext.pages.tables import with_interval
 from nnunet_ext.runtime.versions import versions_of
 from nnunet_ext.segmentation.cohort_tables import CohortTables
-from nnunet_ext.segmentation.equivalent_command import equivalent_command
+from nnunet_ext.segmentation.equivalent_command import differences_between_runs, equivalent_command
 from nnunet_ext.segmentation.summary import SlideSummary
 from nnunet_ext.segmentation.tasks import Method
 from nnunet_ext.segmentation.tumour_bed import BED_RADIUS
@@ -39,15 +39,21 @@ def methods_text(cohort: CohortTables, method: Method, model: Provenance | None,
     document.section("The slides", [paragraph(slides), paragraph(finding)])
     document.section("Measurements", [paragraph(_about_measurements(cohort)), paragraph(_about_compartments(cohort))])
     document.section("Agreement with annotations", [paragraph(_about_agreement(cohort, scores))])
-    document.section(
-        "Software and command",
-        [
-            f"The tables were made with {about_versions(versions_of())}. This command gives the same results in one "
-            "run, once the words in capitals are your paths, and any resolution that you stated is added."
-        ],
-    )
+    document.section("Software and command", [paragraph(_about_command(cohort))])
     document.commands([equivalent_command(cohort.record, method)])
     return document.finished()
+
+
+def _about_command(cohort: CohortTables) -> Iterator[str]:
+    yield f"The tables were made with {about_versions(versions_of())}."
+    differences = differences_between_runs(cohort.record)
+    differences += ["releases" for summary in cohort.summaries.values() if summary.made_by]
+    filled_in = "once the words in capitals are your paths, and any resolution that you stated is added"
+    if differences:
+        yield f"The runs that made this folder differed in their {listed(differences)}, so no one command repeats them."
+        yield f"This one has the latest options, {filled_in}."
+    else:
+        yield f"This command gives the same results in one run, {filled_in}."
 
 
 def _some(count: int, total: int) -> str:
@@ -82,11 +88,14 @@ def _about_tissue(summaries: Sequence[SlideSummary], method: Method) -> Iterator
     if sources["drawn"]:
         yield f"On {_some(sources['drawn'], len(summaries))}, the tissue's outline was drawn."
     if facts:
-        yield "Ink was not left out." if facts[0].keep_ink else "Pen ink and the edges of coverslips were left out."
+        ink = "Ink was not left out" if facts[0].keep_ink else "Pen ink and the edges of coverslips were left out"
+        yield f"{ink}." if len(facts) == len(summaries) else f"{ink} on {_some(len(facts), len(summaries))}."
     if method.as_nnunet:
         yield "On plain images, the glass was left to the model."
     for release, count in sorted(Counter(summary.made_by for summary in summaries if summary.made_by).items()):
         yield f"Release {release} of nnunet-ext segmented {_some(count, len(summaries))}, by its own rules for tissue."
+    if uncleaned := sum(bool(summary.made_by and not summary.settings.cleanup) for summary in summaries):
+        yield f"The thresholds and sizes below were not applied to {_some(uncleaned, len(summaries))}."
 
 
 def _about_prediction(summaries: Sequence[SlideSummary], method: Method) -> Iterator[str]:
@@ -94,7 +103,7 @@ def _about_prediction(summaries: Sequence[SlideSummary], method: Method) -> Iter
     folds = "" if card.folds == ["all"] else f", with {named('fold', card.folds)} of the model"
     averaged = ", whose logits were averaged" if len(card.folds) > 1 else ""
     yield f"Slides were segmented at {micrometres(method.mpp)}{folds}{averaged}."
-    yield about_windows(card.patch_size, method.overlap, method.mirror)
+    yield about_windows(card.patch_size, method.overlap, method.mirror and bool(card.mirror_axes))
     timings = [summary.timings for summary in summaries]
     machines = sorted({(each.hardware or each.device.upper(), each.engine) for each in timings})
     yield f"It ran on {listed(f'a {name} with {engine}' if engine else f'a {name}' for name, engine in machines)}."
@@ -165,6 +174,7 @@ def _about_agreement(cohort: CohortTables, scores: Summary) -> Iterator[str]:
             f"Against the annotations of {counted(scores['slides'], 'slide')}, the mean Dice by slide was {by_slide}, "
             f"and the pooled Dice was {pooled}."
         )
+        yield about_cases_without_dice(scores["slides"], scores["dice_by_slide"], "slide")
         yield about_resampling(intervals["groups"], intervals["grouped_by"])
         unit = "patient" if "patient" in scores["agreement"] else "slide"
         correlations = [
@@ -173,7 +183,8 @@ def _about_agreement(cohort: CohortTables, scores: Summary) -> Iterator[str]:
             if figures["icc"]["value"] is not None
         ]
         if correlations:
-            yield f"By {unit}, the intraclass correlation of the areas, ICC(A,1), was {listed(correlations)}."
+            areas = "mean areas on a slide" if unit == "patient" else "areas"
+            yield f"By {unit}, the intraclass correlation of the {areas}, ICC(A,1), was {listed(correlations)}."
         if (challenge := scores.get("camelyon16")) and None not in (challenge["froc"], challenge["slide_auc"]):
             yield (
                 f"By the rules of Camelyon16, the FROC score was {challenge['froc']:.3f} and the slides' AUC was "

@@ -31,7 +31,7 @@ def test_a_model_of_nnunets_own_trainer_is_scored_for_its_card(workspace):
     in_package = (workspace.root / "shared" / "qupath" / "README.md").read_text()
     for text in (card, in_package):
         assert (
-            "- 1 in the mask is tumor." in text and "at 0.5 µm per pixel" in text and "the weights of fold 3." in text
+            "- 1 in the mask is tumor." in text and "at 0.5 µm per pixel" in text and "the weights of fold 3," in text
         )
         assert "10 images of 5 patients" in text and "Dice by image was 0.750 (0.750 to 0.750)" in text
         assert "its terms are not recorded" in text and f"nnunet-ext {version('nnunet-ext')}" in text
@@ -72,6 +72,7 @@ def test_scores_go_with_the_folds_that_earned_them_and_fine_tuning_tells_of_its_
     prepared.ext("run", "-d", 2, "--from", model, "--folds", 1)
     tuned = card_of(prepared, prepared.model("nnUNetTrainerPretrained", "pretrained-cpu-tuned", 2), "tuned")
     first, _, second = tuned.partition("It was then fine-tuned")
+    assert "which is described first" in first
     assert "Dataset001" in first and "2 epochs with 4 steps" in first and "1 epoch with 2 steps" in second
     assert str(prepared.root) not in tuned
 
@@ -81,3 +82,30 @@ def test_scores_go_with_the_folds_that_earned_them_and_fine_tuning_tells_of_its_
     assert "The pretrained encoder, test_convnext.r160_in1k: apache-2.0" in card
     shutil.copytree(prepared.model("nnUNetTrainerPretrained", "pretrained-cpu-tuned", 2) / "fold_1", model / "fold_2")
     assert "No held-out score is recorded" in card_of(prepared, model, "mixed")
+
+
+def test_a_model_whose_validation_was_not_copied_is_exported_without_a_score(workspace, caplog):
+    convert_squares(workspace, 1, 0.5)
+    model = add_model(workspace, "nnUNetTrainer", "nnUNetPlans", shift=10, folds=[0])
+    for mask in model.glob("fold_0/validation/*.png"):
+        mask.unlink()
+    card = card_of(workspace, model, "shared")
+    assert "No held-out score is recorded" in card and "10 images of 5 patients" in card
+    assert "card has no score" in caplog.text
+
+
+@pytest.mark.parametrize("lost", ["imagesTr", "labelsTr"])
+def test_a_dataset_that_has_lost_files_is_not_described(workspace, lost):
+    convert_squares(workspace, 1, 0.5)
+    model = add_model(workspace, "nnUNetTrainer", "nnUNetPlans", shift=10, folds=[0])
+    next((workspace.raw() / lost).iterdir()).unlink()
+    card = card_of(workspace, model, "shared")
+    assert "The training data were 10 images, from" in card and "The dataset was not at hand" in card
+
+
+def test_a_score_of_the_best_checkpoint_is_not_passed_off_as_that_of_the_last(workspace):
+    convert_squares(workspace, 1, 0.5)
+    model = add_model(workspace, "nnUNetTrainer", "nnUNetPlans", shift=10, folds=[0, 1])
+    assert "raises the scores" not in card_of(workspace, model, "last")
+    (model / "fold_1" / "training.json").write_text('{"chosen_on_validation": true}')
+    assert "For fold 1, the scored epoch was chosen on these images" in card_of(workspace, model, "best")

@@ -11,6 +11,7 @@ from nnunet_ext.methods.references import WORKS
 from nnunet_ext.trainers.base import RecipeTrainer
 from tests.comparison.squares import HOSTILE, add_model, convert_squares, report
 from tests.encoders import tiny_convnext
+from tests.released.archives import unpacked
 from tests.workspace import checkpoint, load
 
 ROOT = Path(__file__).parents[2]
@@ -49,7 +50,8 @@ def test_the_steps_and_batch_are_those_that_ran(prepared, monkeypatch):
 
 
 def test_a_training_that_an_earlier_release_began_claims_no_hardware_for_those_epochs(prepared):
-    prepared.plan("pretrained-cpu", *tiny_convnext(prepared.root)[0])
+    unflipped = ("augmentation.flip=false", "prediction.mirror=true")
+    prepared.plan("pretrained-cpu", *tiny_convnext(prepared.root)[0], *unflipped)
     trainer = prepared.trainer("nnUNetTrainerPretrained")
     with prepared.activated():
         trainer.run_training()
@@ -59,7 +61,7 @@ def test_a_training_that_an_earlier_release_began_claims_no_hardware_for_those_e
     stored["logging"]["epoch_facts"] = [None, stored["logging"]["epoch_facts"][1] | {"hardware": "GPU (A)", "steps": 7}]
     torch.save(stored, file)
     text = methods(prepared)
-    assert "with 9 steps in all" in text and "on a CPU and a GPU (A)" in text
+    assert "with 9 steps in all" in text and "on a CPU and a GPU (A)" in text and "were not mirrored" in text
     assert "began with weights from a local file" in text and str(prepared.root) not in text.partition("## Soft")[0]
 
 
@@ -74,6 +76,7 @@ def test_scores_are_given_with_their_intervals_and_a_second_report_replaces_them
     assert "2,000 bootstrap samples of the 5 patients" in text and r"labelled for a\_\*b\*." in text
     assert "steps was not recorded" in text and "hardware that was not recorded" in text
     assert "objects under 2.5 µm² were dropped" in text and "0.5 µm per pixel" in text
+    assert "on glass became background" in text
     assert HOSTILE not in text and "Isensee F" in text and "Kumar" not in text
 
     folder = add_model(workspace, "nnUNetTrainerOther", "other", shift=4, folds=[0])
@@ -83,6 +86,10 @@ def test_scores_are_given_with_their_intervals_and_a_second_report_replaces_them
     assert "2 epochs with 500 steps in all" in other and "on a GPU (Card X). Training used torch 2.1." in other
     assert "was 0.900, and" in other and "With 1 patient, these scores have no interval" in other
     assert "differed from that of nnUNetTrainer by +0.150, on the 2 images" in other
+
+
+def test_tiles_without_a_map_of_their_glass_are_not_said_to_lose_it(workspace):
+    assert "on glass became background" not in methods(unpacked(workspace, "0.1.0"))
 
 
 def test_a_split_that_shares_patients_is_not_called_one_by_patient(workspace):

@@ -148,7 +148,8 @@ def _provenance(student: Model, teacher: Model, lessons: str, result: Distilled)
         scores = [paragraph([figures, *result.warnings])]
     own = Provenance(data=lessons, training=training.text(), scores=scores, terms=training.terms())
     used = f"The teacher was {named('fold', teacher.card.folds)} of that model."
-    return own.after(provenance_of(teacher), "The model is a student, which was distilled from a larger one.", used)
+    opening = "The model is a student, which was distilled from another model. That model is described first."
+    return own.after(provenance_of(teacher), opening, used)
 
 
 def _seen_in(slides: Sequence[UnlabelledSlide], dataset: RawDataset | None) -> Seen:
