@@ -29,6 +29,8 @@ from nnunet_ext.storage.files import digest_of, read_json, write_json
 
 _SECTION = "provenance"
 _UNRECORDED = "This model was exported by a release before 0.3.0, which kept no account of its data and training."
+_GONE = "That model was no longer at hand as it had been, so nothing is known of it."
+_EARLIER_TERMS = "The model that it was made from: its terms are not recorded. Ask whoever trained that."
 
 
 class Provenance(BaseModel, frozen=True):
@@ -59,7 +61,7 @@ class Provenance(BaseModel, frozen=True):
         """With the account of the `earlier` model between two sentences that say what it was to this one."""
         first, *others = earlier.making
         origin = [paragraph([opening, first]), *others]
-        terms = list(dict.fromkeys([*self.terms, *earlier.terms]))
+        terms = list(dict.fromkeys([*self.terms, *(earlier.terms or [_EARLIER_TERMS])]))
         return self.model_copy(update={"origin": origin, "data": paragraph([closing, self.data]), "terms": terms})
 
     def carry_in(self, folder: Path) -> None:
@@ -112,10 +114,7 @@ def recount(folder: Path, checkpoints: Sequence[Path]) -> Provenance:
     )
     if not (training.recipe and training.recipe.start_from):
         return own
-    earlier = _start_of(folder, Path(training.recipe.start_from), training.folds) or Provenance(
-        data="That model was no longer at hand as it had been, so nothing is known of it.",
-        terms=["The model that it started from: its terms are not recorded. Ask whoever trained it."],
-    )
+    earlier = _start_of(folder, Path(training.recipe.start_from), training.folds) or Provenance(data=_GONE)
     opening = "The model was fine-tuned from an earlier one, which is described first."
     return own.after(earlier, opening, "It was then fine-tuned, fold by fold.")
 

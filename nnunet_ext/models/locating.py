@@ -45,7 +45,9 @@ def _by_number(number: str) -> Path:
     # After a dataset was replaced, the recommended model may be the one that is out of date.
     data = {(model.parent, data_hash(read_json(model / DESCRIPTION_FILE))) for model in models}
     recommended = [model for model in models if model.name.startswith(_RECOMMENDED)]
-    choices = recommended if recommended and len(data) == 1 else models
+    # One that was moved aside, such as `..._2d.old`, is a further choice and never the recommended one.
+    is_clear = recommended and len(data) == 1 and recommended[0].name.endswith("__2d")
+    choices = recommended if is_clear else models
     refuse_all(f"Dataset {number} has several models. Give one of them in its place:", models if choices[1:] else [])
     return choices[0]
 
@@ -54,7 +56,6 @@ def _finished_models(dataset_id: int) -> list[Path]:
     if not folders.is_set(folders.RESULTS):
         return []
     found = folders.root(folders.RESULTS).glob(f"{folders.dataset_prefix(dataset_id)}_*/*__*__*/plans.json")
-    # A copy such as `..._2d.old` is a further choice, and so is never taken for the model.
     return sorted(plans.parent for plans in found if final_checkpoints(plans.parent))
 
 

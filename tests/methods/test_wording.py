@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nnunet_ext.methods.provenance import Provenance
 from nnunet_ext.methods.scores import about_scores
 from nnunet_ext.methods.training import Training
 from nnunet_ext.models.fold_history import read_history
@@ -31,6 +32,12 @@ def test_the_interval_of_an_only_class_is_not_denied():
 def test_a_class_without_a_dice_is_not_given_one():
     text = scores_of({"tumour": {"groups": 10, "dice": DICE}, "fat": {"groups": 0, "dice": NO_DICE}})
     assert "was 0.800 (0.700 to 0.900) for tumour. There was no Dice for fat." in text and "no interval" not in text
+
+
+def test_the_terms_of_a_student_do_not_pass_over_a_teacher_that_records_none():
+    student = Provenance(data="Its lessons.", terms=["The encoder: apache-2.0."])
+    terms = student.after(Provenance(data="An early export."), "First.", "Then.").terms
+    assert len(terms) == 2 and "not recorded" in terms[1]
 
 
 def test_a_billion_parameters_are_written_out(tmp_path):

@@ -65,6 +65,12 @@ def test_the_recommended_model_is_not_taken_where_another_is_of_other_data(works
     assert "several models" in refusal(workspace, slide, 1)
 
 
+def test_a_model_that_was_moved_aside_is_not_the_recommended_one(workspace, slide):
+    trained(workspace, f"{RECOMMENDED}.old")
+    trained(workspace, STOCK)
+    assert "several models" in refusal(workspace, slide, 1)
+
+
 def test_a_folder_that_is_named_as_a_number(workspace, slide, monkeypatch):
     monkeypatch.chdir(workspace.root)
     write_model(workspace.root / "1", names=("here",))
