@@ -26,7 +26,8 @@ def page_in(running, width=1280, height=720, requests_may_fail=False):
         if not requests_may_fail:
             page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
         yield page
-        assert not complaints
+        # OpenSeadragon logs each tile that was on its way when its layer or slide was left.
+        assert not [text for text in complaints if not text.endswith("It is no longer shown.")]
 
 
 @contextmanager

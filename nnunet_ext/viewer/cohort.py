@@ -82,7 +82,8 @@ class Cohort:
     def table(self) -> pd.DataFrame:
         """A row for each slide."""
         self.table_version()
-        return self._results.slides
+        # Opened anew, which says so if the table has gone.
+        return open_results(self.folder).slides
 
     def result_version(self, name: str) -> str:
         """A hash that changes with any file of that slide's result."""

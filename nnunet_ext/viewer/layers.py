@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from nnunet_ext.imaging.colours import ERROR_COLOURS, IGNORED_COLOUR, Colour
+from nnunet_ext.imaging.colours import IGNORED_COLOUR, Colour, error_key
 from nnunet_ext.segmentation import result_folders as files
 from nnunet_ext.segmentation.tissue_map import GROUND_COLOURS
 from nnunet_ext.viewer import tiles
@@ -43,7 +43,7 @@ def layers_of(shown: ShownSlide) -> dict[str, Layer]:
     if summary.scores and shown.has(files.REFERENCE_FILE):
         draw = partial(tiles.class_tile, shown, files.REFERENCE_FILE)
         layers["reference"] = Layer("Reference", draw, {"not scored": IGNORED_COLOUR})
-        layers["errors"] = Layer("Errors", partial(tiles.error_tile, shown), ERROR_COLOURS)
+        layers["errors"] = Layer("Errors", partial(tiles.error_tile, shown), error_key(len(result.colours)))
     if shown.has(files.DISAGREEMENT_FILE):
         draw = partial(tiles.share_tile, shown, files.DISAGREEMENT_FILE, 0, DISAGREEMENT)
         layers["disagreement"] = Layer("Disagreement of folds", draw, scale=DISAGREEMENT)

@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+import time
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -11,6 +12,7 @@ import tifffile
 from PIL import Image
 
 import nnunet_ext
+from nnunet_ext.imaging.colours import ERROR_COLOURS
 from tests.browser import browser, page_in
 from tests.pyramids import TUMOUR, painted_slide, square, write_geojson, write_pyramid
 from tests.segmentation.cells_in_tissue import lattice, write_models, write_slide
@@ -88,11 +90,10 @@ def visit(page, viewer, address):
 
 
 def until(page, condition):
-    for _ in range(300):
-        if condition():
-            return
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "It never came true."
         page.wait_for_timeout(100)
-    raise AssertionError("It never came true.")
 
 
 def address_of(page):
@@ -174,6 +175,29 @@ def test_any_request_that_fails_is_named_and_can_be_tried_again(chromium, viewer
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def test_a_slow_tile_is_waited_for_and_one_of_a_layer_that_was_left_is_no_failure(page, viewer):
+    held = []
+    page.clock.install()
+    page.route("**/tile/reference/**", lambda request: None)
+    page.route("**/tile/errors/**", lambda request: held.append(request))
+    with page.expect_request("**/tile/reference/**"):
+        page.goto(f"{viewer.url}#slide=a&layer=reference&opacity=1&at=110,140,200")
+    page.get_by_label("Show").select_option("Errors")
+    until(page, lambda: len(held) > 1)
+    page.clock.fast_forward("01:00:00")
+    page.route("**/tile/errors/**", lambda request: request.continue_())
+    for request in held:
+        request.continue_()
+    expect(page.locator("#stage")).to_have_attribute("aria-busy", "false")
+    until(page, lambda: centre_is(page, ERROR_COLOURS["false positive"]))
+    assert page.get_by_role("alert").is_hidden()
+
+
+def test_a_table_that_has_gone_is_named(troubled, tmp_path):
+    (tmp_path / "out/summary.csv").unlink()
+    expect(troubled.get_by_role("alert")).to_contain_text("has no summary.csv")
+
+
 def test_a_page_that_is_left_alone_says_that_the_viewer_has_stopped(chromium, study):
     with page_in(chromium, requests_may_fail=True) as page:
         with nnunet_ext.view(study / "out", browser=False) as running:
@@ -236,6 +260,8 @@ def test_no_file_that_links_out_of_the_results_is_shown(troubled, tmp_path):
         if name != "summary.csv":
             file.unlink()
             outside.rename(file)
+            expect(page.locator("#objects tbody tr").first).to_be_visible()
+            expect(page.locator("#stage")).to_have_attribute("aria-busy", "false")
             expect(page.get_by_role("alert")).to_be_hidden()
     with pytest.raises(nnunet_ext.UserError, match=r"summary\.csv: is a link"):
         nnunet_ext.view(tmp_path / "out", browser=False)
@@ -416,6 +442,18 @@ def test_a_small_screen_keeps_the_slides_name_and_gives_the_picture_its_room(chr
         stage = page.locator("#stage").bounding_box()
         assert stage["width"] * stage["height"] > 0.35 * width * height
         assert page.locator("html").evaluate("all => [all.scrollWidth, all.scrollHeight]") == [width, height]
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 750), (750, 390)])
+def test_a_regions_figures_can_be_read_on_a_phone(chromium, viewer, width, height):
+    with chromium.new_page(viewport={"width": width, "height": height}, is_mobile=True, has_touch=True) as page:
+        visit(page, viewer, "slide=a&region=nest")
+        page.get_by_role("button", name="Lists").tap()
+        expect(page.locator("#figures tbody td").first).to_be_in_viewport(ratio=0.9, timeout=5000)
+        last = page.locator("#figures tbody td:first-child").last
+        last.scroll_into_view_if_needed()
+        # Refused if the headings lie over it.
+        last.click(trial=True, timeout=5000)
 
 
 def test_twenty_classes_leave_room_for_the_objects(page, tmp_path):

@@ -53,6 +53,8 @@ def test_each_layer_lies_where_the_slide_has_it(results):
             assert Image.fromarray(tile(viewer, f"{route}?slide=s")[..., 3] > 0).getbbox() == box, route
         errors = tile(viewer, "errors/0/0/0?slide=s")[140]
         assert [errors[x, 3] and errors[x, :3].tolist() for x in (110, 150, 190)] == [[255, 100, 0], 0, [0, 125, 125]]
+        layers = {layer["key"]: layer for layer in json.loads(get(viewer, "slide?slide=s")[1])["layers"]}
+        assert list(dict(layers["errors"]["legend"])) == ["false positive", "false negative"]
         assert not tile(viewer, "prediction/0/0/0?slide=s&hide=1")[..., 3].any()
         objects = json.loads(get(viewer, "objects?slide=s&sort=area_um2")[1])
         assert [row["area_um2"] for row in objects["rows"]] == [400, 1600]

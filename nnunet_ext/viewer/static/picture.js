@@ -15,7 +15,8 @@ const SETTINGS = {
   animationTime: 0.4,
   // A browser has six connections. Two stay free for the lists, and tiles of a place that was left need not wait.
   imageLoaderLimit: 4,
-  timeout: 300000,
+  // The longest that a timer can wait. OpenSeadragon would drop a slower tile in silence.
+  timeout: 2 ** 31 - 1,
   gestureSettingsMouse: { clickToZoom: false, dblClickToZoom: true },
 };
 

@@ -71,7 +71,7 @@ export class TiledImage {
       job.finish(await whileLoading(askForImage(this.#route(level, x, y), this.parameters, signal)), null, "rasterBlob");
     } catch (error) {
       if (!signal.aborted) this.#showGap(level, x, y, error.message);
-      job.fail(error.message, null);
+      job.fail(signal.aborted ? "It is no longer shown." : error.message, null);
     }
   }
 
