@@ -13,7 +13,7 @@ from nnunet_ext.evaluation import overlap
 from nnunet_ext.evaluation.summary import number
 from nnunet_ext.imaging.colours import Colour, label_colours
 from nnunet_ext.imaging.images import read_rgb
-from nnunet_ext.imaging.overlays import error_overlay, overlay
+from nnunet_ext.imaging.overlays import error_overlay, labels_overlay, overlay
 from nnunet_ext.pages.charts import chart, wrapped
 from nnunet_ext.pages.tables import figure
 
@@ -95,13 +95,18 @@ class Examples:
     def _example(self, title: str, name: str, entries: Sequence[Entry], side: int) -> Example:
         rules, case = self._rules, self._references[name]
         image, truth = read_rgb(case.images[0]), rules.read_reference(case.labels)
-        shared = [("Image", overlay(image, truth, {}, side)), ("Reference", overlay(image, truth, self.colours, side))]
+        ignored = len(rules.class_names)
+        reference = "Reference (hatched: not scored)" if (truth == ignored).any() else "Reference"
+        shared = [
+            ("Image", overlay(image, truth, {}, side)),
+            (reference, labels_overlay(image, truth, self.colours, ignored, side)),
+        ]
         by_model = []
         for entry in entries:
             if (counts := self._counts[entry.name].get(name)) is not None:
                 predicted = rules.read_prediction(case, entry.predictions.by_case[name])
                 outlined = overlay(image, predicted, self.colours, side)
-                errors = error_overlay(image, truth, predicted, len(rules.class_names), side)
+                errors = error_overlay(image, truth, predicted, ignored, side)
                 by_model.append([(entry.name, outlined), (self._dice_caption(counts, side < PRINT_SIDE), errors)])
         return Example(title, shared, by_model)
 

@@ -1,11 +1,13 @@
 """What a report shows first: each class with its interval, and each model's own worst cases."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from nnunet_ext.imaging.overlays import from_data_url
 from nnunet_ext.storage.tables import read_table
 from tests.comparison.squares import add_model, convert_squares, report
 from tests.workspace import load
@@ -59,6 +61,22 @@ def test_a_winners_dice_of_zero_and_its_false_positives_are_shown(workspace):
     predict(winner, "c9")
     report(workspace)
     assert row(workspace, "Worst images", "winner")[::4] == ["1 of 10", "none"]
+
+
+def test_what_was_not_scored_does_not_pass_for_background_in_a_picture(workspace):
+    convert_squares(workspace, 1, mpp=1)
+    model = add_model(workspace, "nnUNetTrainerOther", "only", shift=1)
+    predict(model, "c4", (50, 20, 10, 40))
+    labels = np.array(Image.open(workspace.raw() / "labelsTr" / "c4.png"))
+    labels[70:] = 2
+    Image.fromarray(labels).save(workspace.raw() / "labelsTr" / "c4.png")
+    for file in (workspace.raw() / "dataset.json", model / "dataset.json"):
+        file.write_text(json.dumps(load(file) | {"labels": {"background": 0, "tumor": 1, "ignore": 2}}))
+    report(workspace)
+    page = (workspace.root / "report" / "report.html").read_text()
+    (url,) = re.findall(r'src="([^"]+)" alt=""><figcaption>Reference \(hatched: not scored\)', page)
+    ignored = from_data_url(url)[230:]
+    assert np.ptp(ignored, axis=-1).max() < 8 and ignored[..., 0].std() > 20
 
 
 def test_the_pictures_of_many_models_are_bounded(workspace):
