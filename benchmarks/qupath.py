@@ -26,7 +26,7 @@ def main() -> None:
         with torch.no_grad():
             probabilities = package(torch.from_numpy(image).permute(2, 0, 1)[None].float())[0]
         labels = probabilities.argmax(0).numpy()
-        equal += np.count_nonzero(labels == predictor.predict(image, mpp=predictor.mpp))
+        equal += int(np.count_nonzero(labels == predictor.predict(image, mpp=predictor.mpp)))
         pixels += labels.size
     print(f"{equal / pixels:.2%} of the pixels of {len(options.images)} images have the same class")
 
