@@ -76,6 +76,16 @@ def test_a_results_folder_takes_more_slides_and_keeps_its_own(released):
     assert ["0.1.0" in row["warning"] for row in rows] == [True, True, True, False]
 
 
+def test_a_copied_slide_of_a_result_without_a_hash_never_counts_twice(released):
+    slide, output = released.root / "slides" / "s1.tif", released.root / "segmented"
+    slide.touch()
+    command = ("segment", "-m", released.model(TRAINER, "mine"), "-o", output, "--asap", "--exact")
+    assert "--remove s1" in released.refusal(*command, slide)
+    released.ext(*command, "--remove", "s1")
+    released.ext(*command, slide)
+    assert [row["slide"] for row in read_table(output / "summary.csv")] == ["s0", "s1", "s2"]
+
+
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_the_classifier_predicts_as_it_did(workspace, release):
     released = unpacked(workspace, release)
