@@ -132,8 +132,9 @@ def _caption(width: int, micrometres_a_pixel: float, legend: tuple[tuple[str, Co
     is_wide = width >= _WIDE
     size, line, columns, max_bar, notice_line = (17, _LINE, 4, 180, 0) if is_wide else (12, 19, 1, 120, 1)
     font = ImageFont.load_default(size)
-    if not is_wide:
-        width = max(width, _NARROW, *(math.ceil(font.getlength(name)) + 44 for name, _ in legend))
+    entry = max((math.ceil(font.getlength(name)) for name, _ in legend), default=0) + 44
+    width = max(width, _NARROW, entry)
+    columns = min(columns, width // entry)
     caption = Image.new("RGB", (width, line * (1 + notice_line + math.ceil(len(legend) / columns))), "white")
     draw = ImageDraw.Draw(caption)
     length = _round_length(max_bar * micrometres_a_pixel)
