@@ -85,8 +85,9 @@ def test_the_index_fits_a_laptop_with_five_classes(workspace):
     index = nnunet_ext.segment(slides, model, workspace.root / "out", **options).index
     with browser_page(width=1200) as page:
         page.goto(index.as_uri())
-        overflows = page.locator("html, .wide").evaluate_all(
+        overflows = page.locator("html, .frame").evaluate_all(
             "all => all.map(each => each.scrollWidth - each.clientWidth)"
         )
         assert len(overflows) > 8 and max(overflows) == 0
+        assert page.locator(".frame thead:visible").count() == len(overflows) - 1
         assert "Stroma in the bed" in page.inner_text("body") and "the network of fold 0" in page.inner_text("body")
