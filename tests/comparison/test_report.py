@@ -78,7 +78,8 @@ def test_the_page_opens_offline_in_a_browser(trained):
         browser.screenshot(path=shot, full_page=True)
         page = browser.content()
     assert "<td>=&lt;b&gt;a&amp;b_$x$</td>" in page and "<b>" not in page
-    sources = re.findall(r'(?:src|href)="([^"]{5})', page)
+    assert re.findall(r'href="(?!data:)([^"]+)', page) == ["methods.md"]
+    sources = re.findall(r'src="([^"]{5})', page)
     # The charts' panels, each model's three worst cases, and the median and best with both models.
     assert sources == ["data:"] * ((1 + 2 + 3) + 2 * 3 * 4 + 2 * 6)
     red, _, blue = np.moveaxis(np.asarray(Image.open(shot).convert("RGB"), dtype=int), 2, 0)
