@@ -12,8 +12,8 @@ from nnunet_ext.slides.geometry import Box
 
 # Gives the RGB pixels in a box of the mask.
 ReadPixels = Callable[[Box], NDArray[np.uint8]]
-# Several of a slide's tiles wide, since those on a block's edge are decoded for its neighbour too.
-_BLOCK = 2048
+# A smaller block decodes more of the tiles on its edge twice, and a larger one more of those between its objects.
+_BLOCK = 1024
 
 
 def mean_stains(runs: Runs, objects: Indices, read: ReadPixels) -> Floats:
