@@ -9,7 +9,7 @@ import io
 import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -51,15 +51,21 @@ class Panels:
     width: int
 
 
+def _in_our_style() -> AbstractContextManager[None]:
+    """It starts from matplotlib's defaults, since nnU-Net's plots and users' notebooks change those of the process."""
+    import matplotlib.style
+
+    return matplotlib.style.context(["default", _STYLE])
+
+
 @contextmanager
 def chart(height: float, width: float = PANEL_WIDTH, panels: int = 1, columns: int = 3) -> Iterator["Figure"]:
     """Yields a figure in our style, whose `subfigs` are empty panels. The size is that of one panel, in inches."""
-    import matplotlib
     from matplotlib.figure import Figure
 
     columns = min(columns, panels)
     rows = math.ceil(panels / columns)
-    with matplotlib.rc_context(_STYLE):
+    with _in_our_style():
         figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
         grid = figure.add_gridspec(rows, columns, wspace=0, hspace=0)
         for place in range(panels):
@@ -79,19 +85,16 @@ def svg_file(name: str) -> str:
 
 def save_svg(figure: "Figure", folder: OutputFolder, name: str) -> None:
     """Saves a chart as the SVG file `name`."""
-    import matplotlib
-
-    with matplotlib.rc_context(_STYLE), folder.writing(name) as file:
+    with _in_our_style(), folder.writing(name) as file:
         figure.savefig(file, format="svg", dpi=_DPI, metadata={"Date": None})
 
 
 def publish(figure: "Figure", folder: OutputFolder, name: str) -> Panels:
     """Saves the SVG file `name`, and returns the same chart for a page."""
-    import matplotlib
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     figure.set_dpi(_DPI)
-    with matplotlib.rc_context(_STYLE):
+    with _in_our_style():
         pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     whole, urls = Image.frombytes("RGBA", size, pixels).convert("RGB"), []
     for panel in figure.subfigs:

@@ -160,7 +160,7 @@ def test_goes_on_inside_a_slide_after_a_kill_but_only_with_the_same_model(worksp
 
     calls, run = [], Backend.run
     monkeypatch.setattr(
-        Backend, "run", lambda self, windows, axes: calls.append(len(windows)) or run(self, windows, axes)
+        Backend, "run", lambda self, windows, *rest: calls.append(len(windows)) or run(self, windows, *rest)
     )
     resumed = segment(workspace, slide, model, "--block-size", 512)
     total = load(resumed / "summary.json")["timings"]["windows"]
