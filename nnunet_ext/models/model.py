@@ -37,7 +37,9 @@ class Model:
     def digest(self) -> str:
         """A hash of all that decides a window's logits. What is done around the networks does not count."""
         left_out = {"name", "dataset", "has_borders", "prediction", "cleanup", "colours", "appearance", "keep_ink"}
-        left_out |= {"lacks_cleanup"} if self.card.colour_profile else {"lacks_cleanup", "colour_profile"}
+        left_out.add("lacks_cleanup")
+        if not self.card.colour_profile:
+            left_out.add("colour_profile")
         # Results and classifiers store this digest, so a new version of the card must not change it.
         settings = self.card.model_dump(mode="json", exclude=left_out) | {"format_version": 1}
         return hashlib.sha256(json.dumps([settings, digest_of(self.weights)], sort_keys=True).encode()).hexdigest()

@@ -223,19 +223,23 @@ def _move(entry: Entry, file: SlideFile, content: str) -> None:
 
 def _owner_of_result(file: SlideFile, entries: list[Entry], output: Path) -> Entry | None:
     """The one among `entries`, whose slides have not been seen since an earlier release, whose result is of `file`."""
-    results = [(entry, summary.slide) for entry in entries if (summary := read_summary(output / entry.name))]
-    for entry, facts in results:
+    namesake = None
+    for entry in entries:
+        if (summary := read_summary(output / entry.name)) is None:
+            continue
+        facts = summary.slide
         if facts.is_of(file):
             entries.remove(entry)
             return entry
-    for entry, facts in results:
+        if (entry.file.name, facts.bytes) == (file.name, file.size) and not (facts.sha256 or entry.is_at_hand):
+            namesake = namesake or entry
+    if namesake:
         # A copy has another time. Taken for a new slide, it would count twice.
-        if not (facts.sha256 or entry.is_at_hand) and (entry.file.name, facts.bytes) == (file.name, file.size):
-            raise file.failure(
-                f"has the name and size of the earlier {entry.name}, whose file has gone. Release 0.1.0 kept no hash "
-                f"that could tell whether it is that slide. If it is, run once with --remove {entry.name}, and then "
-                "name it again. If not, rename it."
-            )
+        raise file.failure(
+            f"has the name and size of the earlier {namesake.name}, whose file has gone. Release 0.1.0 kept no hash "
+            f"that could tell whether it is that slide. If it is, run once with --remove {namesake.name}, and then "
+            "name it again. If not, rename it."
+        )
     return None
 
 
